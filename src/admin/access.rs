@@ -16,7 +16,7 @@ const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src '
     img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
-pub struct Tokens {
+pub struct AdminTokens {
     pub full: Secret,
     pub read_only: Secret,
 }
@@ -31,7 +31,7 @@ pub enum Role {
 pub struct FullAccess;
 
 pub async fn check(
-    State(tokens): State<Arc<Tokens>>,
+    State(tokens): State<Arc<AdminTokens>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {

@@ -24,7 +24,7 @@ use axum::routing::{get, post};
 use axum::{Router, middleware};
 use futures_util::future::BoxFuture;
 
-pub use access::Tokens;
+pub use access::AdminTokens;
 pub use metrics::metrics_router;
 pub use problem::{Failure, Problem};
 
@@ -49,7 +49,7 @@ type Api = axum::extract::State<Arc<Admin>>;
 type ApiResult<T> = Result<axum::Json<T>, Problem>;
 
 /// Must be called on a runtime, where it starts to keep the console's history.
-pub fn router(proxy: Arc<ProxyState>, tokens: Tokens, control: Arc<dyn Control>) -> Router {
+pub fn router(proxy: Arc<ProxyState>, tokens: AdminTokens, control: Arc<dyn Control>) -> Router {
     let history = History::start(proxy.telemetry.clone());
     let api = Router::new()
         .route(

@@ -9,9 +9,9 @@ pub struct Claim {
     /// The most that the call can cost as it stands.
     pub worst: Usd,
     /// Its worst case with the output limit lowered to one that is still enough for most responses.
-    pub ample: Usd,
+    pub reduced: Usd,
     /// Its worst case at the lowest output limit that is still worth a call.
-    pub least: Usd,
+    pub minimum: Usd,
     /// Grant all of `worst` now or report `Short`, so that the caller can try a tighter bound.
     pub whole_only: bool,
     pub session: Balance,
@@ -61,9 +61,9 @@ impl Claim {
         if self.worst == Usd::ZERO {
             return HoldDecision::Grant(Usd::ZERO);
         }
-        let least = self.least.clamp(Usd::from_nanos(1), self.worst);
+        let minimum = self.minimum.clamp(Usd::from_nanos(1), self.worst);
         let pool = self.pool.map(|pool| pool.balance).unwrap_or_default();
-        let share = self.share(position).map(|share| share.max(least));
+        let share = self.share(position).map(|share| share.max(minimum));
         let session_free =
             self.session.free().min(share.map_or(Usd::MAX, |all| all - self.session.held));
         let free = session_free.min(pool.free());
@@ -72,19 +72,19 @@ impl Claim {
             return HoldDecision::Grant(self.worst);
         } else if self.whole_only {
             return HoldDecision::Short { free };
-        } else if self.session.left() < least {
-            return HoldDecision::Refuse(session_exhausted(self.session, least));
-        } else if pool.left() < least {
-            return HoldDecision::Refuse(pool_exhausted(pool, least));
+        } else if self.session.left() < minimum {
+            return HoldDecision::Refuse(session_exhausted(self.session, minimum));
+        } else if pool.left() < minimum {
+            return HoldDecision::Refuse(pool_exhausted(pool, minimum));
         }
 
         // What it would get if no other call held anything.
         let unblocked =
             self.worst.min(self.session.left()).min(pool.left()).min(share.unwrap_or(Usd::MAX));
-        let ample = self.ample.clamp(least, self.worst);
-        if (free < unblocked || position.has_follower) && free >= ample && is_next {
+        let reduced = self.reduced.clamp(minimum, self.worst);
+        if (free < unblocked || position.has_follower) && free >= reduced && is_next {
             // Grant a lowered call now, and leave up to half of what is free for the next call.
-            HoldDecision::Grant(ample.max(free.times(1, 2)))
+            HoldDecision::Grant(reduced.max(free.times(1, 2)))
         } else if free >= unblocked && is_next {
             HoldDecision::Grant(unblocked)
         } else if !position.is_overdue {
@@ -94,7 +94,7 @@ impl Claim {
             } else {
                 Blocked::Pool
             })
-        } else if unblocked < self.worst && free >= least {
+        } else if unblocked < self.worst && free >= minimum {
             HoldDecision::Grant(free)
         } else {
             HoldDecision::Refuse(busy())
@@ -111,19 +111,19 @@ impl Claim {
     }
 }
 
-fn session_exhausted(balance: Balance, least: Usd) -> Refusal {
-    Refusal::new(Code::BudgetExhausted, shortfall("session", balance, least))
+fn session_exhausted(balance: Balance, minimum: Usd) -> Refusal {
+    Refusal::new(Code::BudgetExhausted, shortfall("session", balance, minimum))
         .fix("raise the session's `budget_usd`, or start a new session")
 }
 
-fn pool_exhausted(balance: Balance, least: Usd) -> Refusal {
-    Refusal::new(Code::PoolExhausted, shortfall("session's pool", balance, least))
+fn pool_exhausted(balance: Balance, minimum: Usd) -> Refusal {
+    Refusal::new(Code::PoolExhausted, shortfall("session's pool", balance, minimum))
         .fix("raise the pool's `budget_usd`, or wait for its next period if it has one")
 }
 
-fn shortfall(whose: &str, balance: Balance, least: Usd) -> String {
+fn shortfall(whose: &str, balance: Balance, minimum: Usd) -> String {
     format!(
-        "the {whose} has ${} left of its ${} budget, and this call needs at least ${least}",
+        "the {whose} has ${} left of its ${} budget, and this call needs at least ${minimum}",
         balance.left(),
         balance.budget.unwrap_or(Usd::MAX),
     )

@@ -24,9 +24,9 @@ const OVERDUE: QueuePosition = QueuePosition {
     is_overdue: true,
 };
 
-fn claim(worst: i64, ample: i64, least: i64, session: Balance) -> Claim {
-    let [worst, ample, least] = [worst, ample, least].map(usd);
-    Claim { worst, ample, least, whole_only: false, session, pool: None }
+fn claim(worst: i64, reduced: i64, minimum: i64, session: Balance) -> Claim {
+    let [worst, reduced, minimum] = [worst, reduced, minimum].map(usd);
+    Claim { worst, reduced, minimum, whole_only: false, session, pool: None }
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn a_period_starts_again_at_midnight_in_utc_and_never_twice() {
 
 #[derive(Debug, Clone)]
 enum Event {
-    Request { session: usize, worst: i64, least: i64 },
+    Request { session: usize, worst: i64, minimum: i64 },
     Settle { which: usize, percent: u64 },
     TimeUp,
 }
@@ -107,7 +107,7 @@ enum Event {
 fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
         4 => (0..3_usize, 0..400_i64, 0..60_i64)
-            .prop_map(|(session, worst, least)| Event::Request { session, worst, least }),
+            .prop_map(|(session, worst, minimum)| Event::Request { session, worst, minimum }),
         4 => (any::<usize>(), prop_oneof![0..=100_u64, Just(100)])
             .prop_map(|(which, percent)| Event::Settle { which, percent }),
         1 => Just(Event::TimeUp),
@@ -125,8 +125,8 @@ struct Model {
 impl Model {
     fn apply(&mut self, event: &Event) {
         match *event {
-            Event::Request { session, worst, least } => {
-                self.waiters.push((session, usd(worst), usd(least)))
+            Event::Request { session, worst, minimum } => {
+                self.waiters.push((session, usd(worst), usd(minimum)))
             }
             Event::Settle { which, percent } if !self.holds.is_empty() => {
                 let (session, amount) = self.holds.swap_remove(which % self.holds.len());
@@ -149,14 +149,14 @@ impl Model {
             overdue,
         };
         let decisions = serve(&Vec::from_iter(waiters.iter().map(claimant)), |index, position| {
-            let (session, worst, least) = waiters[index];
+            let (session, worst, minimum) = waiters[index];
             let pool = Some(SharedBalance { balance: self.pool, shared: true });
-            let (ample, session_free) = (worst.times(1, 4), self.sessions[session]);
+            let (reduced, session_free) = (worst.times(1, 4), self.sessions[session]);
             let decision =
-                Claim { worst, ample, least, whole_only: false, session: session_free, pool }
+                Claim { worst, reduced, minimum, whole_only: false, session: session_free, pool }
                     .decide(position);
             if let HoldDecision::Grant(amount) = decision {
-                assert!((least.min(worst)..=worst).contains(&amount));
+                assert!((minimum.min(worst)..=worst).contains(&amount));
                 self.sessions[session].held += amount;
                 self.pool.held += amount;
                 self.holds.push((session, amount));

@@ -15,7 +15,7 @@ use anyhow::{Context, ensure};
 use clap::{CommandFactory, Parser};
 
 /// A command's exit status: success for yes, [`NO`] for a negative answer. An error exits with 2.
-pub type Outcome = anyhow::Result<ExitCode>;
+pub type CommandResult = anyhow::Result<ExitCode>;
 
 pub const NO: ExitCode = ExitCode::FAILURE;
 
@@ -69,7 +69,7 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn completions(shell: clap_complete::Shell) -> Outcome {
+fn completions(shell: clap_complete::Shell) -> CommandResult {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "postern", &mut script);
     io::Write::write_all(&mut io::stdout(), &script)?;

@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use super::{Global, Outcome, block_on};
+use super::{CommandResult, Global, block_on};
 
-pub fn run(global: &Global) -> Outcome {
+pub fn run(global: &Global) -> CommandResult {
     crate::telemetry::init_logging("info");
     block_on(crate::server::serve(global.config.as_deref()))?;
     Ok(ExitCode::SUCCESS)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use super::problem::{Report, Source};
+use super::diagnostic::{Diagnostics, SourceFile};
 use super::value::{self, Table, Tree, Value};
 use super::{Config, Problems, keys};
 use crate::policy::{Effect, Facts, Rule, RuleSet, RuleSource, Service};
@@ -25,14 +25,14 @@ const PRESETS: &[(&str, &str)] = embed! { "presets":
     "slack"
 };
 
-static SOURCES: LazyLock<Vec<Arc<Source>>> = LazyLock::new(|| {
+static SOURCES: LazyLock<Vec<Arc<SourceFile>>> = LazyLock::new(|| {
     let source =
-        |(name, text): &(&str, &str)| Source::new(Path::new(&format!("preset {name}")), text);
+        |(name, text): &(&str, &str)| SourceFile::new(Path::new(&format!("preset {name}")), text);
     PRESETS.iter().map(source).collect()
 });
 
 static TREES: LazyLock<Vec<Tree<'static>>> = LazyLock::new(|| {
-    let report = Report::default();
+    let report = Diagnostics::default();
     let trees = SOURCES.iter().map(|source| value::parse(source, &report)).collect();
     report.finish().expect("the presets are valid TOML");
     trees
@@ -88,7 +88,7 @@ impl Config {
             toml::Value::from(name)
         );
         let config = Self::from_toml(&text, Path::new("")).map_err(|mut problems| {
-            problems.0.iter_mut().for_each(|problem| problem.spot = None);
+            problems.0.iter_mut().for_each(|problem| problem.span = None);
             problems
         })?;
         Ok(config.policy.services()[0].clone())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use http::{Method, Request, Uri};
 
-use super::problem::{Problem, Spot};
+use super::diagnostic::{Diagnostic, Span};
 use super::value::Value;
 use super::{Config, keys};
 use crate::domain::{Authority, Code, Host, Invalid, Origin, Refusal, SessionId, Vars};
@@ -139,7 +139,7 @@ pub struct Case {
     profile: Arc<Profile>,
     request: DescribedRequest,
     expect: &'static str,
-    spot: Spot,
+    span: Span,
 }
 
 impl Case {
@@ -173,11 +173,11 @@ impl Case {
             .into_iter()
             .filter_map(|var| Some((var.key.to_owned(), var.parsed()?)));
         request.vars = vars.collect();
-        Some(Self { profile: profile?.clone(), request, expect: expect?, spot: entry.spot() })
+        Some(Self { profile: profile?.clone(), request, expect: expect?, span: entry.span() })
     }
 
     /// `None` if it passes. A tunnel counts as allowed.
-    pub fn failure(&self, config: &Config) -> Option<Problem> {
+    pub fn failure(&self, config: &Config) -> Option<Diagnostic> {
         let decision = self.request.explain(config, &self.profile).decision;
         let found = decision.action.as_str();
         if found == self.expect || (found, self.expect) == ("tunnel", "allow") {
@@ -190,6 +190,6 @@ impl Case {
         };
         let (expect, profile) = (self.expect, &self.profile.name);
         let message = format!("the test expects {expect}, but `{profile}` gives {found}");
-        Some(Problem::error(Some(self.spot.clone()), message).help(why))
+        Some(Diagnostic::error(Some(self.span.clone()), message).help(why))
     }
 }

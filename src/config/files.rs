@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::problem::Source;
+use super::diagnostic::SourceFile;
 use super::value::Table;
 
 const MAX_FILE: u64 = 64 << 20;
@@ -23,7 +23,7 @@ pub fn read(path: &Path) -> Result<String, String> {
     })
 }
 
-pub fn included(top: &Table<'_>, main: &Path, watched: &mut Vec<PathBuf>) -> Vec<Arc<Source>> {
+pub fn included(top: &Table<'_>, main: &Path, watched: &mut Vec<PathBuf>) -> Vec<Arc<SourceFile>> {
     let beside = main.parent().unwrap_or(main);
     let options =
         glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
@@ -47,7 +47,7 @@ pub fn included(top: &Table<'_>, main: &Path, watched: &mut Vec<PathBuf>) -> Vec
             let real = path.canonicalize().ok();
             if real.is_none() || seen.insert(real) {
                 watched.extend(std::path::absolute(&path));
-                sources.extend(entry.accept(read(&path)).map(|text| Source::new(&path, &text)));
+                sources.extend(entry.accept(read(&path)).map(|text| SourceFile::new(&path, &text)));
             }
         }
     }

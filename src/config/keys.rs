@@ -2,33 +2,33 @@
 
 use serde_json::{Map, Value, json};
 
-use Kind::{Choice, Dollars, Flag, List, Named, Number, Or, Table, Text};
+use ValueKind::{Choice, Dollars, Flag, List, Named, Number, Or, Table, Text};
 
 pub type Keys = &'static [Key];
 
 pub struct Key {
     pub name: &'static str,
-    pub kind: Kind,
+    pub kind: ValueKind,
     pub about: &'static str,
 }
 
-pub enum Kind {
+pub enum ValueKind {
     Text,
     Flag,
     Number,
     Dollars,
     Choice(&'static [&'static str]),
     /// Or one item alone.
-    List(&'static Kind),
+    List(&'static ValueKind),
     Table(Keys),
     /// A table whose keys are the user's own.
-    Named(&'static Kind),
-    Or(&'static Kind, &'static Kind),
+    Named(&'static ValueKind),
+    Or(&'static ValueKind, &'static ValueKind),
 }
 
-const TEXTS: Kind = List(&Text);
-const TEXT_OR_OFF: Kind = Or(&Text, &Flag);
-const ID: Kind = Or(&Text, &Number);
+const TEXTS: ValueKind = List(&Text);
+const TEXT_OR_OFF: ValueKind = Or(&Text, &Flag);
+const ID: ValueKind = Or(&Text, &Number);
 
 macro_rules! keys {
     ($($name:ident: $kind:expr, $about:literal;)*) => {
@@ -265,7 +265,7 @@ pub fn schema() -> Value {
     schema
 }
 
-fn schema_of(kind: &Kind) -> Value {
+fn schema_of(kind: &ValueKind) -> Value {
     match kind {
         Text => json!({ "type": "string" }),
         Flag => json!({ "type": "boolean" }),

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::Agent;
-use super::problem::suggest;
+use super::diagnostic::suggest;
 use super::profile::Rules;
 use super::value::{Table, Value};
 use crate::policy::{

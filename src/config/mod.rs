@@ -11,12 +11,12 @@ mod agent;
 mod auth;
 mod builtin;
 mod case;
+mod diagnostic;
 mod files;
 mod keys;
 mod lint;
 mod node;
 mod prices;
-mod problem;
 mod profile;
 mod redact;
 mod run;
@@ -33,15 +33,15 @@ use std::time::Duration;
 pub use agent::Agent;
 pub use builtin::{list_allowing, lists, preset_names};
 pub use case::{Case, DescribedRequest, Explanation};
+pub use diagnostic::{Diagnostic, Problems, suggest};
 pub use keys::schema;
-pub use problem::{Problem, Problems, suggest};
 pub use run::RunFlags;
 
 use crate::domain::{CaSettings, Fleet, Listen, PriceSettings, SecretRef, VaultSettings};
 use crate::policy::{Policy, Profile};
 use crate::upstream::UpstreamSettings;
+use diagnostic::{Diagnostics, SourceFile};
 use files::{included, read};
-use problem::{Report, Source};
 use value::{Table, Value};
 
 /// Where a config is looked for when none is named, in this order.
@@ -87,7 +87,7 @@ impl Config {
     pub fn load(named: Option<&Path>) -> Result<Self, Problems> {
         match Self::locate(named) {
             Some(path) => {
-                let text = read(&path).map_err(|why| Problem::error(None, why))?;
+                let text = read(&path).map_err(|why| Diagnostic::error(None, why))?;
                 Self::from_toml(&text, &path)
             }
             None => Self::empty(),
@@ -101,7 +101,7 @@ impl Config {
     /// A best-effort reading of a file that may have errors. Only for finding a server and its secrets.
     pub fn despite_mistakes(named: Option<&Path>) -> Result<Self, Problems> {
         let Some(path) = Self::locate(named) else { return Self::empty() };
-        Ok(Self::compile(&read(&path).map_err(|why| Problem::error(None, why))?, &path).0)
+        Ok(Self::compile(&read(&path).map_err(|why| Diagnostic::error(None, why))?, &path).0)
     }
 
     /// `path` is for messages and relative paths. It need not exist.
@@ -111,12 +111,12 @@ impl Config {
     }
 
     fn compile(text: &str, path: &Path) -> (Self, Result<Problems, Problems>) {
-        let report = Report::default();
-        let source = Source::new(path, text);
+        let report = Diagnostics::default();
+        let source = SourceFile::new(path, text);
         let tree = value::parse(&source, &report);
         // What is left of a broken file would give errors that are not there.
         let is_broken = report.count() > 0;
-        let discarded = Report::default();
+        let discarded = Diagnostics::default();
         let top = Value::root(&source, &tree, if is_broken { &discarded } else { &report })
             .table(keys::TOP);
 
@@ -168,10 +168,10 @@ impl Config {
 }
 
 /// The error suggests a name that exists.
-pub fn profile_named<'a>(policy: &'a Policy, name: &str) -> Result<&'a Arc<Profile>, Problem> {
+pub fn profile_named<'a>(policy: &'a Policy, name: &str) -> Result<&'a Arc<Profile>, Diagnostic> {
     policy.profile(name).ok_or_else(|| {
         let help = suggest(name, policy.profiles().map(|profile| &*profile.name));
-        Problem::error(None, format!("there is no profile {name:?}")).help(help)
+        Diagnostic::error(None, format!("there is no profile {name:?}")).help(help)
     })
 }
 
@@ -182,12 +182,12 @@ fn named<'a>(files: &[&Table<'a>], kind: &str) -> Vec<Value<'a>> {
     entries.retain(|entry| {
         let name = entry.key;
         let is_plain = |b: u8| b.is_ascii_alphanumeric() || b"-_".contains(&b);
-        let why = match seen.insert(name.to_ascii_lowercase(), entry.key_spot()) {
+        let why = match seen.insert(name.to_ascii_lowercase(), entry.key_span()) {
             Some(first) => format!("the {kind} `{name}` is already defined at {first}"),
             None if (1..=64).contains(&name.len()) && name.bytes().all(is_plain) => return true,
             None => format!("the name of a {kind} is 1 to 64 letters, digits, `-` and `_`"),
         };
-        entry.report.add(Problem::error(Some(entry.key_spot()), why));
+        entry.report.add(Diagnostic::error(Some(entry.key_span()), why));
         false
     });
     entries

@@ -5,7 +5,7 @@ use std::path::Path;
 use http::Uri;
 
 use super::value::{Table, Value};
-use super::{Problem, keys};
+use super::{Diagnostic, keys};
 use crate::domain::{Origin, PriceOverride, PriceSettings, PriceSource};
 
 /// The source where the config names none, as for a `postern run` that has no config.
@@ -21,7 +21,7 @@ pub fn read(top: &Table<'_>) -> PriceSettings {
         }
         (None, Ok(text)) if !text.trim().is_empty() => source(text.trim(), Path::new(""))
             .unwrap_or_else(|why| {
-                top.at.report.add(Problem::error(None, format!("{SOURCE_VARIABLE}: {why}")));
+                top.at.report.add(Diagnostic::error(None, format!("{SOURCE_VARIABLE}: {why}")));
                 None
             }),
         (None, _) => Some(PriceSource::Url(Uri::from_static(GENAI_PRICES))),

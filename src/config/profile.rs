@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::problem::suggest;
+use super::diagnostic::suggest;
 use super::value::{Table, Value};
 use super::{Agent, builtin, keys, lint};
 use crate::policy::{
@@ -105,7 +105,7 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
     }
     if let Some(list) = table.get("services") {
         let globs = list
-            .list(|value| Some((service_glob(value, context)?, value.spot().rule(value.text()?))));
+            .list(|value| Some((service_glob(value, context)?, value.span().rule(value.text()?))));
         profile.granted = Arc::new(Granted::new(globs, context.policy.services()));
     }
     if let Some(list) = table.get("agents") {
@@ -160,7 +160,7 @@ fn rules(list: Value<'_>, effect: Effect) -> Rules<'_> {
     let (mut rules, mut entries) = (Vec::new(), Vec::new());
     for entry in list.items() {
         let Some(text) = entry.text() else { continue };
-        let source = entry.spot().rule(text);
+        let source = entry.span().rule(text);
         let parse = |text: &str| entry.accept(Rule::parse(text, effect, source.clone()));
         match text.strip_prefix('@') {
             Some(name) => rules

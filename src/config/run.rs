@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Agent, Config, Problem, Problems, preset_names, suggest};
+use super::{Agent, Config, Diagnostic, Problems, preset_names, suggest};
 use crate::domain::{Auth, Invalid, SecretRef, Usd};
 use crate::policy::{Granted, Policy, Profile, RuleSet, RuleSource, Service, ServiceGlob};
 
@@ -81,7 +81,9 @@ fn compile(
     for name in presets {
         if !preset_names().any(|preset| preset == name) {
             let message = format!("there is no service or preset {name:?}");
-            return Err(Problem::error(None, message).help(suggest(&name, preset_names())).into());
+            return Err(Diagnostic::error(None, message)
+                .help(suggest(&name, preset_names()))
+                .into());
         }
         services.insert(name.clone(), toml::toml! { preset = name }.into());
     }

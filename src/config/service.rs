@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 use serde::de::DeserializeOwned;
 
-use super::problem::Problem;
+use super::diagnostic::Diagnostic;
 use super::value::{Table, Value};
 use super::{auth, builtin, keys};
 use crate::domain::{Auth, Authenticator, Origin, Place};
@@ -163,8 +163,8 @@ fn sites(table: &Table<'_>) -> Option<Vec<Site>> {
         && table.get("preset").is_none()
         && builtin::preset_names().any(|preset| preset == name)
     {
-        let problem = Problem::error(
-            Some(table.at.key_spot()),
+        let problem = Diagnostic::error(
+            Some(table.at.key_span()),
             format!("`{name}` needs `preset` or `hosts`"),
         );
         table.at.report.add(problem.help(format!("add preset = \"{name}\"")));
@@ -276,7 +276,7 @@ fn requests(name: &str, list: Value<'_>) -> Option<Operation> {
     for entry in list.items() {
         let read = entry.text().and_then(|text| match text.strip_prefix(SIGNED) {
             Some(rule) => entry
-                .accept(Rule::parse(rule, Effect::Allow, entry.spot().rule(text)))
+                .accept(Rule::parse(rule, Effect::Allow, entry.span().rule(text)))
                 .map(|rule| signed_urls.push(rule)),
             None => entry.parsed().map(|endpoint| endpoints.push(endpoint)),
         });

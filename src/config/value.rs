@@ -12,8 +12,8 @@ use ipnet::IpNet;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::keys::{self, Keys, Kind};
-use super::problem::{Problem, Report, Source, Spot, suggest};
+use super::diagnostic::{Diagnostic, Diagnostics, SourceFile, Span, suggest};
+use super::keys::{self, Keys, ValueKind};
 use crate::domain::{Origin, SecretRef, Usd};
 use crate::policy::HostPattern;
 
@@ -22,26 +22,26 @@ const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 86_400);
 pub type Tree<'a> = Spanned<DeValue<'a>>;
 
 /// What can be parsed of a file. The rest is reported.
-pub fn parse<'a>(source: &'a Arc<Source>, report: &Report) -> Tree<'a> {
+pub fn parse<'a>(source: &'a Arc<SourceFile>, report: &Diagnostics) -> Tree<'a> {
     let (table, errors) = DeTable::parse_recoverable(&source.text);
     let mut last_line = None;
     for error in errors {
-        let spot = error.span().map(|span| Spot { source: source.clone(), span });
+        let span = error.span().map(|range| Span { source: source.clone(), range });
         // One mistake causes several errors on its line.
-        let line = spot.as_ref().map(Spot::to_string);
+        let line = span.as_ref().map(Span::to_string);
         if last_line.replace(line.clone()) != Some(line) {
-            let help = spot.as_ref().and_then(look_alike);
-            report.add(Problem::error(spot, error.message()).help(help));
+            let help = span.as_ref().and_then(look_alike);
+            report.add(Diagnostic::error(span, error.message()).help(help));
         }
     }
     Spanned::new(0..0, DeValue::Table(table.into_inner()))
 }
 
 /// Text pasted from a page often has spaces and quotes that only look like TOML's.
-fn look_alike(spot: &Spot) -> Option<String> {
-    let text = &spot.source.text;
-    let near = &text[text.floor_char_boundary(spot.span.start.saturating_sub(3))
-        ..text.ceil_char_boundary(spot.span.end + 3)];
+fn look_alike(span: &Span) -> Option<String> {
+    let text = &span.source.text;
+    let near = &text[text.floor_char_boundary(span.range.start.saturating_sub(3))
+        ..text.ceil_char_boundary(span.range.end + 3)];
     let odd = near.chars().find(|c| !c.is_ascii() && !c.is_alphanumeric())?;
     Some(format!(
         "the character U+{:04X} stands here: type a plain space or quote in its place",
@@ -53,23 +53,23 @@ fn look_alike(spot: &Spot) -> Option<String> {
 pub struct Value<'a> {
     /// The key whose value it is.
     pub key: &'a str,
-    pub report: &'a Report,
-    source: &'a Arc<Source>,
+    pub report: &'a Diagnostics,
+    source: &'a Arc<SourceFile>,
     key_span: (usize, usize),
     tree: &'a Tree<'a>,
 }
 
 impl<'a> Value<'a> {
-    pub fn root(source: &'a Arc<Source>, tree: &'a Tree<'a>, report: &'a Report) -> Self {
+    pub fn root(source: &'a Arc<SourceFile>, tree: &'a Tree<'a>, report: &'a Diagnostics) -> Self {
         Self { key: "", report, source, key_span: (0, 0), tree }
     }
 
-    pub fn spot(self) -> Spot {
-        Spot { source: self.source.clone(), span: self.tree.span() }
+    pub fn span(self) -> Span {
+        Span { source: self.source.clone(), range: self.tree.span() }
     }
 
-    pub fn key_spot(self) -> Spot {
-        Spot { source: self.source.clone(), span: self.key_span.0..self.key_span.1 }
+    pub fn key_span(self) -> Span {
+        Span { source: self.source.clone(), range: self.key_span.0..self.key_span.1 }
     }
 
     pub fn error<T>(self, message: impl Display) -> Option<T> {
@@ -81,12 +81,12 @@ impl<'a> Value<'a> {
         message: impl Display,
         help: impl Into<Option<String>>,
     ) -> Option<T> {
-        self.report.add(Problem::error(Some(self.spot()), message.to_string()).help(help));
+        self.report.add(Diagnostic::error(Some(self.span()), message.to_string()).help(help));
         None
     }
 
     pub fn warn(self, message: impl Into<String>, help: impl Into<Option<String>>) {
-        self.report.add(Problem::warning(self.spot(), message).help(help));
+        self.report.add(Diagnostic::warning(self.span(), message).help(help));
     }
 
     pub fn accept<T>(self, result: Result<T, impl Display>) -> Option<T> {
@@ -266,7 +266,7 @@ impl<'a> Value<'a> {
         for entry in entries.extract_if(.., |entry| !keys.iter().any(|key| key.name == entry.key)) {
             let close = suggest(entry.key, keys.iter().map(|key| key.name));
             let problem =
-                Problem::error(Some(entry.key_spot()), format!("unknown key {:?}", entry.key));
+                Diagnostic::error(Some(entry.key_span()), format!("unknown key {:?}", entry.key));
             self.report.add(problem.help(keys::home_of(entry.key).or(close)));
         }
         Table { at: self, keys, entries }
@@ -320,7 +320,7 @@ impl<'a> Table<'a> {
     /// The table under a key. An absent one is empty.
     pub fn table(&self, key: &str) -> Self {
         let keys = match self.keys.iter().find(|known| known.name == key).map(|known| &known.kind) {
-            Some(Kind::Table(keys)) => keys,
+            Some(ValueKind::Table(keys)) => keys,
             _ => &[][..],
         };
         self.get(key)
@@ -336,9 +336,10 @@ impl<'a> Table<'a> {
                 .find(|known| known.name == key)
                 .map(|known| format!("`{key}`: {}", known.about));
             let is_item = self.at.key == "test";
-            let spot = if is_item { self.at.spot() } else { self.at.key_spot() };
+            let span = if is_item { self.at.span() } else { self.at.key_span() };
             self.at.report.add(
-                Problem::error(Some(spot), format!("`{}` needs `{key}`", self.at.key)).help(about),
+                Diagnostic::error(Some(span), format!("`{}` needs `{key}`", self.at.key))
+                    .help(about),
             );
         }
         value

@@ -25,7 +25,7 @@ pub static BEARER: LazyLock<Place> = LazyLock::new(|| Place::Header {
     suffix: String::new(),
 });
 
-pub struct Secrets {
+pub struct InjectedSecrets {
     pub swap: Option<Swap>,
     /// Knows the secret of each service on the host.
     pub scrub: ScrubStream,
@@ -122,10 +122,11 @@ fn is_authorization(place: &Place) -> bool {
 }
 
 /// A host may echo a secret from an earlier request, so all its services' secrets are scrubbed.
-pub async fn secrets(permit: &Permit) -> Result<Secrets, Refusal> {
+pub async fn secrets(permit: &Permit) -> Result<InjectedSecrets, Refusal> {
     let (Admission { proxy, snapshot, record, .. }, origin) = (&permit.admission, permit.origin());
     let swap = record.operation.as_ref().map(|(service, _)| service).filter(|_| permit.swaps());
-    let mut secrets = Secrets { swap: None, scrub: ScrubStream::default(), are_echoable: false };
+    let mut secrets =
+        InjectedSecrets { swap: None, scrub: ScrubStream::default(), are_echoable: false };
     if let Some(scrubber) = proxy.upstream.login_scrubber(origin) {
         secrets.scrub.add(scrubber);
     }

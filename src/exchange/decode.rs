@@ -25,11 +25,11 @@ pub struct Decoder {
     /// The most that it remembers of the text, in bytes. Zero where that is little.
     pub window: usize,
     input: Bytes,
-    state: State,
+    state: DecoderState,
 }
 
 #[derive(PartialEq, Eq)]
-enum State {
+enum DecoderState {
     Fresh,
     Inside,
     /// The last chunk filled its buffer, so the codec may have more without more input.
@@ -56,7 +56,7 @@ impl Decoder {
             }
             _ => return Err(io::ErrorKind::Unsupported.into()),
         };
-        Ok(Some(Self { codec, window, input: Bytes::new(), state: State::Fresh }))
+        Ok(Some(Self { codec, window, input: Bytes::new(), state: DecoderState::Fresh }))
     }
 
     /// Only once [`Self::poll_chunk`] has given `None`.
@@ -76,9 +76,9 @@ impl Decoder {
         let mut space = [std::mem::MaybeUninit::uninit(); CHUNK];
         let mut output = WriteBuffer::new_uninitialized(&mut space);
         while !output.has_no_spare_space()
-            && (!self.input.is_empty() || self.state == State::OutputFull)
+            && (!self.input.is_empty() || self.state == DecoderState::OutputFull)
         {
-            if self.state == State::Between {
+            if self.state == DecoderState::Between {
                 self.codec.reinit()?;
             }
             let (mut input, before) = (PartialBuffer::new(&self.input[..]), output.written_len());
@@ -93,9 +93,9 @@ impl Decoder {
             }
             self.input.advance(used);
             self.state = match () {
-                () if ended => State::Between,
-                () if output.has_no_spare_space() => State::OutputFull,
-                () => State::Inside,
+                () if ended => DecoderState::Between,
+                () if output.has_no_spare_space() => DecoderState::OutputFull,
+                () => DecoderState::Inside,
             };
         }
         Ok((output.written_len() > 0).then(|| Bytes::copy_from_slice(output.written())))
@@ -104,8 +104,10 @@ impl Decoder {
     /// Fails if the input stopped short.
     pub fn finish(&self) -> io::Result<()> {
         match self.state {
-            State::Fresh | State::Between => Ok(()),
-            State::Inside | State::OutputFull => Err(io::ErrorKind::UnexpectedEof.into()),
+            DecoderState::Fresh | DecoderState::Between => Ok(()),
+            DecoderState::Inside | DecoderState::OutputFull => {
+                Err(io::ErrorKind::UnexpectedEof.into())
+            }
         }
     }
 }

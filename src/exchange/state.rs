@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
 
-use crate::meter::History;
+use crate::meter::PromptHistory;
 use crate::pricing::Pricing;
 use crate::session::Sessions;
 use crate::store::Store;
@@ -20,7 +20,7 @@ pub struct ProxyState {
     pub vault: Arc<Vault>,
     pub upstream: Arc<Upstream>,
     pub pricing: Arc<Pricing>,
-    pub history: History,
+    pub history: PromptHistory,
     /// What a drain waits for.
     pub tasks: TaskTracker,
 }

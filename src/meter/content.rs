@@ -30,7 +30,7 @@ pub struct ContentScanner {
     /// The depth of the last object that had a source or the type `document`, until it ends.
     block: Option<(usize, Block)>,
     /// The current member's name at each depth. Items of an array count as their array.
-    names: Vec<Name>,
+    names: Vec<RequestField>,
     /// What is deeper than this belongs to a tool, whose names mean something else.
     foreign_below: Option<usize>,
 }
@@ -53,7 +53,7 @@ struct Block {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Name {
+enum RequestField {
     Other,
     Input,
     Prompt,
@@ -76,7 +76,7 @@ enum Name {
     Ttl,
 }
 
-impl Name {
+impl RequestField {
     fn of(key: &Token<'_>) -> Self {
         // Nearly every key of a long prompt is one of these.
         match key.raw {
@@ -127,14 +127,14 @@ impl ContentScanner {
             return;
         }
         self.foreign_below = None;
-        let name = self.names.last().copied().unwrap_or(Name::Other);
-        if let [Name::Input, Name::Input, rest @ ..] = &self.names[..] {
+        let name = self.names.last().copied().unwrap_or(RequestField::Other);
+        if let [RequestField::Input, RequestField::Input, rest @ ..] = &self.names[..] {
             self.content.opaque += u64::from(self.item.ends_as_reference(token, rest));
         }
         match token.kind {
             TokenKind::Key => {
                 self.names.pop();
-                self.names.push(Name::of(token));
+                self.names.push(RequestField::of(token));
             }
             TokenKind::End => {
                 self.names.pop();
@@ -146,9 +146,12 @@ impl ContentScanner {
             TokenKind::Object | TokenKind::Array => {
                 match self.names[..] {
                     // A stored prompt's variables can have any name.
-                    [Name::Prompt, ..] | [Name::Input, Name::Input] => {}
-                    [_, .., Name::ToolData | Name::Input] => self.foreign_below = Some(token.depth),
-                    [Name::Input, _, Name::Tools] | [.., Name::Tool, Name::Definition]
+                    [RequestField::Prompt, ..] | [RequestField::Input, RequestField::Input] => {}
+                    [_, .., RequestField::ToolData | RequestField::Input] => {
+                        self.foreign_below = Some(token.depth)
+                    }
+                    [RequestField::Input, _, RequestField::Tools]
+                    | [.., RequestField::Tool, RequestField::Definition]
                         if self.in_tools.is_none() =>
                     {
                         self.in_tools = Some(token.depth);
@@ -156,25 +159,28 @@ impl ContentScanner {
                     }
                     _ => {}
                 }
-                self.content.images += u64::from(name == Name::Image);
-                self.content.opaque += u64::from(matches!(name, Name::Stored | Name::FileData));
-                self.content.may_change |= name == Name::Linked;
-                if name == Name::Citations && token.kind == TokenKind::Object {
+                self.content.images += u64::from(name == RequestField::Image);
+                self.content.opaque +=
+                    u64::from(matches!(name, RequestField::Stored | RequestField::FileData));
+                self.content.may_change |= name == RequestField::Linked;
+                if name == RequestField::Citations && token.kind == TokenKind::Object {
                     self.block(token.depth).is_more = true;
                 }
-                self.content.writes_cache |= name == Name::Cache;
+                self.content.writes_cache |= name == RequestField::Cache;
                 self.names.push(name);
             }
-            TokenKind::Text if name == Name::Other => {}
-            TokenKind::Text if token.raw != b"\"text\"" || self.parent() == Name::Source => {
+            TokenKind::Text if name == RequestField::Other => {}
+            TokenKind::Text
+                if token.raw != b"\"text\"" || self.parent() == RequestField::Source =>
+            {
                 self.text(name, token);
             }
             TokenKind::Text | TokenKind::Scalar => {}
         }
     }
 
-    fn parent(&self) -> Name {
-        self.names.iter().rev().nth(1).copied().unwrap_or(Name::Other)
+    fn parent(&self) -> RequestField {
+        self.names.iter().rev().nth(1).copied().unwrap_or(RequestField::Other)
     }
 
     /// The object whose members are at `depth`.
@@ -194,31 +200,34 @@ impl ContentScanner {
         }
     }
 
-    fn text(&mut self, name: Name, token: &Token<'_>) {
+    fn text(&mut self, name: RequestField, token: &Token<'_>) {
         let parent = self.parent();
         let content = &mut self.content;
         let text = || token.text().unwrap_or_default();
         let starts = |start: &str| token.raw[1..].starts_with(start.as_bytes());
         match (parent, name) {
-            (Name::Source, Name::Type) => {
+            (RequestField::Source, RequestField::Type) => {
                 content.fetches |= text() == "url";
                 content.may_change |= text() == "url";
                 content.opaque += u64::from(text() == "file");
                 let block = self.block(token.depth - 1);
                 *(if text() == "text" { &mut block.is_plain } else { &mut block.is_more }) = true;
             }
-            (_, Name::Type) => match &*text() {
+            (_, RequestField::Type) => match &*text() {
                 "image" => content.images += 1,
                 "document" => self.block(token.depth).is_document = true,
                 "item_reference" | "container_upload" => content.opaque += 1,
                 _ => {}
             },
-            (Name::MediaUrl, Name::Url) | (_, Name::MediaUrl) if starts("data:image") => {
+            (RequestField::MediaUrl, RequestField::Url) | (_, RequestField::MediaUrl)
+                if starts("data:image") =>
+            {
                 content.images += 1;
             }
-            (Name::MediaUrl, Name::Url) | (_, Name::MediaUrl | Name::FileData) => {
+            (RequestField::MediaUrl, RequestField::Url)
+            | (_, RequestField::MediaUrl | RequestField::FileData) => {
                 let own = ["data:", "files/", "https://generativelanguage.googleapis.com/"];
-                let is_base64 = name == Name::FileData
+                let is_base64 = name == RequestField::FileData
                     && !token.raw.contains(&b':')
                     && !token.raw.windows(2).any(|pair| pair == b"\\u");
                 content.opaque += 1;
@@ -226,9 +235,9 @@ impl ContentScanner {
                 // At Google, the client chooses a file's name, and can give it to another file.
                 content.may_change |= !starts("data:") && !is_base64;
             }
-            (_, Name::MimeType) if starts("image") => content.images += 1,
-            (_, Name::MimeType | Name::Stored) => content.opaque += 1,
-            (Name::Cache, Name::Ttl) => content.long_cache |= text() != "5m",
+            (_, RequestField::MimeType) if starts("image") => content.images += 1,
+            (_, RequestField::MimeType | RequestField::Stored) => content.opaque += 1,
+            (RequestField::Cache, RequestField::Ttl) => content.long_cache |= text() != "5m",
             _ => {}
         }
     }
@@ -236,17 +245,17 @@ impl ContentScanner {
 
 impl InputItem {
     /// `names` are those inside the list. True at the end of an item that stands for a stored one.
-    fn ends_as_reference(&mut self, token: &Token<'_>, names: &[Name]) -> bool {
+    fn ends_as_reference(&mut self, token: &Token<'_>, names: &[RequestField]) -> bool {
         match (token.kind, names) {
             (TokenKind::Object, []) => *self = Self { is_bare: true, ..Self::default() },
-            (TokenKind::Text, [Name::Type]) => {
+            (TokenKind::Text, [RequestField::Type]) => {
                 self.is_bare = false;
                 self.is_reasoning |=
                     token.text().is_none_or(|it| it == "reasoning" || it == "compaction");
             }
-            (TokenKind::Scalar, [Name::Type]) => self.is_bare = true,
+            (TokenKind::Scalar, [RequestField::Type]) => self.is_bare = true,
             (TokenKind::Key, [_]) if token.raw == b"\"content\"" => self.is_bare = false,
-            (TokenKind::Text | TokenKind::Scalar, [Name::Encrypted]) => {
+            (TokenKind::Text | TokenKind::Scalar, [RequestField::Encrypted]) => {
                 self.is_encrypted = token.kind == TokenKind::Text && token.span.len() > 2;
             }
             (TokenKind::End, [_]) => {

@@ -9,7 +9,7 @@ use super::{ModelCall, Prompt};
 
 const REMEMBERED: usize = 32_768;
 
-pub struct History {
+pub struct PromptHistory {
     /// Tokens in and out, by service and response id. A call that continues a response of unknown
     /// size has to hold the price of a whole context window.
     responses: Cache<(String, String), u64>,
@@ -47,14 +47,14 @@ impl QuirksKey {
     }
 }
 
-impl Default for History {
+impl Default for PromptHistory {
     fn default() -> Self {
         let (responses, prompts) = (Cache::new(REMEMBERED), Cache::new(REMEMBERED));
         Self { responses, prompts, quirks: Cache::new(REMEMBERED) }
     }
 }
 
-impl History {
+impl PromptHistory {
     pub fn remember_response(&self, service: &str, id: String, tokens: u64) {
         if id.len() <= MAX_MODEL {
             let key = (service.to_owned(), id);

@@ -21,7 +21,7 @@ mod traits;
 pub use call::{MAX_REQUEST, ModelCall, Size};
 pub use counting::Counting;
 pub use counts::Item;
-pub use history::{History, Quirks, QuirksKey};
+pub use history::{PromptHistory, Quirks, QuirksKey};
 pub use prices::{Card, Fetched, Prices, Source, built_in_date};
 pub use prompt::{Digest, Prompt};
 pub use quote::{Additions, Basis, Quote, Rewritten, Timing};

@@ -81,12 +81,12 @@ impl ServiceKind {
 /// The endpoints of a service's operations, the most specific first.
 #[derive(Debug, Clone)]
 pub struct Router {
-    routes: Vec<Route>,
+    routes: Vec<OperationRoute>,
     reads_paths: bool,
 }
 
 #[derive(Debug, Clone)]
-struct Route {
+struct OperationRoute {
     operation: usize,
     endpoint: usize,
     /// Routes of one rank stand side by side, as the operations on one GraphQL endpoint do.
@@ -105,7 +105,13 @@ impl Router {
                 let is_metered = matches!(operation.cost, Cost::Metered(_));
                 let rank =
                     (literal, !is_open, is_metered, operation.cost != Cost::Free, is_guarded);
-                routes.push(Route { operation: index, endpoint: place, rank, is_open, is_guarded });
+                routes.push(OperationRoute {
+                    operation: index,
+                    endpoint: place,
+                    rank,
+                    is_open,
+                    is_guarded,
+                });
             }
         }
         routes.sort_by_key(|route| (Reverse(route.rank), !operations[route.operation].everyday));

@@ -30,7 +30,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Pricing {
     prices: ArcSwap<Prices>,
-    state: Mutex<State>,
+    state: Mutex<FeedState>,
     /// Where a downloaded table is cached. Without one, it lasts as long as the process.
     folder: Option<PathBuf>,
     has_seen_unknown: AtomicBool,
@@ -38,7 +38,7 @@ pub struct Pricing {
     failures: AtomicU64,
 }
 
-struct State {
+struct FeedState {
     settings: PriceSettings,
     /// Some operation is metered. Otherwise nothing is downloaded.
     is_needed: bool,
@@ -66,7 +66,8 @@ pub struct PriceTable {
 impl Pricing {
     /// Reads the table that is on disk, if there is one.
     pub fn open(settings: &PriceSettings, is_needed: bool, folder: Option<&Path>) -> Arc<Self> {
-        let state = State { settings: settings.clone(), is_needed, modified: None, problem: None };
+        let state =
+            FeedState { settings: settings.clone(), is_needed, modified: None, problem: None };
         let pricing = Arc::new(Self {
             prices: ArcSwap::from_pointee(Prices::new(settings, None)),
             state: state.into(),

@@ -24,7 +24,7 @@ const REMEMBERED_ANSWERS: usize = 1024;
 pub struct Session {
     /// Unique in this process.
     pub number: u64,
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<ActiveState>,
     buffered: Arc<AtomicUsize>,
     /// Bounds the DNS lookups that are under way for it.
     pub lookups: Semaphore,
@@ -34,7 +34,7 @@ pub struct Session {
     limiters: RateLimiters,
 }
 
-pub(super) struct State {
+pub(super) struct ActiveState {
     pub record: Arc<SessionRecord>,
     /// `None` once it is over, or while its profile is missing.
     pub snapshot: Option<Arc<SessionSnapshot>>,
@@ -75,7 +75,7 @@ pub struct Stream {
 impl Session {
     pub(super) fn new(record: Arc<SessionRecord>, last_active: Time) -> Self {
         static NUMBERS: AtomicU64 = AtomicU64::new(0);
-        let state = State {
+        let state = ActiveState {
             record,
             snapshot: None,
             last_active,
@@ -185,7 +185,7 @@ impl Session {
     }
 }
 
-impl State {
+impl ActiveState {
     pub fn abort_forbidden(&self) {
         let Some(snapshot) = &self.snapshot else { return self.abort_all() };
         for (_, entry) in &self.streams {
@@ -238,7 +238,7 @@ impl Caller {
     }
 }
 
-impl State {
+impl ActiveState {
     fn check_stream_limit(&self, profile: &Profile) -> Result<(), Refusal> {
         let limit = profile.max_connections as usize * STREAMS_PER_CONNECTION;
         if self.streams.len() >= limit {

@@ -9,29 +9,29 @@ use parking_lot::Mutex;
 use crate::credential::TokenKey;
 use crate::domain::{Place, Secret, SessionRecord, Time, Usd};
 use crate::policy::{Grant, Intent, Profile, Service, Verdict};
-use crate::telemetry::Account;
-use crate::vault::{Slot, Vault};
+use crate::telemetry::SessionTelemetry;
+use crate::vault::{CredentialHandle, Vault};
 
 pub struct SessionSnapshot {
     pub record: Arc<SessionRecord>,
     pub grant: Grant,
-    pub account: Arc<Account>,
+    pub account: Arc<SessionTelemetry>,
     key: Arc<TokenKey>,
     // The rest is derived on first use, so that a reload costs little for each session.
     token: OnceLock<Secret>,
     credentials: Mutex<HashMap<usize, Arc<ServiceCredential>>>,
-    granted: OnceLock<Granted>,
+    granted: OnceLock<GrantedService>,
 }
 
 /// What a session has for one service.
 pub struct ServiceCredential {
     pub service: Arc<Service>,
     pub placeholder: String,
-    slot: OnceLock<Slot>,
+    slot: OnceLock<CredentialHandle>,
 }
 
 #[derive(Default)]
-struct Granted {
+struct GrantedService {
     by_placeholder: HashMap<Vec<u8>, Arc<ServiceCredential>>,
     places: Vec<Place>,
 }
@@ -40,7 +40,7 @@ impl SessionSnapshot {
     pub(crate) fn new(
         record: Arc<SessionRecord>,
         grant: Grant,
-        account: Arc<Account>,
+        account: Arc<SessionTelemetry>,
         key: Arc<TokenKey>,
     ) -> Self {
         let (token, credentials, granted) = Default::default();
@@ -97,9 +97,9 @@ impl SessionSnapshot {
         &self.granted().places
     }
 
-    fn granted(&self) -> &Granted {
+    fn granted(&self) -> &GrantedService {
         self.granted.get_or_init(|| {
-            let mut granted = Granted::default();
+            let mut granted = GrantedService::default();
             for issued in self.placeholders() {
                 for place in &issued.service.places {
                     if !granted.places.contains(place) {
@@ -113,7 +113,11 @@ impl SessionSnapshot {
     }
 
     /// Where the real credential comes from.
-    pub fn slot<'a>(&self, vault: &Arc<Vault>, issued: &'a ServiceCredential) -> &'a Slot {
+    pub fn slot<'a>(
+        &self,
+        vault: &Arc<Vault>,
+        issued: &'a ServiceCredential,
+    ) -> &'a CredentialHandle {
         let repos = self.grant.profile.git_repos();
         issued.slot.get_or_init(|| vault.slot(&issued.service, &self.record, repos))
     }
@@ -158,17 +162,17 @@ impl EffectiveLimits {
             return Self { budget, idle_timeout, deadline };
         };
         Self {
-            budget: least(record.budget.or(profile.budget), profile.max_budget),
-            idle_timeout: least(record.idle_timeout, profile.idle_timeout),
-            deadline: least(record.deadline, profile.max_lifetime.map(|l| record.created_at + l)),
+            budget: lower(record.budget.or(profile.budget), profile.max_budget),
+            idle_timeout: lower(record.idle_timeout, profile.idle_timeout),
+            deadline: lower(record.deadline, profile.max_lifetime.map(|l| record.created_at + l)),
         }
     }
 
     pub fn expiry(&self, last_active: Time) -> Option<Time> {
-        least(self.deadline, self.idle_timeout.map(|idle| last_active + idle))
+        lower(self.deadline, self.idle_timeout.map(|idle| last_active + idle))
     }
 }
 
-fn least<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+fn lower<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
     a.into_iter().chain(b).min()
 }

@@ -90,11 +90,11 @@ struct Tls<S> {
     unread: BytesMut,
     /// Records that the socket has not taken yet.
     unsent: BytesMut,
-    state: State,
+    state: TlsState,
     has_closed: bool,
 }
 
-enum State {
+enum TlsState {
     Open,
     /// The peer has said that it will send no more. It may still read.
     PeerClosed,
@@ -105,7 +105,7 @@ enum State {
 impl<S: Side> Tls<S> {
     async fn handshake(socket: Socket, connection: S) -> io::Result<Self> {
         let (partial, unread, unsent) = Default::default();
-        let (state, has_closed) = (State::Open, false);
+        let (state, has_closed) = (TlsState::Open, false);
         let mut tls = Self { socket, connection, partial, unread, unsent, state, has_closed };
         // A client speaks first.
         tls.decrypt(&mut [], &mut ReadBuf::new(&mut []));
@@ -116,7 +116,7 @@ impl<S: Side> Tls<S> {
                 // It reads while a write waits, as both sides may be in the middle of a flight.
                 if !tls.connection.is_handshaking() || matches!(sent, Poll::Ready(Err(_))) {
                     return sent;
-                } else if let State::PeerClosed = tls.state {
+                } else if let TlsState::PeerClosed = tls.state {
                     return Poll::Ready(Err(unexpected_eof()));
                 }
                 ready!(tls.poll_receive(cx, &mut ReadBuf::new(&mut [])))?;
@@ -127,7 +127,7 @@ impl<S: Side> Tls<S> {
     }
 
     fn check(&self) -> io::Result<()> {
-        let State::Failed(error) = &self.state else { return Ok(()) };
+        let TlsState::Failed(error) = &self.state else { return Ok(()) };
         Err(invalid_data(rustls::Error::clone(error)))
     }
 
@@ -175,13 +175,13 @@ impl<S: Side> Tls<S> {
                     self.unsent.extend_from_slice(&buffer[..length]);
                 }),
                 Ok(ConnectionState::TransmitTlsData(transmit)) => transmit.done(),
-                Ok(ConnectionState::PeerClosed) => self.state = State::PeerClosed,
+                Ok(ConnectionState::PeerClosed) => self.state = TlsState::PeerClosed,
                 Ok(_) => needs_more = true,
-                Err(error) => self.state = State::Failed(Box::new(error)),
+                Err(error) => self.state = TlsState::Failed(Box::new(error)),
             }
             ciphertext = &mut ciphertext[discard..];
             // After an error, the loop continues only to collect rustls's alert.
-            let has_failed = matches!(self.state, State::Failed(_));
+            let has_failed = matches!(self.state, TlsState::Failed(_));
             if needs_more || (has_failed && !self.connection.wants_write()) {
                 break;
             }
@@ -234,9 +234,9 @@ impl<S: Side> AsyncRead for Tls<S> {
             // Reading may have queued an alert. It is sent here, as no write may ever follow.
             let _ = self.poll_send_unsent(cx);
             match self.state {
-                State::Open => ready!(self.poll_receive(cx, buf))?,
-                State::PeerClosed => break,
-                State::Failed(_) => return Poll::Ready(self.check()),
+                TlsState::Open => ready!(self.poll_receive(cx, buf))?,
+                TlsState::PeerClosed => break,
+                TlsState::Failed(_) => return Poll::Ready(self.check()),
             }
         }
         Poll::Ready(Ok(()))

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use super::error::{StoreError, unavailable};
 use super::holds::HoldRequest;
-use super::queue::{Hold, HoldOutcome, Queue, StoreHealth};
+use super::queue::{Hold, HoldOutcome, StoreHealth, WriteQueue};
 use super::sql::{Database, Row, SharedDatabase, Statement};
 use crate::domain::Refusal;
 
 /// Cheap to clone, and usable from any runtime.
 #[derive(Clone)]
 pub struct Store {
-    pub(super) queue: Queue,
+    pub(super) queue: WriteQueue,
     /// Each kind of read has its own connection, so that a slow report cannot delay a revocation.
-    pub(super) feed: Reader,
-    pub(super) lookups: Reader,
-    pub(super) reports: Reader,
+    pub(super) feed: StoreReader,
+    pub(super) lookups: StoreReader,
+    pub(super) reports: StoreReader,
 }
 
 impl Store {
@@ -46,14 +46,14 @@ impl Store {
 }
 
 #[derive(Clone)]
-pub struct Reader {
+pub struct StoreReader {
     pub connection: SharedDatabase,
     pub timeout: Duration,
     /// Set for reads that show spend, which first wait for this queue's deferred settlements.
-    pub after: Option<Queue>,
+    pub after: Option<WriteQueue>,
 }
 
-impl Reader {
+impl StoreReader {
     /// Runs one query, and converts each of its rows with `parse`.
     pub async fn select<T: Send + 'static>(
         &self,

@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 
 use super::job::{Job, Persistence, job};
 use super::rows::state_of;
-use super::transaction::{Key, StoredHold, Transaction};
+use super::transaction::{RowKey, StoredHold, Transaction};
 use crate::budget::{self, Balance, Claim, Claimant, HoldDecision, QueuePosition};
 use crate::domain::{Charge, Code, LedgerEntry, Refusal, RequestId, SessionState, Usd};
 
@@ -20,15 +20,15 @@ pub struct HoldRequest {
     pub budget: Option<Usd>,
     pub worst: Usd,
     /// `worst`, `ample` and `least` mean what they do in [`Claim`].
-    pub ample: Usd,
-    pub least: Usd,
+    pub reduced: Usd,
+    pub minimum: Usd,
 }
 
 /// A hold request that the writer has yet to grant or refuse.
 pub struct PendingHold {
     pub request: HoldRequest,
     pub whole_only: bool,
-    pub keys: Vec<Key>,
+    pub keys: Vec<RowKey>,
     pub deadline: Instant,
 }
 
@@ -54,10 +54,10 @@ impl StoredHold {
         mut charge: Option<Charge>,
     ) -> (Box<dyn Job>, oneshot::Receiver<Option<Charge>>) {
         let mut keys = balance_keys(&self.entry);
-        keys.push(Key::Hold(self.id));
+        keys.push(RowKey::Hold(self.id));
         if let Some(Charge { response_id, .. }) = &mut charge {
             response_id.take_if(|id| id.len() > MAX_RESPONSE_ID);
-            keys.extend(response_id.clone().map(Key::Response));
+            keys.extend(response_id.clone().map(RowKey::Response));
         }
         job(keys, Persistence::UntilWritten, move |transaction| {
             self.settle(transaction, charge.clone())
@@ -90,9 +90,9 @@ impl StoredHold {
     }
 }
 
-pub fn balance_keys(entry: &LedgerEntry) -> Vec<Key> {
-    let pool = entry.pool.clone().map(Key::Pool);
-    [Key::Session(entry.session.clone())].into_iter().chain(pool).collect()
+pub fn balance_keys(entry: &LedgerEntry) -> Vec<RowKey> {
+    let pool = entry.pool.clone().map(RowKey::Pool);
+    [RowKey::Session(entry.session.clone())].into_iter().chain(pool).collect()
 }
 
 /// Records the holds that can be granted, and returns each waiter's index with its verdict.
@@ -150,8 +150,8 @@ impl HoldRequest {
         let budget = self.budget.into_iter().chain(session.record.budget).min();
         let claim = Claim {
             worst: self.worst,
-            ample: self.ample,
-            least: self.least,
+            reduced: self.reduced,
+            minimum: self.minimum,
             whole_only,
             session: Balance { budget, spent: session.usage.cost_usd, held: session.held },
             pool: pool

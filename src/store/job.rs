@@ -2,11 +2,11 @@
 
 use tokio::sync::oneshot;
 
-use super::transaction::{Key, Transaction};
+use super::transaction::{RowKey, Transaction};
 
 /// One change. It is applied again, to fresh rows, if its transaction fails.
 pub trait Job: Send {
-    fn keys(&self) -> &[Key];
+    fn keys(&self) -> &[RowKey];
     fn apply(&mut self, transaction: &mut Transaction);
     /// Its transaction has committed.
     fn finish(self: Box<Self>);
@@ -20,8 +20,8 @@ pub enum Persistence {
     UntilWritten,
 }
 
-struct Change<F, T> {
-    keys: Vec<Key>,
+struct ChangeJob<F, T> {
+    keys: Vec<RowKey>,
     apply: F,
     outcome: Option<T>,
     reply: oneshot::Sender<T>,
@@ -29,16 +29,16 @@ struct Change<F, T> {
 }
 
 pub fn job<T: Send + 'static>(
-    keys: Vec<Key>,
+    keys: Vec<RowKey>,
     persistence: Persistence,
     apply: impl Fn(&mut Transaction) -> T + Send + 'static,
 ) -> (Box<dyn Job>, oneshot::Receiver<T>) {
     let (reply, receiver) = oneshot::channel();
-    (Box::new(Change { keys, apply, outcome: None, reply, persistence }), receiver)
+    (Box::new(ChangeJob { keys, apply, outcome: None, reply, persistence }), receiver)
 }
 
-impl<F: Fn(&mut Transaction) -> T + Send, T: Send> Job for Change<F, T> {
-    fn keys(&self) -> &[Key] {
+impl<F: Fn(&mut Transaction) -> T + Send, T: Send> Job for ChangeJob<F, T> {
+    fn keys(&self) -> &[RowKey] {
         &self.keys
     }
 

@@ -9,14 +9,14 @@ use anyhow::{Context, Result};
 use tokio::sync::Mutex;
 
 use super::detector::holds_of;
-use super::handle::{Reader, Store};
+use super::handle::{Store, StoreReader};
 use super::postgres::{Postgres, Server};
-use super::queue::{CALL_TIMEOUT, INTERVALS, Intervals, Message, Queue};
+use super::queue::{CALL_TIMEOUT, INTERVALS, Intervals, Message, WriteQueue};
 use super::schema::migrate;
 use super::sql::{Database, SharedDatabase};
 use super::sqlite::{ProcessLock, Sqlite};
 use super::transaction::StoredHold;
-use super::writer::Writer;
+use super::writer::StoreWriter;
 use crate::domain::Secret;
 
 /// Short enough that a node whose connection hangs is back before the others take it for dead.
@@ -65,8 +65,8 @@ pub async fn start(
     intervals: Intervals,
 ) -> Result<Store> {
     let Opened { connections: [writer, feed, lookups, reports], orphans, process_lock } = opened;
-    let (queue, inbox) = Queue::new(intervals);
-    let writer = Writer::new(writer, inbox, retention, intervals);
+    let (queue, inbox) = WriteQueue::new(intervals);
+    let writer = StoreWriter::new(writer, inbox, retention, intervals);
     std::thread::Builder::new().name("store".into()).spawn(move || {
         writer.run();
         drop(process_lock);
@@ -76,9 +76,10 @@ pub async fn start(
         orphans.into_iter().for_each(|hold| queue.send(Message::Job(hold.forfeit())));
         queue.flush().await?;
     }
-    let reader = |connection, timeout| Reader { connection, timeout, after: Some(queue.clone()) };
+    let reader =
+        |connection, timeout| StoreReader { connection, timeout, after: Some(queue.clone()) };
     Ok(Store {
-        feed: Reader { after: None, ..reader(feed, CALL_TIMEOUT) },
+        feed: StoreReader { after: None, ..reader(feed, CALL_TIMEOUT) },
         lookups: reader(lookups, CALL_TIMEOUT),
         reports: reader(reports, REPORT_TIMEOUT),
         queue,

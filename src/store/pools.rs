@@ -3,8 +3,8 @@
 use super::error::StoreError;
 use super::handle::Store;
 use super::rows::{POOLS, PoolRow};
-use super::sql::{Statement, Value, values};
-use super::transaction::{Key, Transaction};
+use super::sql::{SqlValue, Statement, values};
+use super::transaction::{RowKey, Transaction};
 use crate::domain::{Period, Pool, Segment, Usd};
 
 impl Store {
@@ -15,7 +15,7 @@ impl Store {
         budget: Usd,
         period: Option<Period>,
     ) -> Result<Pool, StoreError> {
-        let keys = vec![Key::Pool(name.clone())];
+        let keys = vec![RowKey::Pool(name.clone())];
         let put = move |transaction: &mut Transaction| {
             let pool = transaction.pool_mut(&name);
             (pool.budget, pool.period) = (budget, period);
@@ -32,7 +32,11 @@ impl Store {
         self.select_pools("ORDER BY name", values![]).await
     }
 
-    async fn select_pools(&self, tail: &str, params: Vec<Value>) -> Result<Vec<Pool>, StoreError> {
+    async fn select_pools(
+        &self,
+        tail: &str,
+        params: Vec<SqlValue>,
+    ) -> Result<Vec<Pool>, StoreError> {
         let describe = |row| PoolRow::read(row).map(|(name, pool)| pool.describe(name));
         self.lookups.select(Statement::new(format!("{} {tail}", *POOLS), params), describe).await
     }

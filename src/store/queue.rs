@@ -11,7 +11,7 @@ use tokio::sync::{oneshot, watch};
 use super::error::{StoreError, unavailable};
 use super::holds::{HoldReply, HoldRequest, PendingHold, balance_keys};
 use super::job::{Job, Persistence, job};
-use super::transaction::{Key, StoredHold, TrafficRow, Transaction};
+use super::transaction::{RowKey, StoredHold, TrafficRow, Transaction};
 use crate::domain::{Charge, Refusal, SessionId, Time, Traffic, Usd};
 
 /// Past this many, new changes are refused. Settlements and traffic never are.
@@ -50,20 +50,20 @@ pub const INTERVALS: Intervals = Intervals {
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
-pub struct Queue {
+pub struct WriteQueue {
     sender: mpsc::Sender<Message>,
-    shared: Arc<Shared>,
+    shared: Arc<QueueState>,
     intervals: Intervals,
 }
 
 pub struct Inbox {
     pub receiver: mpsc::Receiver<Message>,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<QueueState>,
 }
 
 #[derive(Default)]
-pub struct Shared {
-    pub status: watch::Sender<Status>,
+pub struct QueueState {
+    pub status: watch::Sender<StoreStatus>,
     /// Messages that the writer has not taken yet, and those that it has taken and not finished.
     pub unread: AtomicUsize,
     pub unfinished: AtomicUsize,
@@ -74,7 +74,7 @@ pub struct Shared {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub enum Status {
+pub enum StoreStatus {
     #[default]
     Up,
     /// Writes are failing, but callers still wait, since the outage may be brief.
@@ -87,17 +87,17 @@ pub enum Message {
     HoldRequest(Box<Waiter>),
 }
 
-impl Queue {
+impl WriteQueue {
     pub fn new(intervals: Intervals) -> (Self, Inbox) {
         let (sender, receiver) = mpsc::channel();
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::<QueueState>::default();
         (Self { sender, shared: Arc::clone(&shared), intervals }, Inbox { receiver, shared })
     }
 
     /// Applies `change` to the rows that `keys` name, and returns once that is durable.
     pub async fn write<T: Send + 'static>(
         &self,
-        keys: Vec<Key>,
+        keys: Vec<RowKey>,
         change: impl Fn(&mut Transaction) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
         self.admit()?;
@@ -145,7 +145,7 @@ impl Queue {
     }
 
     fn admit(&self) -> Result<(), StoreError> {
-        if let Status::Down(cause) = &*self.shared.status.borrow() {
+        if let StoreStatus::Down(cause) = &*self.shared.status.borrow() {
             return Err(StoreError::Unavailable(cause.clone()));
         }
         match self.shared.queued() {
@@ -170,7 +170,7 @@ impl Queue {
 
     /// Waits for deferred jobs, so that a read sees them. During an outage it returns at once.
     pub async fn catch_up(&self) {
-        if self.shared.deferred_jobs() > 0 && *self.shared.status.borrow() == Status::Up {
+        if self.shared.deferred_jobs() > 0 && *self.shared.status.borrow() == StoreStatus::Up {
             let _ = self.write(Vec::new(), |_| Ok(())).await;
         }
     }
@@ -182,8 +182,8 @@ impl Queue {
     ) -> Result<T, StoreError> {
         let mut status = self.shared.status.subscribe();
         let down = async {
-            match status.wait_for(|now| matches!(now, Status::Down(_))).await.as_deref() {
-                Ok(Status::Down(cause)) => StoreError::Unavailable(cause.clone()),
+            match status.wait_for(|now| matches!(now, StoreStatus::Down(_))).await.as_deref() {
+                Ok(StoreStatus::Down(cause)) => StoreError::Unavailable(cause.clone()),
                 _ => stopped(),
             }
         };
@@ -196,7 +196,7 @@ impl Queue {
     }
 
     pub fn health(&self) -> StoreHealth {
-        let up = *self.shared.status.borrow() == Status::Up;
+        let up = *self.shared.status.borrow() == StoreStatus::Up;
         StoreHealth { up, queued: self.shared.queued() + self.shared.traffic.lock().len() }
     }
 }
@@ -205,7 +205,7 @@ fn stopped() -> StoreError {
     StoreError::Unavailable("its writer has stopped".into())
 }
 
-impl Shared {
+impl QueueState {
     fn queued(&self) -> usize {
         self.unread.load(Ordering::Relaxed)
             + self.unfinished.load(Ordering::Relaxed)
@@ -245,7 +245,7 @@ impl Shared {
 pub struct Waiter {
     pub pending: PendingHold,
     reply: oneshot::Sender<Result<HoldOutcome, Refusal>>,
-    queue: Queue,
+    queue: WriteQueue,
 }
 
 impl Waiter {
@@ -282,7 +282,7 @@ pub struct Hold {
     amount: Usd,
     free: Usd,
     stored: Option<Box<StoredHold>>,
-    queue: Queue,
+    queue: WriteQueue,
 }
 
 impl Hold {

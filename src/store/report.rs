@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::error::StoreError;
 use super::handle::Store;
 use super::rows::{LEDGER_COLUMNS, label_tag, read_entry};
-use super::sql::{Binder, Row, Statement, Value, values};
+use super::sql::{Binder, Row, SqlValue, Statement, values};
 use crate::domain::{Invalid, LedgerEntry, Segment, SessionId, Time, Tokens, Usd};
 
 const MAX_GROUPS: usize = 8;
@@ -98,11 +98,11 @@ impl ReportQuery {
 
         let mut sql = format!("SELECT {} FROM ledger WHERE true", columns.join(", "));
         sql += &binder.and([
-            ("time >=", self.since.map(Value::from)),
-            ("time <", self.until.map(Value::from)),
-            ("session =", self.session.as_ref().map(Value::from)),
-            ("profile =", self.profile.as_deref().map(Value::from)),
-            ("pool =", self.pool.as_ref().map(Value::from)),
+            ("time >=", self.since.map(SqlValue::from)),
+            ("time <", self.until.map(SqlValue::from)),
+            ("session =", self.session.as_ref().map(SqlValue::from)),
+            ("profile =", self.profile.as_deref().map(SqlValue::from)),
+            ("pool =", self.pool.as_ref().map(SqlValue::from)),
         ]);
         if !self.by.is_empty() {
             let places: Vec<_> = (1..=self.by.len()).map(|place| place.to_string()).collect();

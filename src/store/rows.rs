@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, bail};
 
-use super::sql::{Row, Statement, Value, values};
+use super::sql::{Row, SqlValue, Statement, values};
 use crate::budget::{Balance, SharedBalance, Spend};
 use crate::domain::{
     Charge, LedgerEntry, Period, Pool, Segment, SessionRecord, SessionState, Time, Traffic, Usage,
@@ -70,12 +70,12 @@ pub fn read_session(mut row: Row) -> Result<Stored> {
     })
 }
 
-pub fn record_row(Stored { record, version, .. }: &Stored, now: Time) -> Vec<Value> {
+pub fn record_row(Stored { record, version, .. }: &Stored, now: Time) -> Vec<SqlValue> {
     let (state, profile) = (record.state.as_str(), record.profile.as_str());
-    values![&record.id, *version, now, state, profile, record.pool.as_ref(), Value::json(record)]
+    values![&record.id, *version, now, state, profile, record.pool.as_ref(), SqlValue::json(record)]
 }
 
-pub fn usage_row(stored: &Stored) -> Vec<Value> {
+pub fn usage_row(stored: &Stored) -> Vec<SqlValue> {
     let Usage { traffic, tokens, cost_usd } = stored.usage;
     values![
         &stored.record.id,
@@ -93,7 +93,7 @@ pub fn usage_row(stored: &Stored) -> Vec<Value> {
     ]
 }
 
-pub fn tag_rows(Stored { record, .. }: &Stored) -> impl Iterator<Item = Vec<Value>> {
+pub fn tag_rows(Stored { record, .. }: &Stored) -> impl Iterator<Item = Vec<SqlValue>> {
     let labels = record.labels.iter().map(|(key, value)| (label_tag(key), value.clone()));
     let sources = BTreeSet::from_iter(&record.sources).into_iter();
     (labels.chain(sources.map(|at| (SOURCE_TAG.to_owned(), at.to_string()))))
@@ -155,7 +155,7 @@ impl PoolRow {
         Ok((name, pool))
     }
 
-    pub fn row(&self, name: &Segment) -> Vec<Value> {
+    pub fn row(&self, name: &Segment) -> Vec<SqlValue> {
         let period = self.period.map(Period::as_str);
         let Spend { total, month, day, as_of } = self.spend;
         values![name, self.budget, period, total, month, day, as_of, self.held]
@@ -181,7 +181,7 @@ pub fn insert_entries(entries: &[(u64, LedgerEntry)]) -> Statement {
             tokens.output,
             *cost_usd,
             i64::from(*estimated),
-            Value::json(lines),
+            SqlValue::json(lines),
             response_id.as_deref(),
         ]
     });

@@ -3,7 +3,7 @@
 use super::error::StoreError;
 use super::handle::Store;
 use super::rows::{Stored, state_of};
-use super::transaction::{Key, Transaction};
+use super::transaction::{RowKey, Transaction};
 use crate::domain::{SessionFilter, SessionId, SessionRecord, SessionState, Time, Traffic};
 
 /// Labels and networks are indexed, and PostgreSQL takes about 2,700 bytes in an index entry.
@@ -31,9 +31,9 @@ impl Created {
 impl Store {
     pub async fn create_session(&self, record: SessionRecord) -> Result<Created, StoreError> {
         check_lengths(&record)?;
-        let mut keys = vec![Key::Session(record.id.clone()), Key::Retired(record.id.clone())];
-        keys.extend(record.pool.clone().map(Key::Pool));
-        keys.extend(record.sources.iter().map(|at| Key::Source(record.network.clone(), *at)));
+        let mut keys = vec![RowKey::Session(record.id.clone()), RowKey::Retired(record.id.clone())];
+        keys.extend(record.pool.clone().map(RowKey::Pool));
+        keys.extend(record.sources.iter().map(|at| RowKey::Source(record.network.clone(), *at)));
         self.queue.write(keys, move |transaction| create(transaction, &record)).await
     }
 
@@ -44,13 +44,13 @@ impl Store {
         change: impl Fn(&mut SessionRecord) + Send + Sync + 'static,
     ) -> Result<Stored, StoreError> {
         let id = id.clone();
-        let keys = vec![Key::Session(id.clone())];
+        let keys = vec![RowKey::Session(id.clone())];
         self.queue.write(keys, move |transaction| update(transaction, &id, &change)).await
     }
 
     pub async fn end_session(&self, id: &SessionId) -> Result<Stored, StoreError> {
         let id = id.clone();
-        let keys = vec![Key::Session(id.clone())];
+        let keys = vec![RowKey::Session(id.clone())];
         let end = move |transaction: &mut Transaction| {
             set_state(transaction, &id, SessionState::Ended);
             transaction.session(&id).cloned().ok_or(StoreError::NotFound)
@@ -67,7 +67,7 @@ impl Store {
             if after.is_none() {
                 return Ok(ended);
             }
-            let keys = ids.iter().cloned().map(Key::Session).collect();
+            let keys = ids.iter().cloned().map(RowKey::Session).collect();
             let end = move |transaction: &mut Transaction| {
                 Ok(ids.iter().filter(|id| set_state(transaction, id, SessionState::Ended)).count()
                     as u64)
@@ -79,7 +79,7 @@ impl Store {
     /// Expires each that is past its deadline, or that no node has seen active after the given time.
     pub async fn expire(&self, due: Vec<(SessionId, Time)>) -> Result<(), StoreError> {
         for due in due.chunks(SESSIONS_PER_BATCH).map(<[_]>::to_vec) {
-            let keys = due.iter().map(|(id, _)| Key::Session(id.clone())).collect();
+            let keys = due.iter().map(|(id, _)| RowKey::Session(id.clone())).collect();
             let expire = move |transaction: &mut Transaction| {
                 for (id, idle_since) in &due {
                     let is_due = |stored: &Stored| {

@@ -71,35 +71,42 @@ pub fn fill(sql: &str, text: impl FnOnce(RowsMarker) -> String) -> Result<String
 
 pub struct Statement {
     pub sql: Cow<'static, str>,
-    pub params: Params,
+    pub params: SqlParams,
 }
 
-pub enum Params {
+pub enum SqlParams {
     /// For `$1`, `$2` and so on.
-    One(Vec<Value>),
-    Each(Vec<Vec<Value>>),
+    One(Vec<SqlValue>),
+    Each(Vec<Vec<SqlValue>>),
 }
 
 impl Statement {
-    pub fn new(sql: impl Into<Cow<'static, str>>, params: Vec<Value>) -> Self {
-        Self { sql: sql.into(), params: Params::One(params) }
+    pub fn new(sql: impl Into<Cow<'static, str>>, params: Vec<SqlValue>) -> Self {
+        Self { sql: sql.into(), params: SqlParams::One(params) }
     }
 
     /// With no rows, it is not run at all.
     pub fn each(
         sql: impl Into<Cow<'static, str>>,
-        rows: impl IntoIterator<Item = Vec<Value>>,
+        rows: impl IntoIterator<Item = Vec<SqlValue>>,
     ) -> Self {
-        Self { sql: sql.into(), params: Params::Each(rows.into_iter().collect()) }
+        Self { sql: sql.into(), params: SqlParams::Each(rows.into_iter().collect()) }
     }
 
     /// Like `each`, but builds the SQL only if there are rows. Most statements have none.
-    pub fn lazy(sql: impl FnOnce() -> String, rows: impl IntoIterator<Item = Vec<Value>>) -> Self {
+    pub fn lazy(
+        sql: impl FnOnce() -> String,
+        rows: impl IntoIterator<Item = Vec<SqlValue>>,
+    ) -> Self {
         let statement = Self::each("", rows);
         if statement.is_empty() { statement } else { Self { sql: sql().into(), ..statement } }
     }
 
-    pub fn insert(table: &str, columns: &str, rows: impl IntoIterator<Item = Vec<Value>>) -> Self {
+    pub fn insert(
+        table: &str,
+        columns: &str,
+        rows: impl IntoIterator<Item = Vec<SqlValue>>,
+    ) -> Self {
         Self::lazy(|| format!("INSERT INTO {table} ({columns}) {{values}}"), rows)
     }
 
@@ -108,7 +115,7 @@ impl Statement {
         table: &str,
         key: &str,
         rest: &str,
-        rows: impl IntoIterator<Item = Vec<Value>>,
+        rows: impl IntoIterator<Item = Vec<SqlValue>>,
     ) -> Self {
         let sql = || {
             let sets: String =
@@ -121,23 +128,26 @@ impl Statement {
     }
 
     pub fn is_empty(&self) -> bool {
-        matches!(&self.params, Params::Each(rows) if rows.is_empty())
+        matches!(&self.params, SqlParams::Each(rows) if rows.is_empty())
     }
 }
 
 /// Collects the parameters of a statement that is built clause by clause.
 #[derive(Default)]
-pub struct Binder(pub Vec<Value>);
+pub struct Binder(pub Vec<SqlValue>);
 
 impl Binder {
     /// Returns the value's placeholder, such as `$3`.
-    pub fn bind(&mut self, value: impl Into<Value>) -> String {
+    pub fn bind(&mut self, value: impl Into<SqlValue>) -> String {
         self.0.push(value.into());
         format!("${}", self.0.len())
     }
 
     /// The `AND` clauses for those conditions, such as `time <`, that have a value.
-    pub fn and<const N: usize>(&mut self, tests: [(&str, Option<impl Into<Value>>); N]) -> String {
+    pub fn and<const N: usize>(
+        &mut self,
+        tests: [(&str, Option<impl Into<SqlValue>>); N],
+    ) -> String {
         let clause =
             |(test, value): (_, Option<_>)| Some(format!(" AND {test} {}", self.bind(value?)));
         tests.into_iter().filter_map(clause).collect()
@@ -145,17 +155,17 @@ impl Binder {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Value {
+pub enum SqlValue {
     Int(Option<i64>),
     Text(Option<String>),
 }
 
 macro_rules! values {
-    ($($value:expr),* $(,)?) => { vec![$($crate::store::sql::Value::from($value)),*] };
+    ($($value:expr),* $(,)?) => { vec![$($crate::store::sql::SqlValue::from($value)),*] };
 }
 pub(super) use values;
 
-impl Value {
+impl SqlValue {
     pub fn json(value: &impl Serialize) -> Self {
         Self::Text(Some(serde_json::to_string(value).expect("stored types have text keys")))
     }
@@ -163,7 +173,7 @@ impl Value {
 
 macro_rules! value_from {
     ($($name:ident: $type:ty => $value:expr;)*) => {$(
-        impl From<$type> for Value {
+        impl From<$type> for SqlValue {
             fn from($name: $type) -> Self {
                 $value
             }
@@ -183,24 +193,24 @@ value_from! {
 }
 
 /// PostgreSQL refuses NUL in text, and one such model name would fail a whole batch for good.
-impl From<String> for Value {
+impl From<String> for SqlValue {
     fn from(text: String) -> Self {
         Self::Text(Some(if text.contains('\0') { text.replace('\0', "\u{fffd}") } else { text }))
     }
 }
 
 /// Read column by column, from the left.
-pub struct Row(std::vec::IntoIter<Value>);
+pub struct Row(std::vec::IntoIter<SqlValue>);
 
 impl Row {
-    pub fn new(values: Vec<Value>) -> Self {
+    pub fn new(values: Vec<SqlValue>) -> Self {
         Self(values.into_iter())
     }
 
     /// NULL reads as zero.
     pub fn int(&mut self) -> Result<i64> {
         match self.0.next() {
-            Some(Value::Int(number)) => Ok(number.unwrap_or(0)),
+            Some(SqlValue::Int(number)) => Ok(number.unwrap_or(0)),
             _ => bail!("a stored column is not a number"),
         }
     }
@@ -228,8 +238,8 @@ impl Row {
 
     pub fn optional<T: FromStr<Err: Into<anyhow::Error>>>(&mut self) -> Result<Option<T>> {
         match self.0.next() {
-            Some(Value::Text(Some(text))) => text.parse().map(Some).map_err(Into::into),
-            Some(Value::Text(None) | Value::Int(None)) => Ok(None),
+            Some(SqlValue::Text(Some(text))) => text.parse().map(Some).map_err(Into::into),
+            Some(SqlValue::Text(None) | SqlValue::Int(None)) => Ok(None),
             _ => bail!("a stored column is not text"),
         }
     }

@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
-use super::sql::{Database, Params, Row, RowsMarker, Statement, Step, Value, fill};
+use super::sql::{Database, Row, RowsMarker, SqlParams, SqlValue, Statement, Step, fill};
 
 /// How long to wait for another process that is writing to the same file.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -44,8 +44,10 @@ impl Sqlite {
 
     fn execute(&self, statement: &Statement) -> Result<Vec<Row>> {
         let (sql, bindings) = match &statement.params {
-            Params::One(values) => (statement.sql.replace('$', "?"), std::slice::from_ref(values)),
-            Params::Each(rows) => {
+            SqlParams::One(values) => {
+                (statement.sql.replace('$', "?"), std::slice::from_ref(values))
+            }
+            SqlParams::Each(rows) => {
                 let Some(first) = rows.first() else { return Ok(Vec::new()) };
                 (fill(&statement.sql, |marker| one_row(marker, first.len()))?, &rows[..])
             }
@@ -56,8 +58,8 @@ impl Sqlite {
         for values in bindings {
             for (index, value) in (1_usize..).zip(values) {
                 match value {
-                    Value::Int(number) => prepared.raw_bind_parameter(index, number)?,
-                    Value::Text(text) => prepared.raw_bind_parameter(index, text)?,
+                    SqlValue::Int(number) => prepared.raw_bind_parameter(index, number)?,
+                    SqlValue::Text(text) => prepared.raw_bind_parameter(index, text)?,
                 }
             }
             let mut rows = prepared.raw_query();
@@ -108,11 +110,11 @@ fn one_row(marker: RowsMarker, width: usize) -> String {
     }
 }
 
-fn read(value: ValueRef<'_>) -> Result<Value> {
+fn read(value: ValueRef<'_>) -> Result<SqlValue> {
     Ok(match value {
-        ValueRef::Null => Value::Int(None),
-        ValueRef::Integer(number) => Value::Int(Some(number)),
-        ValueRef::Text(text) => Value::Text(Some(std::str::from_utf8(text)?.to_owned())),
+        ValueRef::Null => SqlValue::Int(None),
+        ValueRef::Integer(number) => SqlValue::Int(Some(number)),
+        ValueRef::Text(text) => SqlValue::Text(Some(std::str::from_utf8(text)?.to_owned())),
         ValueRef::Real(_) | ValueRef::Blob(_) => bail!("a stored column has the wrong type"),
     })
 }

@@ -7,12 +7,12 @@ use anyhow::{Result, anyhow};
 
 use super::rows::{self, POOL_COLUMNS, POOLS, PoolRow, SESSIONS, Stored, USAGE_COLUMNS};
 use super::schema::Sequences;
-use super::sql::{Database, Statement, Step, Value, texts, values};
+use super::sql::{Database, SqlValue, Statement, Step, texts, values};
 use crate::domain::{LedgerEntry, RequestId, Segment, SessionId, SessionRecord, Time, Traffic};
 
 /// A row that a change needs.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Key {
+pub enum RowKey {
     Session(SessionId),
     /// Loads whether the id belonged to a session whose rows have been deleted.
     Retired(SessionId),
@@ -76,19 +76,19 @@ impl Transaction {
     /// Begins the transaction and loads the rows. Traffic is a plain sum, so SQL adds it here.
     pub fn open<'a>(
         database: &mut dyn Database,
-        keys: impl Iterator<Item = &'a Key>,
+        keys: impl Iterator<Item = &'a RowKey>,
         traffic: &[TrafficRow],
     ) -> Result<Self> {
         let [mut sessions, mut retired, mut sources, mut pools, mut holds, mut responses] =
             [const { vec![] }; 6];
         for key in keys.collect::<BTreeSet<_>>() {
             match key {
-                Key::Session(id) => sessions.push(values![id]),
-                Key::Retired(id) => retired.push(values![id]),
-                Key::Source(network, at) => sources.push(values![&**network, at.to_string()]),
-                Key::Pool(name) => pools.push(values![name]),
-                Key::Hold(id) => holds.push(values![id.to_string()]),
-                Key::Response(id) => responses.push(values![&**id]),
+                RowKey::Session(id) => sessions.push(values![id]),
+                RowKey::Retired(id) => retired.push(values![id]),
+                RowKey::Source(network, at) => sources.push(values![&**network, at.to_string()]),
+                RowKey::Pool(name) => pools.push(values![name]),
+                RowKey::Hold(id) => holds.push(values![id.to_string()]),
+                RowKey::Response(id) => responses.push(values![&**id]),
             }
         }
         let traffic = traffic.iter().map(|(id, used, active)| {
@@ -267,7 +267,7 @@ impl Transaction {
                 "holds",
                 "id, node, entry",
                 (self.new_holds.iter())
-                    .map(|hold| values![hold.id.to_string(), node, Value::json(&hold.entry)]),
+                    .map(|hold| values![hold.id.to_string(), node, SqlValue::json(&hold.entry)]),
             ),
             rows::insert_entries(&self.entries),
         ];

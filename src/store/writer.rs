@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::detector::FailureDetector;
 use super::holds::{self, HoldReply};
 use super::job::Job;
-use super::queue::{Inbox, Intervals, Message, Status, Waiter};
+use super::queue::{Inbox, Intervals, Message, StoreStatus, Waiter};
 use super::sql::{Database, SharedDatabase, Statement, Step, values};
 use super::sweep::Sweep;
 use super::transaction::{StoredHold, TrafficRow, Transaction};
@@ -23,7 +23,7 @@ const KEYS_PER_BATCH: usize = 4_000;
 const POLL: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(200);
 
-pub struct Writer {
+pub struct StoreWriter {
     connection: SharedDatabase,
     inbox: Inbox,
     intervals: Intervals,
@@ -51,7 +51,7 @@ struct Batch {
     verdicts: Vec<(usize, HoldReply)>,
 }
 
-impl Writer {
+impl StoreWriter {
     pub fn new(
         connection: SharedDatabase,
         inbox: Inbox,
@@ -252,7 +252,7 @@ impl Writer {
     fn succeeded(&mut self) {
         if let Some(since) = self.failing_since.take() {
             tracing::info!("the store works again, after {:.1?}", since.elapsed());
-            self.inbox.shared.status.send_replace(Status::Up);
+            self.inbox.shared.status.send_replace(StoreStatus::Up);
         }
     }
 
@@ -263,8 +263,8 @@ impl Writer {
             Instant::now()
         });
         self.inbox.shared.status.send_replace(match since.elapsed() < self.intervals.outage_wait {
-            true => Status::Failing,
-            false => Status::Down(format!("{error:#}")),
+            true => StoreStatus::Failing,
+            false => StoreStatus::Down(format!("{error:#}")),
         });
     }
 }

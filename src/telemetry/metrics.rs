@@ -12,7 +12,7 @@ use prometheus::{
 
 use super::counters::{self, Counters};
 use super::sharded::Sharded;
-use super::{Account, Exposition, Interruption, Outcome, Record, Subject, label};
+use super::{Exposition, Interruption, Outcome, Record, SessionTelemetry, Subject, label};
 use crate::domain::{Code, Usage};
 
 /// From a package download on the same network to a model that thinks for ten minutes.
@@ -95,7 +95,7 @@ impl Metrics {
         })
     }
 
-    pub fn count(&self, account: &Account, record: &Record<'_>) {
+    pub fn count(&self, account: &SessionTelemetry, record: &Record<'_>) {
         let counters = Counters::of(record);
         account.count(counters);
         self.add_to_total(&account.profile, record, counters);

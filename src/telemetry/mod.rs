@@ -1,6 +1,5 @@
 //! Metrics and the audit log. Both are fed by one call, [`Telemetry::record`], so they agree.
 
-mod account;
 mod counters;
 mod encode;
 mod exposition;
@@ -10,6 +9,7 @@ mod metrics;
 mod queue;
 mod record;
 mod refused;
+mod session;
 mod sharded;
 mod sink;
 #[cfg(test)]
@@ -23,20 +23,20 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::sync::broadcast;
 
-pub use account::Account;
 pub use exposition::{Exposition, label};
 pub use line::{Kind, Line};
 pub use logging::init_logging;
 pub use record::{Interruption, Outcome, Record, Subject};
 pub use refused::RefusedHost;
+pub use session::SessionTelemetry;
 pub use sink::AuditSink;
 
 use crate::domain::{Code, Refusal, SessionRecord, Usage};
-use account::Accounts;
 use metrics::Metrics;
-use queue::Queue;
+use queue::AuditQueue;
 use refused::RefusedHosts;
-use writer::Writer;
+use session::Accounts;
+use writer::AuditWriter;
 
 /// How long a request waits for the audit log before it is refused.
 const CAPACITY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -45,34 +45,37 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Telemetry {
     accounts: Accounts,
     /// Used for every record that has no session.
-    unauthenticated: Account,
+    unauthenticated: SessionTelemetry,
     metrics: Metrics,
     refused: RefusedHosts,
-    queue: Arc<Queue>,
-    writer: Writer,
+    queue: Arc<AuditQueue>,
+    writer: AuditWriter,
 }
 
 impl Telemetry {
     pub fn new(sink: AuditSink, session_metrics: bool) -> io::Result<Arc<Self>> {
-        let queue = Arc::new(Queue::new());
+        let queue = Arc::new(AuditQueue::new());
         Ok(Arc::new(Self {
             accounts: Accounts::new(session_metrics),
-            unauthenticated: Account::default(),
+            unauthenticated: SessionTelemetry::default(),
             metrics: Metrics::new().map_err(io::Error::other)?,
             refused: RefusedHosts::default(),
-            writer: Writer::start(sink, queue.clone())?,
+            writer: AuditWriter::start(sink, queue.clone())?,
             queue,
         }))
     }
 
     /// Call it again whenever the record changes. The session's series outlive the last `Arc` by
     /// some minutes.
-    pub fn account(&self, session: &SessionRecord) -> Arc<Account> {
+    pub fn account(&self, session: &SessionRecord) -> Arc<SessionTelemetry> {
         Arc::new(self.accounts.open(session, Instant::now()))
     }
 
     /// Awaited before each request, so that none is forwarded unless it can be audited.
-    pub async fn wait_for_capacity(&self, account: Option<&Account>) -> Result<(), Refusal> {
+    pub async fn wait_for_capacity(
+        &self,
+        account: Option<&SessionTelemetry>,
+    ) -> Result<(), Refusal> {
         let quota = &account.unwrap_or(&self.unauthenticated).quota;
         let has_capacity = || self.queue.has_capacity(quota);
         // Boxed, so that the rare wait adds nothing to the size of every request's future.
@@ -86,7 +89,7 @@ impl Telemetry {
     }
 
     /// Counts one request, tunnel, failed handshake or refused name, and queues its line. Never blocks.
-    pub fn record(&self, account: Option<&Account>, record: &Record<'_>) {
+    pub fn record(&self, account: Option<&SessionTelemetry>, record: &Record<'_>) {
         let account = account.unwrap_or(&self.unauthenticated);
         self.metrics.count(account, record);
         self.refused.count(account, record);

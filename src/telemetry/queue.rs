@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::encode::{self, Amounts, LineStart};
 use super::sharded::Sharded;
-use super::{Account, Outcome, Record};
+use super::{Outcome, Record, SessionTelemetry};
 
 /// A thread that has queued this much wakes the writer before its next interval.
 const WAKE_AT: usize = 256 << 10;
@@ -22,7 +22,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 pub const REFUSALS_PER_SECOND: u64 = 100;
 const NOT_WRITING: i64 = -1;
 
-pub struct Queue {
+pub struct AuditQueue {
     shards: Sharded<Pending>,
     /// Counts the times that the writer has emptied the queue.
     round: AtomicU64,
@@ -43,12 +43,12 @@ struct Pending {
 
 /// How much of the queue one session has used.
 #[derive(Default)]
-pub struct Quota {
+pub struct AuditQuota {
     bytes_this_round: Windowed,
     refusals_this_second: Windowed,
 }
 
-impl Queue {
+impl AuditQueue {
     pub fn new() -> Self {
         Self {
             shards: Sharded::default(),
@@ -59,14 +59,14 @@ impl Queue {
         }
     }
 
-    pub fn has_capacity(&self, quota: &Quota) -> bool {
+    pub fn has_capacity(&self, quota: &AuditQuota) -> bool {
         quota.bytes_this_round.get(self.round()) < SESSION_QUOTA
             && !self.full.load(Relaxed)
             && !self.is_stalled()
     }
 
     /// Never drops a record, as its request has already happened. True if the writer should wake.
-    pub fn push(&self, account: &Account, record: &Record<'_>) -> bool {
+    pub fn push(&self, account: &SessionTelemetry, record: &Record<'_>) -> bool {
         let mut pending = self.shards.local();
         let added = if self.is_flood(account, record) {
             pending.merge_line(account, record, !self.has_capacity(&account.quota))
@@ -82,7 +82,7 @@ impl Queue {
         before < WAKE_AT && pending.bytes >= WAKE_AT
     }
 
-    fn is_flood(&self, account: &Account, record: &Record<'_>) -> bool {
+    fn is_flood(&self, account: &SessionTelemetry, record: &Record<'_>) -> bool {
         let (quota, second) = (&account.quota, record.time.millis().unsigned_abs() / 1000);
         record.decision == Outcome::Deny
             && record.charge.is_none()
@@ -136,7 +136,7 @@ impl Queue {
 }
 
 impl Pending {
-    fn add_line(&mut self, account: &Account, record: &Record<'_>) -> usize {
+    fn add_line(&mut self, account: &SessionTelemetry, record: &Record<'_>) -> usize {
         let start = self.lines.len();
         self.line_start.write(&mut self.lines, record);
         encode::decision(&mut self.lines, &account.fields, record);
@@ -146,7 +146,12 @@ impl Pending {
     }
 
     /// Over quota, refusals are merged by session and code alone, which bounds a flood's memory.
-    fn merge_line(&mut self, account: &Account, record: &Record<'_>, over_quota: bool) -> usize {
+    fn merge_line(
+        &mut self,
+        account: &SessionTelemetry,
+        record: &Record<'_>,
+        over_quota: bool,
+    ) -> usize {
         let mut line = Vec::with_capacity(512);
         self.line_start.write(&mut line, record);
         let line_start = line.len();

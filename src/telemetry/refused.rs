@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::sharded::Sharded;
-use super::{Account, Outcome, Record, Subject};
+use super::{Outcome, Record, SessionTelemetry, Subject};
 use crate::domain::{Code, Origin};
 use crate::policy::Facts;
 
@@ -28,13 +28,13 @@ pub struct RefusedHost {
     pub count: u64,
 }
 
-type Key = (Arc<str>, Origin, Option<Code>);
+type RefusedKey = (Arc<str>, Origin, Option<Code>);
 
 #[derive(Default)]
-pub struct RefusedHosts(Sharded<HashMap<Key, RefusedHost>>);
+pub struct RefusedHosts(Sharded<HashMap<RefusedKey, RefusedHost>>);
 
 impl RefusedHosts {
-    pub fn count(&self, account: &Account, record: &Record<'_>) {
+    pub fn count(&self, account: &SessionTelemetry, record: &Record<'_>) {
         let code = match (record.decision, record.refusal.map(|refusal| refusal.code)) {
             (Outcome::Observe, _) => None,
             (Outcome::Deny, code @ Some(Code::NotAllowed | Code::Denied)) => code,
@@ -63,7 +63,7 @@ impl RefusedHosts {
     }
 
     pub fn ranked(&self) -> Vec<RefusedHost> {
-        let mut merged = HashMap::<Key, RefusedHost>::default();
+        let mut merged = HashMap::<RefusedKey, RefusedHost>::default();
         for hosts in self.0.each() {
             for (key, entry) in hosts.iter() {
                 let fresh = || RefusedHost { count: 0, ..entry.clone() };

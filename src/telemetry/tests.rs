@@ -47,7 +47,7 @@ fn read(path: &Path) -> Vec<Line> {
     parse(&std::fs::read(path).unwrap())
 }
 
-fn account(id: &str) -> Account {
+fn account(id: &str) -> SessionTelemetry {
     Accounts::new(true).open(&session(id), Instant::now())
 }
 
@@ -66,7 +66,7 @@ fn a_line_gives_back_its_facts_but_not_the_query() {
     let bare =
         Facts { inspections: vec![(Inspector::Mcp, Details::default())], ..facts("a.test", "/") };
     let charge = Charge { model: "m-1".into(), cost_usd: Usd::from_nanos(7), ..Charge::default() };
-    let queue = Queue::new();
+    let queue = AuditQueue::new();
     queue.push(&account("s"), &Record { charge: Some(&charge), ..record(&sent, None) });
     queue.push(&account("s"), &record(&bare, None));
     let (_, batch) = queue.drain();
@@ -85,7 +85,7 @@ fn a_line_gives_back_its_facts_but_not_the_query() {
 
 #[test]
 fn a_flood_of_like_refusals_shares_a_line_and_hides_no_other() {
-    let (queue, account) = (Queue::new(), account("s"));
+    let (queue, account) = (AuditQueue::new(), account("s"));
     let refusal = Refusal::new(Code::NotAllowed, "no");
     for _ in 0..1000 {
         queue.push(&account, &record(&facts("a.test", "/"), Some(&refusal)));
@@ -102,7 +102,7 @@ fn a_flood_of_like_refusals_shares_a_line_and_hides_no_other() {
 
 #[test]
 fn one_session_fills_only_its_own_quota() {
-    let (queue, greedy, modest) = (Queue::new(), account("greedy"), account("modest"));
+    let (queue, greedy, modest) = (AuditQueue::new(), account("greedy"), account("modest"));
     let refusal = Refusal::new(Code::NotAllowed, "no");
     for n in 0..10_000 {
         queue.push(&greedy, &record(&facts("a.test", &format!("/{n}")), Some(&refusal)));
@@ -212,7 +212,7 @@ fn series_outlast_a_change_of_profile_and_go_after_their_session() {
     drop(accounts.open(&session("s"), start));
     let strict = accounts.open(&SessionRecord { profile: "strict".into(), ..session("s") }, start);
     let listed = |lingers: u32| {
-        let text = scrape(|out| accounts.expose(out, start + account::LINGER * lingers));
+        let text = scrape(|out| accounts.expose(out, start + session::LINGER * lingers));
         text.matches("postern_session_cost_usd_total{").count()
     };
     assert_eq!([listed(1), listed(2)], [2, 2]);

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast};
 
-use super::queue::Queue;
+use super::queue::AuditQueue;
 use super::sink::{AuditSink, Sink};
 
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -23,13 +23,13 @@ const RECENT_BYTES: usize = 4 << 20;
 /// A follower that falls this many batches behind misses some.
 const FOLLOWER_BACKLOG: usize = 256;
 
-pub struct Writer {
-    shared: Arc<Shared>,
+pub struct AuditWriter {
+    shared: Arc<WriterState>,
     thread: Thread,
 }
 
-struct Shared {
-    queue: Arc<Queue>,
+struct WriterState {
+    queue: Arc<AuditQueue>,
     feed: Mutex<Feed>,
     written_round: AtomicU64,
     progress: Notify,
@@ -43,11 +43,11 @@ struct Feed {
     followers: broadcast::Sender<Bytes>,
 }
 
-impl Writer {
-    pub fn start(sink: AuditSink, queue: Arc<Queue>) -> io::Result<Self> {
+impl AuditWriter {
+    pub fn start(sink: AuditSink, queue: Arc<AuditQueue>) -> io::Result<Self> {
         let sink = Sink::open(sink)?;
         let followers = broadcast::Sender::new(FOLLOWER_BACKLOG);
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(WriterState {
             queue,
             feed: Mutex::new(Feed { recent: VecDeque::new(), recent_bytes: 0, followers }),
             written_round: AtomicU64::new(0),
@@ -95,14 +95,14 @@ impl Writer {
     }
 }
 
-impl Drop for Writer {
+impl Drop for AuditWriter {
     fn drop(&mut self) {
         self.shared.closed.store(true, SeqCst);
         self.wake();
     }
 }
 
-impl Shared {
+impl WriterState {
     fn run(&self, mut sink: Sink) {
         loop {
             let last = self.closed.load(SeqCst);

@@ -19,14 +19,14 @@ use crate::credential::sigv4::{self, AwsKeys};
 use crate::domain::{Origin, Secret, Time};
 use crate::upstream::Upstream;
 
-pub struct Account {
+pub struct AwsAccount {
     config: OnceCell<SdkConfig>,
     /// The keys that the chain last gave, and when to refresh them.
     keys: Mutex<Option<(AwsKeys, Instant)>>,
     refresh: Duration,
 }
 
-impl Account {
+impl AwsAccount {
     pub fn new(refresh: Duration) -> Self {
         Self { config: OnceCell::new(), keys: Mutex::new(None), refresh }
     }

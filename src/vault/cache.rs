@@ -12,7 +12,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
-use super::source::{Fetched, Source, Sources};
+use super::source::{FetchedSecret, SecretSource, SecretSources};
 use super::{Material, Unavailable};
 use crate::credential::Scrubber;
 use crate::domain::{Secret, VaultSettings};
@@ -26,10 +26,10 @@ const UNUSED_TTL: Duration = Duration::from_secs(600);
 /// How many values of one credential, old and new, are scrubbed from responses.
 const MAX_SCRUBBED_VALUES: usize = 8;
 
-pub type EntryHandle = (Arc<Entry>, TaskTrackerToken);
+pub type EntryHandle = (Arc<CacheEntry>, TaskTrackerToken);
 
 pub struct Cache {
-    entries: Mutex<HashMap<Source, Arc<Entry>>>,
+    entries: Mutex<HashMap<SecretSource, Arc<CacheEntry>>>,
     runtime: Handle,
     refresh: Duration,
     outage_grace: Duration,
@@ -48,7 +48,7 @@ pub struct Health {
 }
 
 #[derive(Default)]
-pub struct Entry {
+pub struct CacheEntry {
     current: ArcSwapOption<Current>,
     /// It outlasts a value that is withdrawn, which the service may still echo.
     pub scrubber: ArcSwapOption<Scrubber>,
@@ -82,10 +82,14 @@ impl Cache {
     }
 
     /// The entry is kept fresh for as long as the token, or a clone of it, lives.
-    pub fn entry(self: &Arc<Self>, source: Source, sources: &Arc<Sources>) -> EntryHandle {
+    pub fn entry(
+        self: &Arc<Self>,
+        source: SecretSource,
+        sources: &Arc<SecretSources>,
+    ) -> EntryHandle {
         let mut entries = self.entries.lock();
         let entry = entries.entry(source).or_insert_with_key(|source| {
-            let entry = Arc::<Entry>::default();
+            let entry = Arc::<CacheEntry>::default();
             let refresher = Refresher {
                 cache: Arc::downgrade(self),
                 sources: sources.clone(),
@@ -116,7 +120,7 @@ impl Cache {
     }
 }
 
-impl Entry {
+impl CacheEntry {
     pub fn current(&self) -> Option<Arc<Material>> {
         let current = self.current.load();
         let current = current.as_ref()?;
@@ -138,9 +142,9 @@ impl Entry {
 
 struct Refresher {
     cache: Weak<Cache>,
-    sources: Arc<Sources>,
-    source: Source,
-    entry: Arc<Entry>,
+    sources: Arc<SecretSources>,
+    source: SecretSource,
+    entry: Arc<CacheEntry>,
     /// The values so far, the newest last.
     known: Vec<Secret>,
     /// The last failure that was logged.
@@ -196,7 +200,7 @@ impl Refresher {
             && entries.remove(&self.source).is_some()
     }
 
-    fn publish(&mut self, Fetched { key, secrets, expires, .. }: Fetched) {
+    fn publish(&mut self, FetchedSecret { key, secrets, expires, .. }: FetchedSecret) {
         let mut is_new = false;
         for secret in secrets {
             let before = self.known.len();

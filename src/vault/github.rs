@@ -12,7 +12,7 @@ use http::{Method, Request, Uri};
 use rustls::pki_types::PrivateKeyDer;
 use serde_json::{Value, json};
 
-use super::source::Fetched;
+use super::source::FetchedSecret;
 use super::{Unavailable, call, field};
 use crate::domain::{Secret, SecretRef, Time};
 use crate::policy::glob;
@@ -36,12 +36,16 @@ pub struct Installation {
 }
 
 impl Installation {
-    pub async fn token(&self, upstream: &Upstream, key: &Secret) -> Result<Fetched, Unavailable> {
+    pub async fn token(
+        &self,
+        upstream: &Upstream,
+        key: &Secret,
+    ) -> Result<FetchedSecret, Unavailable> {
         let (requested_at, jwt) = (SystemTime::now(), self.jwt(key)?);
         let body = self.narrowed(upstream, &jwt).await?;
         let end = body["expires_at"].as_str().and_then(|text| text.parse::<Time>().ok());
         let lifetime = end.map_or(USUAL_LIFETIME, |end| end.since(Time::now()));
-        Ok(Fetched::token(field(&body, "token")?)?.lasting(requested_at, lifetime))
+        Ok(FetchedSecret::token(field(&body, "token")?)?.lasting(requested_at, lifetime))
     }
 
     async fn narrowed(&self, upstream: &Upstream, jwt: &Secret) -> Result<Value, Unavailable> {

@@ -23,16 +23,16 @@ use crate::policy::{Policy, Service};
 use crate::upstream::Upstream;
 pub use cache::Health;
 use cache::{Cache, EntryHandle};
-use source::{Source, Sources};
+use source::{SecretSource, SecretSources};
 
 pub struct Vault {
-    sources: Arc<Sources>,
+    sources: Arc<SecretSources>,
     cache: Arc<Cache>,
 }
 
 /// One session's handle on the credential of one service. While any is held, that is kept fresh.
 #[derive(Clone)]
-pub struct Slot {
+pub struct CredentialHandle {
     service: Arc<str>,
     entry: Result<EntryHandle, Refusal>,
 }
@@ -63,7 +63,7 @@ impl Vault {
     /// Secrets are fetched on the runtime that calls this, which must outlive the vault.
     pub fn new(settings: VaultSettings, tls: ClientConfig, upstream: Arc<Upstream>) -> Arc<Self> {
         let cache = Cache::new(&settings);
-        Arc::new(Self { sources: Arc::new(Sources::new(settings, tls, upstream)), cache })
+        Arc::new(Self { sources: Arc::new(SecretSources::new(settings, tls, upstream)), cache })
     }
 
     /// Logs in to Vault now if `policy` needs it, so that an idle proxy's token does not lapse.
@@ -85,16 +85,16 @@ impl Vault {
         service: &Service,
         session: &SessionRecord,
         repos: Option<&[String]>,
-    ) -> Slot {
+    ) -> CredentialHandle {
         let source = match &service.auth {
-            Some(auth) => Source::new(auth, session, repos).map_err(|invalid| invalid.0),
+            Some(auth) => SecretSource::new(auth, session, repos).map_err(|invalid| invalid.0),
             None => Err("it has no `secret` in the config".to_owned()),
         };
         let entry = source.map(|source| self.cache.entry(source, &self.sources)).map_err(|why| {
             let message = format!("service `{}` has no credential: {why}", service.name);
             Refusal::new(Code::SecretUnavailable, message)
         });
-        Slot { service: service.name.clone(), entry }
+        CredentialHandle { service: service.name.clone(), entry }
     }
 
     pub fn health(&self) -> Health {
@@ -102,7 +102,7 @@ impl Vault {
     }
 }
 
-impl Slot {
+impl CredentialHandle {
     /// Matches every value seen so far, even if none is available now. Nothing is fetched.
     pub fn last_scrubber(&self) -> Option<Arc<Scrubber>> {
         self.entry.as_ref().ok()?.0.scrubber.load_full()

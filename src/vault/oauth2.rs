@@ -9,7 +9,7 @@ use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
 use http::{Request, Uri};
 use serde_json::Value;
 
-use super::source::Fetched;
+use super::source::FetchedSecret;
 use super::{Unavailable, call, field, json};
 use crate::domain::{Secret, SecretRef};
 use crate::upstream::Upstream;
@@ -27,7 +27,7 @@ const ERRORS: [&str; 6] = [
 ];
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Client {
+pub struct OAuthClient {
     pub token_url: Uri,
     pub id: String,
     pub secret: SecretRef<String>,
@@ -36,18 +36,22 @@ pub struct Client {
 }
 
 #[derive(Clone, Copy)]
-enum Login {
+enum ClientAuth {
     Basic,
     InBody,
 }
 
-impl Client {
-    pub async fn token(&self, upstream: &Upstream, secret: Secret) -> Result<Fetched, Unavailable> {
+impl OAuthClient {
+    pub async fn token(
+        &self,
+        upstream: &Upstream,
+        secret: Secret,
+    ) -> Result<FetchedSecret, Unavailable> {
         let requested_at = SystemTime::now();
-        let mut response = call(upstream, self.request(&secret, Login::Basic)?).await?;
+        let mut response = call(upstream, self.request(&secret, ClientAuth::Basic)?).await?;
         // The standard obliges servers to take Basic, but many read only the body.
         if matches!(response.status().as_u16(), 400 | 401 | 403) {
-            response = call(upstream, self.request(&secret, Login::InBody)?).await?;
+            response = call(upstream, self.request(&secret, ClientAuth::InBody)?).await?;
         }
         let (status, body) = (response.status(), json::<Value>(&response));
         if !status.is_success() {
@@ -63,12 +67,12 @@ impl Client {
         let lifetime = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let lifetime = lifetime.filter(|it| !it.is_zero()).unwrap_or(ASSUMED_LIFETIME);
         let mut fetched =
-            Fetched::token(field(&body, "access_token")?)?.lasting(requested_at, lifetime);
+            FetchedSecret::token(field(&body, "access_token")?)?.lasting(requested_at, lifetime);
         fetched.secrets.push(secret);
         Ok(fetched)
     }
 
-    fn request(&self, secret: &Secret, login: Login) -> Result<Request<Bytes>, http::Error> {
+    fn request(&self, secret: &Secret, login: ClientAuth) -> Result<Request<Bytes>, http::Error> {
         let mut form = form_urlencoded::Serializer::new(String::new());
         form.append_pair("grant_type", "client_credentials");
         if !self.scopes.is_empty() {
@@ -81,13 +85,13 @@ impl Client {
             .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
             .header(ACCEPT, "application/json");
         match login {
-            Login::Basic => {
+            ClientAuth::Basic => {
                 let halves = [&self.id, secret.expose()]
                     .map(|half| form_urlencoded::byte_serialize(half.as_bytes()).collect());
                 let pair = STANDARD.encode(<[String]>::join(&halves, ":"));
                 request = request.header(AUTHORIZATION, format!("Basic {pair}"));
             }
-            Login::InBody => {
+            ClientAuth::InBody => {
                 form.append_pair("client_id", &self.id);
                 form.append_pair("client_secret", secret.expose());
             }

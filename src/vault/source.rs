@@ -12,15 +12,15 @@ use crate::upstream::Upstream;
 
 /// An [`Auth`] with a session's names filled in. Sessions with equal sources share a credential.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Source {
+pub enum SecretSource {
     Key(SecretRef<String>),
     AwsKeys(SecretRef<String>),
     AwsChain,
-    OAuth2(oauth2::Client),
+    OAuth2(oauth2::OAuthClient),
     GitHubApp(github::Installation),
 }
 
-pub struct Fetched {
+pub struct FetchedSecret {
     pub key: Key,
     /// Everything that must be scrubbed from responses.
     pub secrets: Vec<Secret>,
@@ -29,13 +29,13 @@ pub struct Fetched {
     pub renew_in: Option<Duration>,
 }
 
-pub struct Sources {
-    pub hashicorp: hashicorp::Client,
-    aws: aws::Account,
+pub struct SecretSources {
+    pub hashicorp: hashicorp::VaultClient,
+    aws: aws::AwsAccount,
     upstream: Arc<Upstream>,
 }
 
-impl Source {
+impl SecretSource {
     pub fn new(
         auth: &Auth,
         session: &SessionRecord,
@@ -48,7 +48,13 @@ impl Source {
             Auth::Aws { keys: None } => Self::AwsChain,
             Auth::OAuth2 { token_url, client_id, client_secret, scopes, audience } => {
                 let secret = fill(&client_secret)?;
-                Self::OAuth2(oauth2::Client { token_url, id: client_id, secret, scopes, audience })
+                Self::OAuth2(oauth2::OAuthClient {
+                    token_url,
+                    id: client_id,
+                    secret,
+                    scopes,
+                    audience,
+                })
             }
             Auth::GitHubApp { api_url, app_id, installation_id, private_key, permissions } => {
                 Self::GitHubApp(github::Installation {
@@ -64,10 +70,10 @@ impl Source {
     }
 }
 
-impl Sources {
+impl SecretSources {
     pub fn new(settings: VaultSettings, tls: ClientConfig, upstream: Arc<Upstream>) -> Self {
-        let aws = aws::Account::new(settings.refresh);
-        Self { hashicorp: hashicorp::Client::new(settings, tls), aws, upstream }
+        let aws = aws::AwsAccount::new(settings.refresh);
+        Self { hashicorp: hashicorp::VaultClient::new(settings, tls), aws, upstream }
     }
 
     pub async fn read(&self, reference: &SecretRef<String>) -> Result<Secret, Unavailable> {
@@ -79,23 +85,25 @@ impl Sources {
         .map_err(|why| why.about(reference))
     }
 
-    pub async fn fetch(&self, source: &Source) -> Result<Fetched, Unavailable> {
+    pub async fn fetch(&self, source: &SecretSource) -> Result<FetchedSecret, Unavailable> {
         match source {
-            Source::Key(reference) => {
-                Fetched::token(self.read(reference).await?).map_err(|why| why.about(reference))
-            }
-            Source::AwsKeys(reference) => {
+            SecretSource::Key(reference) => FetchedSecret::token(self.read(reference).await?)
+                .map_err(|why| why.about(reference)),
+            SecretSource::AwsKeys(reference) => {
                 let keys = aws::parse_keys(&self.read(reference).await?);
                 // Re-read at the usual interval even if they expire later, as they may be rotated.
-                Ok(Fetched { renew_in: None, ..keys.map_err(|why| why.about(reference))?.into() })
+                Ok(FetchedSecret {
+                    renew_in: None,
+                    ..keys.map_err(|why| why.about(reference))?.into()
+                })
             }
-            Source::AwsChain => Ok(self.aws.keys().await?.into()),
-            Source::OAuth2(client) => {
+            SecretSource::AwsChain => Ok(self.aws.keys().await?.into()),
+            SecretSource::OAuth2(client) => {
                 let secret = self.read(&client.secret).await?;
                 let token = client.token(&self.upstream, secret).await;
                 token.map_err(|why| why.about(&client.token_url))
             }
-            Source::GitHubApp(installation) => {
+            SecretSource::GitHubApp(installation) => {
                 let key = self.read(&installation.private_key).await?;
                 let token = installation.token(&self.upstream, &key).await;
                 token.map_err(|why| why.about(format!("GitHub installation {}", installation.id)))
@@ -104,7 +112,7 @@ impl Sources {
     }
 }
 
-impl Fetched {
+impl FetchedSecret {
     pub fn token(token: Secret) -> Result<Self, Unavailable> {
         if token.expose().is_empty() || token.expose().contains(char::is_control) {
             let why = "a key is one line of text, and this is not";
@@ -121,7 +129,7 @@ impl Fetched {
     }
 }
 
-impl From<AwsKeys> for Fetched {
+impl From<AwsKeys> for FetchedSecret {
     fn from(keys: AwsKeys) -> Self {
         let secrets = [Some(keys.secret_access_key.clone()), keys.session_token.clone()];
         let left = keys.expires.map(aws::time_left);

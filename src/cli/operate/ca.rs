@@ -8,9 +8,9 @@ use anyhow::{Context, ensure};
 use http::Method;
 use serde::de::IgnoredAny;
 
-use super::client::Admin;
+use super::client::AdminClient;
 use super::output;
-use crate::cli::{Global, Outcome};
+use crate::cli::{CommandResult, Global};
 use crate::config::Config;
 use crate::tls::Ca;
 
@@ -26,7 +26,7 @@ enum Action {
     Rotate,
 }
 
-pub async fn run(global: &Global, args: Args) -> Outcome {
+pub async fn run(global: &Global, args: Args) -> CommandResult {
     let config = Config::load(global.config.as_deref())?;
     match args.action {
         None => output::text(&certificate(&config)?),
@@ -44,7 +44,7 @@ fn certificate(config: &Config) -> anyhow::Result<String> {
     fs::read_to_string(&path).with_context(missing)
 }
 
-async fn rotate(global: &Global, config: &Config) -> Outcome {
+async fn rotate(global: &Global, config: &Config) -> CommandResult {
     ensure!(
         config.ca.is_none(),
         "this CA is imported: name the new one in [ca], and the old one as its `previous`"
@@ -56,7 +56,7 @@ async fn rotate(global: &Global, config: &Config) -> Outcome {
         folder.display()
     );
     Ca::rotate(folder)?;
-    let reload = async { Admin::find(global).await?.call(Method::POST, "reload", &()).await };
+    let reload = async { AdminClient::find(global).await?.call(Method::POST, "reload", &()).await };
     match reload.await {
         Ok(IgnoredAny) => eprintln!("The new CA is in use. `postern ca` prints it."),
         Err(error) => eprintln!("The new CA counts from the next start or reload: {error:#}"),

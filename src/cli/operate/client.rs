@@ -31,13 +31,13 @@ const TOKEN_VARIABLE: &str = "POSTERN_ADMIN_TOKEN";
 const TIMEOUT: Duration = Duration::from_secs(130);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Admin {
+pub struct AdminClient {
     pub url: String,
     token: Secret,
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
 }
 
-impl Admin {
+impl AdminClient {
     /// The Postern that the environment names, or else the one that runs with this config.
     pub async fn find(global: &Global) -> Result<Self> {
         let variable = |name| std::env::var(name).ok().filter(|it| !it.trim().is_empty());

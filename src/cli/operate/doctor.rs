@@ -6,11 +6,11 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use super::client::Admin;
+use super::client::AdminClient;
 use super::{output, prices};
 use crate::admin::node::{SecretCheck, Secrets, Status};
 use crate::cli::terminal::printable;
-use crate::cli::{Global, NO, Outcome};
+use crate::cli::{CommandResult, Global, NO};
 use crate::config::Config;
 use crate::domain::Time;
 use crate::pricing::PriceTable;
@@ -56,13 +56,13 @@ fn fail(check: &'static str, found: impl ToString, fix: impl ToString) -> Findin
     Finding { level: Level::Fail, ..warn(check, found, fix) }
 }
 
-pub async fn run(global: &Global, args: Args) -> Outcome {
+pub async fn run(global: &Global, args: Args) -> CommandResult {
     let mut findings = match Config::load(global.config.as_deref()) {
         Ok(config) => vec![profiles(&config), state_folder(&config.state_dir)],
         Err(_) => vec![fail("config", "it cannot be loaded", "run `postern check` to see why")],
     };
     let server = async {
-        let admin = Admin::find(global).await?;
+        let admin = AdminClient::find(global).await?;
         anyhow::Ok((admin.get::<Status>("status").await?, admin))
     };
     match server.await {
@@ -195,7 +195,7 @@ fn descriptors(status: &Status) -> Finding {
     }
 }
 
-async fn secrets(admin: &Admin) -> Vec<Finding> {
+async fn secrets(admin: &AdminClient) -> Vec<Finding> {
     let finding = |SecretCheck { service, reference, tried, problem }| match problem {
         Some(why) => fail(
             "secret",

@@ -10,9 +10,9 @@ mod session;
 mod tail;
 mod usage;
 
-use super::{Global, NO, Outcome, block_on, terminal};
+use super::{CommandResult, Global, NO, block_on, terminal};
 use crate::admin::Problem;
-use client::Admin;
+use client::AdminClient;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -33,8 +33,8 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self, global: &Global) -> Outcome {
-        let admin = || Admin::find(global);
+    pub fn run(self, global: &Global) -> CommandResult {
+        let admin = || AdminClient::find(global);
         let outcome = block_on(async {
             match self {
                 Self::Session(args) => session::run(admin().await?, args).await,

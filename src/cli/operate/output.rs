@@ -5,20 +5,20 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use crate::cli::{Outcome, terminal};
+use crate::cli::{CommandResult, terminal};
 use crate::domain::Usd;
 
-pub fn json(value: &impl Serialize) -> Outcome {
+pub fn json(value: &impl Serialize) -> CommandResult {
     text(&(terminal::harmless_json(&serde_json::to_string_pretty(value)?) + "\n"))
 }
 
-pub fn text(text: &str) -> Outcome {
+pub fn text(text: &str) -> CommandResult {
     io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
 
 /// The first row is the heading, if there is to be one.
-pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> Outcome {
+pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> CommandResult {
     let mut out = BufWriter::new(io::stdout().lock());
     terminal::table(&mut out, &Vec::from_iter(rows))?;
     out.flush()?;

@@ -3,11 +3,11 @@
 use anyhow::Context;
 use http::Method;
 
-use super::client::Admin;
+use super::client::AdminClient;
 use super::output::{self, or_dash, row};
 use crate::admin::Problem;
 use crate::admin::pools::{Pool, PoolBudget, Pools};
-use crate::cli::Outcome;
+use crate::cli::CommandResult;
 use crate::domain::{Period, Segment, Usd};
 
 #[derive(clap::Args)]
@@ -42,7 +42,7 @@ enum NewPeriod {
     None,
 }
 
-pub async fn run(admin: Admin, Args { action, json }: Args) -> Outcome {
+pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResult {
     match action {
         Action::Set { name, budget, period } => {
             let path = format!("pools/{name}");
@@ -70,7 +70,7 @@ pub async fn run(admin: Admin, Args { action, json }: Args) -> Outcome {
     }
 }
 
-fn table(pools: &[Pool]) -> Outcome {
+fn table(pools: &[Pool]) -> CommandResult {
     let rows = pools.iter().map(|pool| {
         let period = or_dash(pool.period.map(Period::as_str));
         row![pool.name, period, pool.budget_usd, pool.spent_usd, pool.held_usd, pool.remaining_usd]

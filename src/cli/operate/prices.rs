@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::output::{self, or_dash, row};
 use crate::cli::terminal::printable;
-use crate::cli::{Global, NO, Outcome};
+use crate::cli::{CommandResult, Global, NO};
 use crate::config::Config;
 use crate::domain::Time;
 use crate::meter::{Card, Item, Prices, Source};
@@ -34,7 +34,7 @@ enum Action {
     Update,
 }
 
-pub async fn run(global: &Global, args: Args) -> Outcome {
+pub async fn run(global: &Global, args: Args) -> CommandResult {
     let config = Config::load(global.config.as_deref())?;
     let folder = config.path.as_ref().map_or_else(user_folder, |_| Some(config.state_dir.clone()));
     let pricing = Pricing::open(&config.prices, true, folder.as_deref());
@@ -57,7 +57,7 @@ pub async fn run(global: &Global, args: Args) -> Outcome {
     }
 }
 
-fn show(prices: &Prices, table: &PriceTable, typed: &str, args: &Args) -> Outcome {
+fn show(prices: &Prices, table: &PriceTable, typed: &str, args: &Args) -> CommandResult {
     // Vertex AI's names have a date after the `@`.
     let is_tier = |(_, tier): &(&str, &str)| !tier.starts_with(|c: char| c.is_ascii_digit());
     let (model, tier) = typed.rsplit_once('@').filter(is_tier).unzip();

@@ -7,11 +7,11 @@ use http::Method;
 use serde::Serialize;
 use serde_json::json;
 
-use super::client::{Admin, query};
+use super::client::{AdminClient, query};
 use super::output::{self, or_dash, row};
 use crate::admin::credentials::{Credentials, Setting};
 use crate::admin::sessions::{Change, Ended, Filter, MAX_PAGE, Paging, Session, Sessions};
-use crate::cli::{Outcome, pairs};
+use crate::cli::{CommandResult, pairs};
 use crate::domain::{Segment, Usd};
 use crate::session::env::{as_dotenv, as_shell};
 
@@ -114,11 +114,11 @@ struct Variables {
     setting: Setting,
     /// How to print them
     #[arg(long, default_value = "shell")]
-    format: Format,
+    format: EnvFormat,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
+enum EnvFormat {
     /// For `eval`
     Shell,
     /// An environment file
@@ -127,15 +127,15 @@ enum Format {
     Json,
 }
 
-pub async fn run(admin: Admin, Args { action, json }: Args) -> Outcome {
+pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResult {
     let print_variables = async |method, path: String, body, variables: Variables| {
         let target = format!("{path}?{}", query(&variables.setting)?);
         let credentials: Credentials = admin.call(method, &target, &body).await?;
         let lines = match variables.format {
             _ if json => return output::json(&credentials),
-            Format::Json => return output::json(&credentials.env),
-            Format::Shell => as_shell(&credentials.env),
-            Format::Dotenv => as_dotenv(&credentials.env),
+            EnvFormat::Json => return output::json(&credentials.env),
+            EnvFormat::Shell => as_shell(&credentials.env),
+            EnvFormat::Dotenv => as_dotenv(&credentials.env),
         };
         output::text(&format!("# session {}\n{lines}", credentials.id))
     };
@@ -181,7 +181,7 @@ pub async fn run(admin: Admin, Args { action, json }: Args) -> Outcome {
     }
 }
 
-async fn all(admin: &Admin, filter: &Filter) -> Result<Vec<Session>> {
+async fn all(admin: &AdminClient, filter: &Filter) -> Result<Vec<Session>> {
     let mut sessions = Vec::new();
     let mut paging = Paging { limit: Some(MAX_PAGE), ..Paging::default() };
     loop {

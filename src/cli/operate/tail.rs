@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use http::Method;
 use http_body_util::BodyExt;
 
-use super::client::{Admin, query};
+use super::client::{AdminClient, query};
 use crate::admin::audit::{Extent, GAP, LineFilter};
-use crate::cli::Outcome;
+use crate::cli::CommandResult;
 use crate::cli::terminal::{harmless_json, printable};
 use crate::telemetry::{Kind, Line};
 
@@ -28,7 +28,7 @@ pub struct Args {
     json: bool,
 }
 
-pub async fn run(admin: Admin, args: Args) -> Outcome {
+pub async fn run(admin: AdminClient, args: Args) -> CommandResult {
     let span = Extent { recent: Some(args.lines), follow: Some(!args.no_follow) };
     let target = format!("audit?{}&{}", query(&args.filter)?, query(&span)?);
     let mut body = admin.open(Method::GET, &target, &()).await?;

@@ -7,10 +7,10 @@ use anyhow::{Context, Result};
 use jiff::civil::Date;
 use serde_json::{Map, Value, json};
 
-use super::client::{Admin, query};
+use super::client::{AdminClient, query};
 use super::output::{self, or_dash, row};
 use crate::admin::usage::{Report, Sums};
-use crate::cli::Outcome;
+use crate::cli::CommandResult;
 use crate::domain::{Segment, Time};
 use crate::store::{GroupBy, ReportRow};
 
@@ -45,7 +45,7 @@ pub struct Args {
     csv: bool,
 }
 
-pub async fn run(admin: Admin, args: Args) -> Outcome {
+pub async fn run(admin: AdminClient, args: Args) -> CommandResult {
     let Args { by, since, until, session, profile, pool, json, csv } = args;
     let sums = Sums { by, since, until, session, profile, pool };
     let report: Report = admin.get(&format!("usage/report?{}", query(&sums)?)).await?;

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use super::counted;
-use crate::cli::{NO, Outcome};
+use crate::cli::{CommandResult, NO};
 use crate::config::{self, Config, Problems};
 
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self, named: Option<&Path>) -> Outcome {
+    pub fn run(self, named: Option<&Path>) -> CommandResult {
         let mut out = io::stdout();
         if self.schema {
             writeln!(out, "{:#}", config::schema())?;

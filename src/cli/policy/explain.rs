@@ -8,7 +8,7 @@ use anyhow::Context;
 use serde_json::json;
 
 use crate::cli::terminal::printable;
-use crate::cli::{NO, Outcome, pairs};
+use crate::cli::{CommandResult, NO, pairs};
 use crate::config::{self, Config, DescribedRequest, Explanation};
 use crate::domain::SessionId;
 use crate::policy::{Action, Cost, Details, Policy};
@@ -51,7 +51,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self, named: Option<&Path>) -> Outcome {
+    pub fn run(self, named: Option<&Path>) -> CommandResult {
         let config = Config::load(Some(&super::existing_config(named)?))?;
         let policy = &config.policy;
         let only = policy.profiles().next().filter(|_| policy.profiles().count() == 1);

@@ -7,10 +7,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 
-use crate::cli::Outcome;
+use crate::cli::CommandResult;
 use crate::config::DEFAULT_PATHS;
 
-pub fn run(named: Option<&Path>) -> Outcome {
+pub fn run(named: Option<&Path>) -> CommandResult {
     let path = named.unwrap_or(Path::new(DEFAULT_PATHS[0]));
     let name = path.display();
     let created =

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::audit;
 use super::proposal::{Proposal, Style, Suggestion};
-use crate::cli::Outcome;
+use crate::cli::CommandResult;
 use crate::config::{self, Config};
 use crate::domain::{Code, Segment};
 use crate::policy::{Action, Cost, Decision, Facts, Policy, Profile, Verdict};
@@ -31,7 +31,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self, named: Option<&Path>) -> Outcome {
+    pub fn run(self, named: Option<&Path>) -> CommandResult {
         let policy = Config::load(named)?.policy;
         let blank = Arc::new(Profile::new(""));
         let find_suggestion = |line: Line| {

@@ -9,7 +9,7 @@ mod presets;
 mod proposal;
 mod replay;
 
-use super::{Global, Outcome};
+use super::{CommandResult, Global};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -28,7 +28,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self, global: &Global) -> Outcome {
+    pub fn run(self, global: &Global) -> CommandResult {
         let config = global.config.as_deref();
         match self {
             Self::Init => init::run(config),

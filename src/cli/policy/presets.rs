@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use serde_json::Value;
 
-use crate::cli::{Outcome, terminal};
+use crate::cli::{CommandResult, terminal};
 use crate::config::{self, Config};
 use crate::policy::Cost;
 
@@ -20,7 +20,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Outcome {
+    pub fn run(self) -> CommandResult {
         let rows = match self.name.as_deref().map(|name| (name, name.strip_prefix('@'))) {
             None => overview()?,
             Some((_, Some(list))) => {

@@ -33,13 +33,13 @@ pub struct Style {
 pub struct Proposal {
     lists: BTreeMap<String, u64>,
     /// The port is `None` for 443 and 80.
-    sites: BTreeMap<(Host, Option<u16>), Site>,
+    sites: BTreeMap<(Host, Option<u16>), SeenHost>,
     operations: BTreeMap<String, u64>,
     choices: BTreeMap<String, u64>,
 }
 
 #[derive(Default)]
-struct Site {
+struct SeenHost {
     whole: Use,
     /// By the first segment of the path.
     folders: BTreeMap<String, Folder>,
@@ -118,7 +118,7 @@ impl Use {
     }
 }
 
-impl Site {
+impl SeenHost {
     fn add(&mut self, path: &str, used: Use) {
         self.whole.add(used);
         let stem = plain_start(path);
@@ -137,7 +137,7 @@ impl Site {
     }
 }
 
-fn rules_for(sites: BTreeMap<(Host, Option<u16>), Site>, style: Style) -> Vec<(String, u64)> {
+fn rules_for(sites: BTreeMap<(Host, Option<u16>), SeenHost>, style: Style) -> Vec<(String, u64)> {
     let wildcard = |host: &Host| {
         let parent = host.name().filter(|_| style.wildcards.is_some())?.as_str().split_once('.')?.1;
         let pattern: HostPattern =

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::Serialize;
 
 use super::{audit, counted};
-use crate::cli::{NO, Outcome, terminal};
+use crate::cli::{CommandResult, NO, terminal};
 use crate::config::{self, Config};
 use crate::domain::Code;
 use crate::policy::{Action, Decision, Policy, Profile, Verdict};
@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 #[derive(PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
-struct Change {
+struct ChangedDecision {
     /// First, for the JSON. It is 0 until equal changes have been summed.
     count: u64,
     was: &'static str,
@@ -40,12 +40,12 @@ struct Change {
 }
 
 impl Args {
-    pub fn run(self, named: Option<&Path>) -> Outcome {
+    pub fn run(self, named: Option<&Path>) -> CommandResult {
         let policy = Config::load(Some(&super::existing_config(named)?))?.policy;
         let forced =
             self.profile.as_ref().map(|name| config::profile_named(&policy, name)).transpose()?;
         let (replayed, mut changes) =
-            (AtomicU64::new(0), foldhash::HashMap::<Change, u64>::default());
+            (AtomicU64::new(0), foldhash::HashMap::<ChangedDecision, u64>::default());
         let find_change = |line: Line| {
             let name = audit::profile_name(&policy, &line).filter(|_| was_up_to_policy(&line))?;
             replayed.fetch_add(line.count, Ordering::Relaxed);
@@ -58,7 +58,7 @@ impl Args {
 
         let differing = changes.values().sum::<u64>();
         let mut changes =
-            Vec::from_iter(changes.into_iter().map(|(it, count)| Change { count, ..it }));
+            Vec::from_iter(changes.into_iter().map(|(it, count)| ChangedDecision { count, ..it }));
         changes.sort_unstable_by(|a, b| b.count.cmp(&a.count).then_with(|| a.cmp(b)));
         self.print(changes)?;
         eprintln!(
@@ -68,7 +68,7 @@ impl Args {
         Ok(if differing > 0 { NO } else { ExitCode::SUCCESS })
     }
 
-    fn print(&self, changes: Vec<Change>) -> io::Result<()> {
+    fn print(&self, changes: Vec<ChangedDecision>) -> io::Result<()> {
         let mut out = BufWriter::new(io::stdout().lock());
         let mut rows =
             vec![["COUNT", "WAS", "NOW", "PROFILE", "REQUEST", "WHY"].map(String::from).to_vec()];
@@ -77,7 +77,7 @@ impl Args {
                 let json = serde_json::to_string(&change)?;
                 writeln!(out, "{}", terminal::harmless_json(&json))?;
             } else {
-                let Change { count, was, now, profile, request, why } = change;
+                let ChangedDecision { count, was, now, profile, request, why } = change;
                 rows.push(vec![count.to_string(), was.into(), now.into(), profile, request, why]);
             }
         }
@@ -96,7 +96,11 @@ fn was_up_to_policy(line: &Line) -> bool {
         && (line.decision != crate::telemetry::Outcome::Deny || by_rules)
 }
 
-fn change(policy: &Arc<Policy>, profile: Option<&Arc<Profile>>, line: &Line) -> Option<Change> {
+fn change(
+    policy: &Arc<Policy>,
+    profile: Option<&Arc<Profile>>,
+    line: &Line,
+) -> Option<ChangedDecision> {
     let (was, facts) = (line.decision.as_str(), line.facts());
     let verdict = profile.map(|profile| audit::evaluate(policy, profile, line, facts.as_ref()));
     let (now, why) = match verdict {
@@ -125,5 +129,5 @@ fn change(policy: &Arc<Policy>, profile: Option<&Arc<Profile>>, line: &Line) -> 
         None => format!("tunnel {}", line.authority()?),
     };
     let profile = line.profile.clone().unwrap_or_default();
-    (now != was).then_some(Change { count: 0, was, now, profile, request, why })
+    (now != was).then_some(ChangedDecision { count: 0, was, now, profile, request, why })
 }

@@ -7,10 +7,10 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 
-use crate::cli::{Global, Outcome};
+use crate::cli::{CommandResult, Global};
 use crate::config::Config;
 use crate::sandbox::firewall::{
-    Firewall, Guest, Interface, Pattern, load, stop_link_local_learning,
+    Firewall, Guest, Interface, InterfacePattern, load, stop_link_local_learning,
 };
 
 const DEVICES: &str = "/sys/class/net";
@@ -19,7 +19,7 @@ const DEVICES: &str = "/sys/class/net";
 pub struct Args {
     /// The host's end of each sandbox's link: a name, or the start of names, as in 'tap*'
     #[arg(long, short, value_name = "PATTERN", required = true)]
-    interface: Vec<Pattern>,
+    interface: Vec<InterfacePattern>,
     /// A bridge whose ports are those interfaces
     #[arg(long, value_name = "NAME")]
     bridge: Vec<Interface>,
@@ -37,7 +37,7 @@ pub struct Args {
     apply: bool,
 }
 
-pub fn run(args: &Args, global: &Global) -> Outcome {
+pub fn run(args: &Args, global: &Global) -> CommandResult {
     let (bridges, guests, forget) = (&args.bridge, &args.guest, &args.forget);
     let firewalls =
         args.interface.iter().map(|interfaces| Firewall { interfaces, bridges, guests, forget });

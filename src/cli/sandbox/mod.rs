@@ -6,7 +6,7 @@ mod run;
 
 use std::process::ExitCode;
 
-use super::{Global, Outcome};
+use super::{CommandResult, Global};
 use crate::sandbox::confine::{KEEPER_COMMAND, keeper};
 
 #[derive(clap::Subcommand)]
@@ -23,7 +23,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self, global: &Global) -> Outcome {
+    pub fn run(self, global: &Global) -> CommandResult {
         match self {
             Self::Demo(args) => demo::run(&args),
             Self::Run(args) => run::run(*args, global),

@@ -4,7 +4,7 @@ use aws_sigv4::sign::v4::{calculate_signature, generate_signing_key};
 use bytes::{Bytes, BytesMut};
 use zeroize::Zeroizing;
 
-use super::{Signer, sha256_hex};
+use super::{RequestSigner, sha256_hex};
 use crate::domain::{Code, Refusal};
 
 /// A signature comes before its chunk, so a chunk is held whole. SDKs send 64 KiB to 1 MiB.
@@ -26,7 +26,10 @@ pub struct ChunkSigner {
 }
 
 impl ChunkSigner {
-    pub(super) fn new(Signer { keys, region, name, time }: Signer<'_>, seed: String) -> Self {
+    pub(super) fn new(
+        RequestSigner { keys, region, name, time }: RequestSigner<'_>,
+        seed: String,
+    ) -> Self {
         let key = generate_signing_key(keys.secret_access_key.expose(), time, region, name);
         let time = jiff::Timestamp::try_from(time).unwrap_or_default();
         let stamps = time.strftime("%Y%m%dT%H%M%SZ\n%Y%m%d");

@@ -91,18 +91,18 @@ pub fn sign(
     region: &str,
     signing_name: &str,
 ) -> Result<Option<ChunkSigner>, Refusal> {
-    Signer { keys, region, name: signing_name, time: SystemTime::now() }.sign(head, body)
+    RequestSigner { keys, region, name: signing_name, time: SystemTime::now() }.sign(head, body)
 }
 
 #[derive(Clone, Copy)]
-struct Signer<'a> {
+struct RequestSigner<'a> {
     keys: &'a AwsKeys,
     region: &'a str,
     name: &'a str,
     time: SystemTime,
 }
 
-impl Signer<'_> {
+impl RequestSigner<'_> {
     fn sign(self, head: &mut Parts, body: Option<&[u8]>) -> Result<Option<ChunkSigner>, Refusal> {
         for name in OLD_SIGNATURE_HEADERS {
             head.headers.remove(name);

@@ -9,7 +9,7 @@ use http::header::AUTHORIZATION;
 use http::request::Parts;
 use percent_encoding::utf8_percent_encode;
 
-use super::{AwsKeys, IN_PATH, IN_QUERY, Signer, UNSIGNED, decoded};
+use super::{AwsKeys, IN_PATH, IN_QUERY, RequestSigner, UNSIGNED, decoded};
 use crate::domain::{Origin, Refusal};
 
 /// S3 ignores it, but its signature covers it.
@@ -41,7 +41,7 @@ impl Presign<'_> {
     }
 
     pub(super) fn query(&self, keys: &AwsKeys, target: &str) -> Result<String, Refusal> {
-        let signer = Signer { keys, region: self.region, name: "s3", time: self.time };
+        let signer = RequestSigner { keys, region: self.region, name: "s3", time: self.time };
         let mut settings = signer.settings();
         settings.signature_location = SignatureLocation::QueryParams;
         settings.expires_in = Some(self.lifetime);

@@ -16,9 +16,9 @@ fn keys() -> AwsKeys {
     }
 }
 
-fn signer(keys: &AwsKeys) -> Signer<'_> {
+fn signer(keys: &AwsKeys) -> RequestSigner<'_> {
     let time = UNIX_EPOCH + Duration::from_secs(1_369_353_600);
-    Signer { keys, region: "us-east-1", name: "s3", time }
+    RequestSigner { keys, region: "us-east-1", name: "s3", time }
 }
 
 fn request(method: &str, target: &str, headers: &[(&str, &str)]) -> Parts {
@@ -69,7 +69,7 @@ fn a_key_is_signed_and_sent_as_s3_spells_it() {
         assert_eq!(signed(loose), (strict.to_owned(), signed(strict).1));
     }
     let mut other = request("POST", "/model/a:0%2fb/invoke", &[]);
-    Signer { name: "bedrock", ..signer(&keys()) }.sign(&mut other, Some(b"")).unwrap();
+    RequestSigner { name: "bedrock", ..signer(&keys()) }.sign(&mut other, Some(b"")).unwrap();
     assert_eq!(other.uri, "/model/a:0%2fb/invoke");
 }
 

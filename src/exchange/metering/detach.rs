@@ -15,12 +15,12 @@ use crate::upstream::Polled;
 
 /// A response that goes on in a task of its own if it is dropped before its end.
 pub struct Detachable {
-    stage: Option<Stage>,
+    stage: Option<DetachStage>,
     handover: Handover,
     proxy: Arc<ProxyState>,
 }
 
-enum Stage {
+enum DetachStage {
     Head(BoxFuture<'static, Response<DownstreamBody>>),
     Body(Box<Relay>),
 }
@@ -31,16 +31,16 @@ pub async fn detachable(
     forward: BoxFuture<'static, Response<DownstreamBody>>,
 ) -> Response<DownstreamBody> {
     let mut detachable =
-        Box::new(Detachable { stage: Some(Stage::Head(forward)), handover, proxy });
+        Box::new(Detachable { stage: Some(DetachStage::Head(forward)), handover, proxy });
     let response = poll_fn(|cx| match &mut detachable.stage {
-        Some(Stage::Head(forward)) => forward.as_mut().poll(cx),
+        Some(DetachStage::Head(forward)) => forward.as_mut().poll(cx),
         _ => Poll::Pending,
     });
     let response = response.await;
     detachable.stage = None;
     response.map(|body| match body {
         DownstreamBody::Relayed(relay) => {
-            detachable.stage = Some(Stage::Body(relay));
+            detachable.stage = Some(DetachStage::Body(relay));
             DownstreamBody::Detachable(detachable)
         }
         other => other,
@@ -50,15 +50,15 @@ pub async fn detachable(
 impl Detachable {
     pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
         match &mut self.stage {
-            Some(Stage::Body(relay)) => relay.poll_frame(cx),
+            Some(DetachStage::Body(relay)) => relay.poll_frame(cx),
             _ => Poll::Ready(None),
         }
     }
 
     pub fn is_over(&self) -> bool {
         match &self.stage {
-            Some(Stage::Head(_)) => false,
-            Some(Stage::Body(relay)) => relay.is_over(),
+            Some(DetachStage::Head(_)) => false,
+            Some(DetachStage::Body(relay)) => relay.is_over(),
             None => true,
         }
     }
@@ -80,10 +80,10 @@ impl Drop for Detachable {
     }
 }
 
-async fn finish(stage: Option<Stage>) -> Option<()> {
+async fn finish(stage: Option<DetachStage>) -> Option<()> {
     let mut relay = match stage? {
-        Stage::Body(relay) => relay,
-        Stage::Head(forward) => match forward.await.into_body() {
+        DetachStage::Body(relay) => relay,
+        DetachStage::Head(forward) => match forward.await.into_body() {
             DownstreamBody::Relayed(relay) => relay,
             _ => return None,
         },

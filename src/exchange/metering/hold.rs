@@ -100,8 +100,8 @@ impl Reservation<'_> {
             entry: LedgerEntry { charge: quote.if_lost(), ..self.entry.clone() },
             budget: self.admission.snapshot.budget(),
             worst: quote.worst(),
-            ample: quote.ample(),
-            least: quote.least(),
+            reduced: quote.reduced(),
+            minimum: quote.minimum(),
         }
     }
 }

@@ -18,7 +18,7 @@ use super::admission::Admission;
 use super::body::BufferedBody;
 use crate::domain::{Charge, Dialect, LedgerEntry, Refusal, Time, Usd};
 use crate::meter::{
-    Basis, Digest, History, MAX_REQUEST, ModelCall, Quirks, QuirksKey, Quote, ReportedUsage,
+    Basis, Digest, MAX_REQUEST, ModelCall, PromptHistory, Quirks, QuirksKey, Quote, ReportedUsage,
     Timing, UsageFilter, UsageReader,
 };
 use crate::policy::{Details, Facts, Operation, Service};
@@ -227,7 +227,7 @@ impl Meter {
     pub fn settle(
         self,
         is_complete: bool,
-        history: &History,
+        history: &PromptHistory,
     ) -> impl Future<Output = Option<Charge>> + Send + use<> {
         let reading = self.reader.map_or(self.reported, |reader| reader.finish(is_complete));
         // A warm-up or an interrupted response may report no usage, and is continued all the same.

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 use super::{
-    CallSettings, Format, Output, Report, Request, Thinking, USUAL_TOOL_USES, count, name,
+    CallSettings, Format, Output, Request, Thinking, USUAL_TOOL_USES, UsageReport, count, name,
     reported, router, tool_kind,
 };
 use crate::domain::Refusal;
@@ -91,7 +91,7 @@ fn own_limit(entry: &Value) -> Option<Output> {
 }
 
 pub fn thinking(request: &Request<'_>, path: &'static str) -> Result<Option<Thinking>, Refusal> {
-    Ok(request.number(path)?.map(|budget| Thinking { path, budget, least: LEAST_THINKING }))
+    Ok(request.number(path)?.map(|budget| Thinking { path, budget, minimum: LEAST_THINKING }))
 }
 
 /// Its `service_tier` is a matter of contract, not of price.
@@ -140,7 +140,7 @@ pub fn tools(body: &Value, settings: &mut CallSettings) -> Result<(), Refusal> {
     Ok(())
 }
 
-pub fn absorb(report: &mut Report, event: &Value) {
+pub fn absorb(report: &mut UsageReport, event: &Value) {
     let is_start = event["message"].is_object();
     let message = if is_start { &event["message"] } else { event };
     let usage = &message["usage"];
@@ -157,7 +157,7 @@ pub fn absorb(report: &mut Report, event: &Value) {
     report.name(&message["model"], &Value::Null);
 }
 
-pub fn parts(report: &Report) -> Vec<Part> {
+pub fn parts(report: &UsageReport) -> Vec<Part> {
     let part = |usage: &Value| {
         let [input, read, write, output, long] = [
             "input_tokens",

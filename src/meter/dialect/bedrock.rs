@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::{
-    CallSettings, Format, Report, Request, USUAL_TOOL_USES, anthropic, count, name, openai,
+    CallSettings, Format, Request, USUAL_TOOL_USES, UsageReport, anthropic, count, name, openai,
     reported,
 };
 use crate::domain::Refusal;
@@ -142,7 +142,7 @@ fn on_bedrock(request: &Request<'_>, mut settings: CallSettings) -> CallSettings
     settings
 }
 
-fn absorb_converse(report: &mut Report, event: &Value) {
+fn absorb_converse(report: &mut UsageReport, event: &Value) {
     let usage = &event["usage"];
     if ["inputTokens", "outputTokens"].iter().all(|name| reported(usage, name).is_some()) {
         report.update(usage);
@@ -151,7 +151,7 @@ fn absorb_converse(report: &mut Report, event: &Value) {
     }
 }
 
-fn absorb_invoke(report: &mut Report, event: &Value) {
+fn absorb_invoke(report: &mut UsageReport, event: &Value) {
     anthropic::absorb(report, event);
     openai::absorb_chat(report, event);
     absorb_converse(report, event);
@@ -178,7 +178,7 @@ fn counts(usage: &Value) -> Counts {
 }
 
 /// The model's own counts are the more detailed. Where Bedrock's output is larger, that counts.
-fn invoke_parts(report: &Report) -> Vec<Part> {
+fn invoke_parts(report: &UsageReport) -> Vec<Part> {
     let bedrock = counts(&report.usage);
     let is_filled = |parts: &Vec<Part>| parts.iter().any(|part| part.1.all_input() > 0);
     let native = [anthropic::parts(report), openai::chat_parts(report)].into_iter().find(is_filled);

@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use super::{CallSettings, Format, Report, Request, Thinking, USUAL_TOOL_USES, count, reported};
+use super::{
+    CallSettings, Format, Request, Thinking, USUAL_TOOL_USES, UsageReport, count, reported,
+};
 use crate::domain::Refusal;
 use crate::meter::counts::{Counts, Item, Part};
 use crate::meter::json::{self, Shape, fold};
@@ -45,7 +47,7 @@ fn settings(request: &Request<'_>) -> Result<CallSettings, Refusal> {
         has_no_output: action.to_lowercase().contains("embed"),
         limits: request.limits(&[LIMIT])?,
         limit_path: Some(LIMIT),
-        thinking: budget.map(|budget| Thinking { path: THINKING, budget, least: LEAST_THINKING }),
+        thinking: budget.map(|budget| Thinking { path: THINKING, budget, minimum: LEAST_THINKING }),
         more_choices: request.number(CHOICES)?.unwrap_or(1).saturating_sub(1),
         stored_input: request.has("cachedContent") || request.has("continuationToken"),
         tier: request.text("serviceTier")?.as_deref().and_then(tier),
@@ -98,7 +100,7 @@ fn bills_each_query(model: &str) -> bool {
     !TRAITS.one_search_fee.is_of(model)
 }
 
-fn absorb(report: &mut Report, chunk: &Value) {
+fn absorb(report: &mut UsageReport, chunk: &Value) {
     let usage = &chunk["usageMetadata"];
     if reported(usage, "promptTokenCount").is_none_or(|count| count == 0) {
         return;
@@ -115,7 +117,7 @@ fn absorb(report: &mut Report, chunk: &Value) {
         .any(|path| !json::each(chunk, path).is_empty());
 }
 
-fn parts(report: &Report) -> Vec<Part> {
+fn parts(report: &UsageReport) -> Vec<Part> {
     let usage = &report.usage;
     let share = |details: &str, modality: &str| {
         let entries = json::each(usage, details).into_iter();

@@ -33,13 +33,13 @@ pub struct Format {
     pub settings: fn(&Request<'_>) -> Result<CallSettings, Refusal>,
     pub response: LazyLock<Shape>,
     /// Takes in a response, or one event of a stream. One without usage must change nothing.
-    pub absorb: fn(&mut Report, &Value),
-    pub parts: fn(&Report) -> Vec<Part>,
+    pub absorb: fn(&mut UsageReport, &Value),
+    pub parts: fn(&UsageReport) -> Vec<Part>,
 }
 
 /// What a response has said so far.
 #[derive(Default)]
-pub struct Report {
+pub struct UsageReport {
     /// The last value of each field.
     pub usage: Value,
     pub model: Option<String>,
@@ -81,7 +81,7 @@ pub fn format(dialect: Dialect) -> &'static Format {
     }
 }
 
-impl Report {
+impl UsageReport {
     /// Streams repeat running totals, so a field is replaced and never added to.
     fn update(&mut self, usage: &Value) {
         if !self.usage.is_object() {

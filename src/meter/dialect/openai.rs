@@ -6,7 +6,7 @@ use http::Method;
 use serde_json::Value;
 
 use super::{
-    CallSettings, EventHead, Format, Report, Request, USUAL_TOOL_USES, anthropic, count, name,
+    CallSettings, EventHead, Format, Request, USUAL_TOOL_USES, UsageReport, anthropic, count, name,
     reported, router, tool_kind,
 };
 use crate::domain::Refusal;
@@ -210,7 +210,7 @@ fn tools(tools: Vec<&Value>, uses: u64, settings: &mut CallSettings) -> Result<(
     Ok(())
 }
 
-pub fn absorb_chat(report: &mut Report, chunk: &Value) {
+pub fn absorb_chat(report: &mut UsageReport, chunk: &Value) {
     let usage = &chunk["usage"];
     if count(usage, "prompt_tokens") > 0 && reported(usage, "completion_tokens").is_some() {
         report.update(usage);
@@ -221,11 +221,11 @@ pub fn absorb_chat(report: &mut Report, chunk: &Value) {
     }
 }
 
-pub fn chat_parts(report: &Report) -> Vec<Part> {
+pub fn chat_parts(report: &UsageReport) -> Vec<Part> {
     parts(report, "prompt_tokens", "completion_tokens")
 }
 
-fn absorb_response(report: &mut Report, event: &Value) {
+fn absorb_response(report: &mut UsageReport, event: &Value) {
     let [kind, lane, response_id] =
         ["type", "stream_id", "response.id"].map(|it| name(json::at(event, it)));
     report.event = EventHead { kind, lane, response_id };
@@ -246,7 +246,7 @@ fn absorb_response(report: &mut Report, event: &Value) {
     report.is_final = !matches!(response["status"].as_str(), Some("queued" | "in_progress"));
 }
 
-fn parts(report: &Report, input: &str, output: &str) -> Vec<Part> {
+fn parts(report: &UsageReport, input: &str, output: &str) -> Vec<Part> {
     let usage = &report.usage;
     let (of_input, of_output) =
         (&usage[format!("{input}_details")], &usage[format!("{output}_details")]);

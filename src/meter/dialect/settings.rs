@@ -67,7 +67,7 @@ pub struct Thinking {
     pub path: &'static str,
     pub budget: u64,
     /// The provider takes no smaller budget.
-    pub least: u64,
+    pub minimum: u64,
 }
 
 impl CallSettings {

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use jiff::civil::{Date, DateTime};
 
 use super::card::Card;
-use super::table::Table;
+use super::table::PriceTable;
 use super::{BUILT_IN, built_in_date, utc};
 use crate::domain::{Invalid, Time, Usd};
 
@@ -16,7 +16,7 @@ const LEAST_SHARE: u64 = 4;
 const MOST_MULTIPLE: u64 = 100;
 
 pub struct Fetched {
-    pub(super) table: Table,
+    pub(super) table: PriceTable,
     /// When it was downloaded, or when its file was last written.
     pub time: Time,
     /// The models that have a price or a limit that is ignored.
@@ -25,7 +25,7 @@ pub struct Fetched {
 
 impl Fetched {
     pub fn parse(json: &str, time: Time) -> Result<Self, Invalid> {
-        let (table, now) = (Table::parse(json)?, utc(Time::now()));
+        let (table, now) = (PriceTable::parse(json)?, utc(Time::now()));
         if time < built_in_date() || is_older(&table, now.date()) {
             return Err(Invalid::new("it is older than the built-in table"));
         }
@@ -54,7 +54,7 @@ pub fn checked_limit(new: Option<u64>, old: Option<u64>) -> Option<u64> {
 }
 
 /// For the report alone. Each lookup is checked again, as a new entry can take an old one's names.
-fn implausible(table: &Table, now: DateTime) -> Vec<String> {
+fn implausible(table: &PriceTable, now: DateTime) -> Vec<String> {
     let mut found = Vec::new();
     for provider in &table.providers {
         let Some(known) = BUILT_IN.providers.iter().find(|it| it.id == provider.id) else {
@@ -77,19 +77,20 @@ fn implausible(table: &Table, now: DateTime) -> Vec<String> {
 
 /// The format has no date, and a mirror that has stopped updating serves its old copy as new. Such
 /// a copy has no later change of price than the built-in table, and lacks more of it than it adds.
-fn is_older(table: &Table, today: Date) -> bool {
+fn is_older(table: &PriceTable, today: Date) -> bool {
     let (new, old) = (entries(table), entries(&BUILT_IN));
-    let last_change =
-        |all: &HashSet<Entry<'_>>| all.iter().filter_map(|it| it.2).filter(|it| *it <= today).max();
+    let last_change = |all: &HashSet<PriceKey<'_>>| {
+        all.iter().filter_map(|it| it.2).filter(|it| *it <= today).max()
+    };
     // A table of a few models adds to the built-in one, and is no copy of it.
     let is_copy = new.intersection(&old).count() > old.len() / 2;
     is_copy && last_change(&new) <= last_change(&old) && new.len() < old.len()
 }
 
 /// A provider, a model, and a day on which its price changes.
-type Entry<'a> = (&'a str, &'a str, Option<Date>);
+type PriceKey<'a> = (&'a str, &'a str, Option<Date>);
 
-fn entries(table: &Table) -> HashSet<Entry<'_>> {
+fn entries(table: &PriceTable) -> HashSet<PriceKey<'_>> {
     let mut entries = HashSet::new();
     for provider in &table.providers {
         for model in &provider.models {

@@ -19,7 +19,7 @@ use crate::meter::traits::TRAITS;
 use card::costs_extra;
 pub use card::{ASSUMED_OUTPUT, Card, Source, USUAL_WEB_SEARCH};
 pub use fetched::Fetched;
-use table::Table;
+use table::PriceTable;
 
 /// Prices change by date and, at some providers, by the half hour.
 const PERIOD: Duration = Duration::from_secs(1800);
@@ -29,8 +29,8 @@ pub const US_ONLY: &str = "us";
 const US_ONLY_SURCHARGE: u64 = 10;
 pub const OPENROUTER: &str = "openrouter";
 
-static BUILT_IN: LazyLock<Table> = LazyLock::new(|| {
-    Table::parse(include_str!("built_in.json")).expect("the built-in table is valid")
+static BUILT_IN: LazyLock<PriceTable> = LazyLock::new(|| {
+    PriceTable::parse(include_str!("built_in.json")).expect("the built-in table is valid")
 });
 
 pub struct Prices {
@@ -143,7 +143,7 @@ impl Prices {
             [Some(name.clone()), names::with_dashed_date(name), plain].into_iter().flatten()
         };
         lookup.names.iter().flat_map(spellings).find_map(|name| {
-            let card_in = |table: &Table| {
+            let card_in = |table: &PriceTable| {
                 let provider = table.provider(lookup.provider.as_deref(), &name)?;
                 let (model, is_own) = table.models_of(provider).find(|it| it.0.matches(&name))?;
                 model.card(lookup.tier.as_deref(), is_own, lookup.time)
@@ -193,7 +193,7 @@ impl Prices {
 
     fn with_limits(&self, card: Card, lookup: &Lookup) -> Card {
         let listed = |name: &String| {
-            let in_table = |table: &Table| table.max_output.get(names::bare(name)).copied();
+            let in_table = |table: &PriceTable| table.max_output.get(names::bare(name)).copied();
             let fetched = self.fetched.as_ref().and_then(|fetched| in_table(&fetched.table));
             fetched::checked_limit(fetched, in_table(&BUILT_IN))
         };
@@ -212,7 +212,7 @@ impl Prices {
         Card { max_output, family_output, ..card }
     }
 
-    fn tables(&self) -> impl Iterator<Item = &Table> {
+    fn tables(&self) -> impl Iterator<Item = &PriceTable> {
         self.fetched.iter().map(|fetched| &fetched.table).chain([&*BUILT_IN])
     }
 }

@@ -18,7 +18,7 @@ const MAX_BACKTRACKS: usize = 10_000;
 const MAX_PATTERN_MEMORY: usize = 1 << 20;
 
 #[derive(Deserialize)]
-pub struct Table {
+pub struct PriceTable {
     pub(super) providers: Vec<Provider>,
     /// The most tokens in one response, by model name. The genai-prices feed has none.
     #[serde(default)]
@@ -30,8 +30,8 @@ pub struct Table {
 #[derive(Deserialize)]
 pub struct Provider {
     pub id: String,
-    provider_match: Option<Pattern>,
-    model_match: Option<Pattern>,
+    provider_match: Option<ModelPattern>,
+    model_match: Option<ModelPattern>,
     /// The makers whose models it also serves, at their prices.
     fallback_model_providers: Option<Vec<String>>,
     #[serde(deserialize_with = "readable")]
@@ -42,7 +42,7 @@ pub struct Provider {
 pub struct Model {
     pub id: String,
     #[serde(rename = "match")]
-    pattern: Pattern,
+    pattern: ModelPattern,
     context_window: Option<u64>,
     pub deprecated: Option<bool>,
     #[serde(deserialize_with = "one_or_many")]
@@ -52,14 +52,14 @@ pub struct Model {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Pattern {
+enum ModelPattern {
     Equals(String),
     StartsWith(String),
     EndsWith(String),
     Contains(String),
     Regex(LazyRegex),
-    Or(Vec<Pattern>),
-    And(Vec<Pattern>),
+    Or(Vec<ModelPattern>),
+    And(Vec<ModelPattern>),
 }
 
 #[derive(Deserialize)]
@@ -110,7 +110,7 @@ struct Tier {
     price: Usd,
 }
 
-impl Table {
+impl PriceTable {
     /// Takes a list of providers, or an object with one under `providers`.
     pub fn parse(json: &str) -> Result<Self, Invalid> {
         let json = json.trim_start_matches('\u{feff}').trim_start();
@@ -134,7 +134,8 @@ impl Table {
     /// The provider with this id, or with none given, the maker of `model`.
     pub(super) fn provider(&self, id: Option<&str>, model: &str) -> Option<&Provider> {
         let mut all = self.providers.iter();
-        let matches = |pattern: &Option<Pattern>, text| pattern.iter().any(|it| it.matches(text));
+        let matches =
+            |pattern: &Option<ModelPattern>, text| pattern.iter().any(|it| it.matches(text));
         let Some(id) = id else { return all.find(|it| matches(&it.model_match, model)) };
         let exact = all.clone().find(|provider| provider.id.eq_ignore_ascii_case(id));
         exact.or_else(|| all.find(|it| matches(&it.provider_match, id)))
@@ -255,7 +256,7 @@ impl TryFrom<String> for UtcTime {
     }
 }
 
-impl Pattern {
+impl ModelPattern {
     fn matches(&self, name: &str) -> bool {
         let is =
             |part: Option<&str>, text: &str| part.is_some_and(|it| it.eq_ignore_ascii_case(text));

@@ -29,7 +29,7 @@ pub struct Additions {
 }
 
 impl Quote {
-    /// Makes the call cost at most `held`, which is at least [`Self::least`], and report its usage.
+    /// Makes the call cost at most `held`, which is at least [`Self::minimum`], and report its usage.
     pub fn fit(&mut self, call: &ModelCall, held: Usd) -> Rewritten {
         let (settings, mut edits) = (&call.settings, Edits::new(&call.body, &call.outline));
         if held < self.worst() {
@@ -42,8 +42,8 @@ impl Quote {
             let missing = self.limit_path(call).filter(|_| settings.limits.is_empty());
             additions.limit = missing.and(lowered_to);
             too_high.chain(missing).for_each(|path| edits.set(path, limit));
-            if let Some(Thinking { path, budget, least }) = settings.thinking {
-                edits.set(path, budget.min(least.max(limit - limit / 4)));
+            if let Some(Thinking { path, budget, minimum }) = settings.thinking {
+                edits.set(path, budget.min(minimum.max(limit - limit / 4)));
             }
         }
         if let Some(routing) = &self.routing {

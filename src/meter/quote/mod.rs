@@ -205,9 +205,9 @@ impl Quote {
             None => (ceiling, accepted.min(ceiling)),
         };
         self.limit = self.own_limit;
-        let least = LEAST_OUTPUT + settings.thinking.map_or(0, |thinking| thinking.least);
+        let minimum = LEAST_OUTPUT + settings.thinking.map_or(0, |thinking| thinking.minimum);
         let can_be_lowered = !settings.limits.is_empty() || settings.limit_path.is_some();
-        self.least_limit = if can_be_lowered { least } else { u64::MAX }.min(self.highest_limit);
+        self.least_limit = if can_be_lowered { minimum } else { u64::MAX }.min(self.highest_limit);
     }
 
     /// Adds one model's part to the worst case. It reads the prompt `passes` times.
@@ -265,12 +265,12 @@ impl Quote {
     }
 
     /// The worst case at a limit that does not hinder an agent.
-    pub fn ample(&self) -> Usd {
+    pub fn reduced(&self) -> Usd {
         self.cost_at(AMPLE_OUTPUT.max(self.least_limit).min(self.limit))
     }
 
     /// The worst case of the call when it is lowered as far as is useful.
-    pub fn least(&self) -> Usd {
+    pub fn minimum(&self) -> Usd {
         self.cost_at(self.least_limit)
     }
 
@@ -316,7 +316,7 @@ impl Quote {
         let (now, then) = (self.cost_at(limit), at_best.cost_at(limit));
         // A count has a margin of its own.
         let is_loose = self.input > FRAMING_TOKENS * 4 + known + known / 20;
-        is_loose && now > free && (self.least() > free || now > then + free.times(1, 50))
+        is_loose && now > free && (self.minimum() > free || now > then + free.times(1, 50))
     }
 
     /// What the ledger says of the call if nothing more is ever learnt.

@@ -15,7 +15,7 @@ const CHECKSUM: usize = 4;
 /// A larger frame holds content, not usage, and is passed over.
 const MAX_FRAME: usize = 64 << 10;
 
-pub struct Reader {
+pub struct EventStreamReader {
     events: Events,
     /// The bytes of larger frames that do not add up to a token yet.
     skipped: u64,
@@ -28,7 +28,7 @@ struct Wrapped<'a> {
     bytes: Cow<'a, str>,
 }
 
-impl Reader {
+impl EventStreamReader {
     pub fn new(framing: Framing) -> Self {
         Self { events: Events::new(framing, MAX_FRAME), skipped: 0 }
     }

@@ -12,7 +12,7 @@ use http::header::CONTENT_TYPE;
 use memchr::memmem::Finder;
 
 use super::counts::Part;
-use super::dialect::{self, EventHead, Format, Report};
+use super::dialect::{self, EventHead, Format, UsageReport};
 use super::json::{Lexer, Picker};
 use crate::domain::{Dialect, Usd};
 use crate::framing::Framing;
@@ -31,13 +31,13 @@ enum Parser {
     Unknown,
     Json,
     Sse(sse::Lines),
-    EventStream(eventstream::Reader),
+    EventStream(eventstream::EventStreamReader),
 }
 
 /// Takes the JSON documents of a response, each whole or in chunks.
 struct Documents {
     format: &'static Format,
-    report: Report,
+    report: UsageReport,
     /// `None` between documents, so that an idle stream holds no buffers.
     open: Option<Box<(Lexer, Picker)>>,
     is_broken: bool,
@@ -101,7 +101,7 @@ impl UsageReader {
     pub fn new(dialect: Dialect, headers: &HeaderMap) -> Self {
         let mut documents = Documents {
             format: dialect::format(dialect),
-            report: Report::default(),
+            report: UsageReport::default(),
             open: None,
             is_broken: false,
             length: 0,
@@ -114,7 +114,7 @@ impl UsageReader {
         let kind = headers.get(CONTENT_TYPE).map_or(&b""[..], |kind| kind.as_bytes());
         let parser = match Framing::binary(kind) {
             Some(framing @ Framing::Prefixed { has_flag: false, .. }) => {
-                Parser::EventStream(eventstream::Reader::new(framing))
+                Parser::EventStream(eventstream::EventStreamReader::new(framing))
             }
             _ => Parser::Unknown,
         };

@@ -46,16 +46,16 @@ impl Output {
 #[derive(Default)]
 pub struct OutputCounter {
     output: Output,
-    name: Name,
+    name: ResponseField,
     /// While deeper than this, every string counts as the container's name says.
-    inside: Option<(usize, Name)>,
+    inside: Option<(usize, ResponseField)>,
     is_reasoning: bool,
     /// It repeats text that earlier events have carried.
     is_repeat: bool,
 }
 
 #[derive(Default, Clone, Copy, PartialEq, Eq)]
-enum Name {
+enum ResponseField {
     #[default]
     Other,
     Text,
@@ -73,7 +73,7 @@ enum Name {
     Response,
 }
 
-impl Name {
+impl ResponseField {
     fn of(key: &[u8]) -> Self {
         match key.get(1..key.len() - 1).unwrap_or_default() {
             b"type" => Self::Type,
@@ -101,34 +101,40 @@ impl OutputCounter {
         let name = self.inside.map_or(self.name, |(_, name)| name);
         let output = &mut self.output;
         match (token.kind, name) {
-            (TokenKind::Key, Name::Arguments) if self.inside.is_some() => {
+            (TokenKind::Key, ResponseField::Arguments) if self.inside.is_some() => {
                 output.text += tokens(token)
             }
-            (TokenKind::Key, _) => return self.name = Name::of(token.raw),
-            (TokenKind::Text, Name::Text | Name::Arguments) => output.text += tokens(token),
-            (TokenKind::Text, Name::Tool) => output.text += tokens(token) + TOOL_CALL_TOKENS,
-            (TokenKind::Text, Name::Reasoning) => output.reasoning += tokens(token),
+            (TokenKind::Key, _) => return self.name = ResponseField::of(token.raw),
+            (TokenKind::Text, ResponseField::Text | ResponseField::Arguments) => {
+                output.text += tokens(token)
+            }
+            (TokenKind::Text, ResponseField::Tool) => {
+                output.text += tokens(token) + TOOL_CALL_TOKENS
+            }
+            (TokenKind::Text, ResponseField::Reasoning) => output.reasoning += tokens(token),
             // Deeper down, it is a search result.
-            (TokenKind::Text, Name::Encrypted) if token.depth > 2 => {}
-            (TokenKind::Text, Name::Encrypted | Name::Signature) => {
+            (TokenKind::Text, ResponseField::Encrypted) if token.depth > 2 => {}
+            (TokenKind::Text, ResponseField::Encrypted | ResponseField::Signature) => {
                 let length = (token.span.len() as u64).saturating_sub(ENCRYPTED_HEADER);
                 output.encrypted += length / ENCRYPTED_BYTES_PER_TOKEN;
             }
-            (TokenKind::Text, Name::Type) => self.note_type(token),
-            (TokenKind::Scalar, Name::ReasoningMark) => self.is_reasoning |= token.raw != b"false",
-            (TokenKind::Object | TokenKind::Text, Name::Error) => {
+            (TokenKind::Text, ResponseField::Type) => self.note_type(token),
+            (TokenKind::Scalar, ResponseField::ReasoningMark) => {
+                self.is_reasoning |= token.raw != b"false"
+            }
+            (TokenKind::Object | TokenKind::Text, ResponseField::Error) => {
                 output.has_failed |= token.depth <= 2
             }
-            (TokenKind::Object, Name::Response) => self.is_repeat |= token.depth == 1,
+            (TokenKind::Object, ResponseField::Response) => self.is_repeat |= token.depth == 1,
             (
                 TokenKind::Object | TokenKind::Array,
-                Name::Arguments | Name::Reasoning | Name::Quote,
+                ResponseField::Arguments | ResponseField::Reasoning | ResponseField::Quote,
             ) => {
                 self.inside.get_or_insert((token.depth, name));
             }
             _ => {}
         }
-        self.name = Name::Other;
+        self.name = ResponseField::Other;
     }
 
     fn note_type(&mut self, token: &Token<'_>) {

@@ -6,20 +6,20 @@ const DATA: &[u8] = b"data:";
 
 #[derive(Default)]
 pub struct Lines {
-    line: Line,
+    line: LineState,
     /// The last chunk ended in a CR, so an LF that follows belongs to it.
     after_cr: bool,
 }
 
 #[derive(Clone, Copy)]
-enum Line {
+enum LineState {
     /// It has matched this much of `data:`, and holds nothing else.
     Starting(usize),
     Data,
     Other,
 }
 
-impl Default for Line {
+impl Default for LineState {
     fn default() -> Self {
         Self::Starting(0)
     }
@@ -43,7 +43,7 @@ impl Lines {
                 _ => documents.more(data),
             }
             let Some((line_end, rest)) = rest.split_first() else { return };
-            if let Line::Starting(0) = std::mem::take(&mut self.line) {
+            if let LineState::Starting(0) = std::mem::take(&mut self.line) {
                 documents.end();
             }
             (self.after_cr, chunk) = (*line_end == b'\r', rest);
@@ -53,15 +53,15 @@ impl Lines {
     /// The part of `text`, which continues the current line, that is data.
     fn data_in<'a>(&mut self, text: &'a [u8]) -> &'a [u8] {
         match self.line {
-            Line::Data => text,
-            Line::Other => &[],
-            Line::Starting(matched) => {
+            LineState::Data => text,
+            LineState::Other => &[],
+            LineState::Starting(matched) => {
                 let wanted = &DATA[matched..];
                 let data = text.strip_prefix(wanted);
                 self.line = match data {
-                    Some(_) => Line::Data,
-                    None if wanted.starts_with(text) => Line::Starting(matched + text.len()),
-                    None => Line::Other,
+                    Some(_) => LineState::Data,
+                    None if wanted.starts_with(text) => LineState::Starting(matched + text.len()),
+                    None => LineState::Other,
                 };
                 data.unwrap_or_default()
             }

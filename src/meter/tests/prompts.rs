@@ -7,7 +7,7 @@ fn prompt(call: &ModelCall) -> Option<Prompt> {
 
 /// The size that `next` is given, once `earlier` has been reported as 7 tokens.
 fn size_after(earlier: &str, next: &str) -> Option<Size> {
-    let history = History::default();
+    let history = PromptHistory::default();
     let [earlier, mut next] = [earlier, next].map(|it| read(AnthropicMessages, "/", it).unwrap());
     history.remember_prompt(prompt(&earlier)?.digest()?, 7);
     history.recall_prompt(&prompt(&next)?, &mut next);

@@ -306,5 +306,5 @@ fn a_rejected_limit_is_lowered_to_what_the_error_says_and_then_to_what_any_model
 #[test]
 fn a_limit_that_compaction_ignores_does_not_lower_its_hold() {
     let call = read(OpenaiResponses, "/compact", json!({"model": "m", "max_output_tokens": 1}));
-    assert!(quote(&call.unwrap(), "openai").least() > usd("0.32"));
+    assert!(quote(&call.unwrap(), "openai").minimum() > usd("0.32"));
 }

@@ -5,7 +5,7 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::{
-    Details, Facts, Kind, MAX_NAME, Profile, Unmet, details, is_post, json, not_listed, unread,
+    Details, Facts, MAX_NAME, Profile, ScopeKind, Unmet, details, is_post, json, not_listed, unread,
 };
 use crate::domain::{Auth, Invalid, Refusal};
 use crate::policy::path::Path;
@@ -95,7 +95,7 @@ impl GitLimits {
             Some(Moves::Ref { prefix, name }) => match capture(name) {
                 Some(value) => Ok(self.check_refs(profile, &[format!("{prefix}{value}")])?),
                 None => {
-                    let kind = Kind::RefInBody { prefix: prefix.clone(), field: name.clone() };
+                    let kind = ScopeKind::RefInBody { prefix: prefix.clone(), field: name.clone() };
                     let refs = details(facts, kind)?.refs.as_ref();
                     Ok(self
                         .check_refs(profile, refs.ok_or_else(|| unread(&format!("`{name}`")))?)?)
@@ -121,7 +121,7 @@ impl GitLimits {
         let folded = path.folded();
         let Some(repo) = repo_of(folded.split()) else { return Ok(()) };
         // Read first, so that a refusal of the repository too can be shown in git's own output.
-        let kind = Kind::Push { limits_refs: self.limits_refs() };
+        let kind = ScopeKind::Push { limits_refs: self.limits_refs() };
         let details = is_push(facts).then(|| details(facts, kind)).transpose()?;
         self.check_repo(profile, repo)?;
         if self.limits_refs() && is_webdav_push(facts, folded.split()) {

@@ -9,7 +9,9 @@ use apollo_parser::cst::{
 use http::request::Parts;
 use serde_json::value::RawValue;
 
-use super::{Details, Facts, GitLimits, Kind, MAX_NAME, Profile, Unmet, details, json, unread};
+use super::{
+    Details, Facts, GitLimits, MAX_NAME, Profile, ScopeKind, Unmet, details, json, unread,
+};
 use crate::domain::{Code, Refusal};
 use crate::policy::{Globs, Service};
 
@@ -28,7 +30,7 @@ pub fn check(
     service: &Service,
     profile: &Profile,
 ) -> Result<(), Unmet> {
-    let mutations = details(facts, Kind::Graphql { is_optional: false })?
+    let mutations = details(facts, ScopeKind::Graphql { is_optional: false })?
         .mutations
         .as_ref()
         .ok_or_else(|| unread("mutations"))?;

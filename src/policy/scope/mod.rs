@@ -22,10 +22,10 @@ const MAX_NAME: usize = 512;
 
 /// A way to read a request's [`Details`].
 #[derive(Debug, Clone)]
-pub struct Scope(Kind);
+pub struct Scope(ScopeKind);
 
 #[derive(Debug, Clone)]
-enum Kind {
+enum ScopeKind {
     Push { limits_refs: bool },
     RefInBody { prefix: String, field: String },
     Graphql { is_optional: bool },
@@ -45,26 +45,26 @@ pub enum Reply {
 impl Scope {
     pub fn inspector(&self) -> Inspector {
         match self.0 {
-            Kind::Push { .. } | Kind::RefInBody { .. } => Inspector::Git,
-            Kind::Graphql { .. } => Inspector::Graphql,
-            Kind::Mcp => Inspector::Mcp,
-            Kind::S3(_) => Inspector::S3,
+            ScopeKind::Push { .. } | ScopeKind::RefInBody { .. } => Inspector::Git,
+            ScopeKind::Graphql { .. } => Inspector::Graphql,
+            ScopeKind::Mcp => Inspector::Mcp,
+            ScopeKind::S3(_) => Inspector::S3,
         }
     }
 
     /// Whether the request is refused whatever this finds, which only improves the advice.
     pub fn is_optional(&self) -> bool {
-        matches!(self.0, Kind::Graphql { is_optional: true })
+        matches!(self.0, ScopeKind::Graphql { is_optional: true })
     }
 
     /// The most of a body that is read before the request is refused as too large.
     pub fn body_limit(&self) -> usize {
         match self.0 {
-            Kind::Push { .. } => push::BODY_LIMIT,
-            Kind::RefInBody { .. } => git::BODY_LIMIT,
-            Kind::Graphql { .. } => graphql::BODY_LIMIT,
-            Kind::Mcp => mcp::BODY_LIMIT,
-            Kind::S3(..) => s3::BODY_LIMIT,
+            ScopeKind::Push { .. } => push::BODY_LIMIT,
+            ScopeKind::RefInBody { .. } => git::BODY_LIMIT,
+            ScopeKind::Graphql { .. } => graphql::BODY_LIMIT,
+            ScopeKind::Mcp => mcp::BODY_LIMIT,
+            ScopeKind::S3(..) => s3::BODY_LIMIT,
         }
     }
 
@@ -76,7 +76,7 @@ impl Scope {
         complete: bool,
     ) -> Result<Option<Details>, Refusal> {
         match &self.0 {
-            Kind::S3(at) => {
+            ScopeKind::S3(at) => {
                 let (bucket, origin) = &**at;
                 let access = s3::read(bucket, origin, head, body, complete)?;
                 Ok(access.map(|access| Details { s3: Some(access), ..Details::default() }))
@@ -85,11 +85,13 @@ impl Scope {
                 Err(Refusal::bad_request("Postern cannot inspect a body in Brotli")
                     .fix("send it plain, or as gzip"))
             }
-            Kind::Push { limits_refs } => push::read(body, complete, *limits_refs),
-            Kind::Mcp => mcp::read(head, body, complete),
+            ScopeKind::Push { limits_refs } => push::read(body, complete, *limits_refs),
+            ScopeKind::Mcp => mcp::read(head, body, complete),
             _ if !complete => Ok(None),
-            Kind::RefInBody { prefix, field } => git::read_ref(head, body, prefix, field).map(Some),
-            Kind::Graphql { .. } => graphql::read(head, body).map(Some),
+            ScopeKind::RefInBody { prefix, field } => {
+                git::read_ref(head, body, prefix, field).map(Some)
+            }
+            ScopeKind::Graphql { .. } => graphql::read(head, body).map(Some),
         }
     }
 }
@@ -139,8 +141,8 @@ pub(super) fn for_refusal(
 ) -> Option<Inspection> {
     let is_graphql = limited.is_some_and(|found| found.operation.mutations.is_some());
     let kind = match facts.inspections.is_empty() {
-        true if git::is_push(facts) => Kind::Push { limits_refs: false },
-        true if is_graphql && profile.git.is_some() => Kind::Graphql { is_optional: true },
+        true if git::is_push(facts) => ScopeKind::Push { limits_refs: false },
+        true if is_graphql && profile.git.is_some() => ScopeKind::Graphql { is_optional: true },
         _ => return None,
     };
     Some(Inspection::Scope(Scope(kind)))
@@ -173,7 +175,8 @@ pub(super) fn check_operation(
 ) -> Result<(), Unmet> {
     let (profile, Candidate { service, operation, .. }) = (&*grant.profile, found);
     if let Some(bucket) = service.kind.bucket() {
-        let details = details(facts, Kind::S3(Box::new((bucket.clone(), facts.origin.clone()))))?;
+        let details =
+            details(facts, ScopeKind::S3(Box::new((bucket.clone(), facts.origin.clone()))))?;
         let access = details.s3.as_ref().ok_or_else(|| unread("keys"))?;
         let may_read = grant.permits(service, "getObject");
         return Ok(s3::check(access, grant.prefixes(service), may_read)?);
@@ -221,7 +224,7 @@ pub(super) fn check_request(
     let Some(allowed) = profile.mcp_tools.as_ref().filter(|_| is_post(facts)) else {
         return Ok(());
     };
-    match allowed.first_missing(&details(facts, Kind::Mcp)?.mcp_tools) {
+    match allowed.first_missing(&details(facts, ScopeKind::Mcp)?.mcp_tools) {
         Some(tool) => Err(not_listed(profile, "the MCP tool", tool, "mcp_tools").into()),
         None => Ok(()),
     }
@@ -247,7 +250,7 @@ fn check_model(profile: &Profile, details: &Details, is_get: bool) -> Result<(),
     }
 }
 
-fn details(facts: &Facts, kind: Kind) -> Result<&Details, Unmet> {
+fn details(facts: &Facts, kind: ScopeKind) -> Result<&Details, Unmet> {
     let scope = Scope(kind);
     facts.details(scope.inspector()).ok_or(Unmet::Unread(Inspection::Scope(scope)))
 }

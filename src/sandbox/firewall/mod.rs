@@ -10,13 +10,13 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, ensure};
 
 pub use bridge::stop_link_local_learning;
-pub use names::{Guest, Interface, Pattern};
+pub use names::{Guest, Interface, InterfacePattern};
 
 use crate::domain::{Invalid, Listen};
 
 /// The rules for the interfaces of one pattern.
 pub struct Firewall<'a> {
-    pub interfaces: &'a Pattern,
+    pub interfaces: &'a InterfacePattern,
     /// Bridges whose ports those interfaces are. They add to those already loaded.
     pub bridges: &'a [Interface],
     /// Each replaces what was loaded for its port.

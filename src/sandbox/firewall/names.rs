@@ -32,12 +32,12 @@ impl fmt::Display for Interface {
 
 /// One interface, or all whose names start alike.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Pattern {
+pub struct InterfacePattern {
     stem: Interface,
     is_prefix: bool,
 }
 
-impl Pattern {
+impl InterfacePattern {
     pub fn matches(&self, Interface(name): &Interface) -> bool {
         if self.is_prefix { name.starts_with(&self.stem.0) } else { *name == self.stem.0 }
     }
@@ -48,7 +48,7 @@ impl Pattern {
     }
 }
 
-impl FromStr for Pattern {
+impl FromStr for InterfacePattern {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
@@ -64,7 +64,7 @@ impl FromStr for Pattern {
     }
 }
 
-impl fmt::Display for Pattern {
+impl fmt::Display for InterfacePattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.stem, if self.is_prefix { "*" } else { "" })
     }
@@ -111,7 +111,7 @@ mod tests {
     #[test]
     fn nothing_but_a_name_reaches_the_ruleset() {
         for text in ["", "*", "l*", "lo", "t*p", "tap\" accept", "tap\n", "sixteen-letters-"] {
-            assert!(text.parse::<Pattern>().is_err(), "{text:?}");
+            assert!(text.parse::<InterfacePattern>().is_err(), "{text:?}");
         }
         for text in ["tap0", "tap0,02:00:00:00:00:07", "tap0,02:00:00:00:00:+7,10.0.0.7"] {
             assert!(text.parse::<Guest>().is_err(), "{text:?}");
@@ -120,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_name_and_a_prefix_have_different_tables() {
-        let [name, prefix] = ["tap", "tap*"].map(|text| text.parse::<Pattern>().unwrap());
+        let [name, prefix] = ["tap", "tap*"].map(|text| text.parse::<InterfacePattern>().unwrap());
         assert_ne!(name.table(), prefix.table());
         let tap0 = "tap0".parse().unwrap();
         assert!(prefix.matches(&tap0) && !name.matches(&tap0));

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use tokio_postgres::Client;
 use tokio_postgres::types::{ToSql, Type};
 
-use super::sql::{Database, Params, Row, RowsMarker, Statement, Step, Value, fill};
+use super::sql::{Database, Row, RowsMarker, SqlParams, SqlValue, Statement, Step, fill};
 use url::CONNECT_TIMEOUT;
 pub use url::Server;
 
@@ -134,8 +134,8 @@ type Param<'a> = (Box<dyn ToSql + Sync + 'a>, Type);
 
 async fn execute(client: &Client, statement: &Statement) -> Result<Vec<Row>> {
     let (sql, params): (_, Vec<Param<'_>>) = match &statement.params {
-        Params::One(values) => (statement.sql.to_string(), values.iter().map(scalar).collect()),
-        Params::Each(rows) => {
+        SqlParams::One(values) => (statement.sql.to_string(), values.iter().map(scalar).collect()),
+        SqlParams::Each(rows) => {
             let Some(first) = rows.first() else { return Ok(Vec::new()) };
             let list = |prefix: &str| {
                 (1..=first.len()).map(|n| format!("{prefix}{n}")).collect::<Vec<_>>().join(", ")
@@ -155,19 +155,19 @@ async fn execute(client: &Client, statement: &Statement) -> Result<Vec<Row>> {
     client.query_typed(&sql, &params).await?.iter().map(read).collect()
 }
 
-fn scalar(value: &Value) -> Param<'_> {
+fn scalar(value: &SqlValue) -> Param<'_> {
     match value {
-        Value::Int(number) => (Box::new(number), Type::INT8),
-        Value::Text(text) => (Box::new(text), Type::TEXT),
+        SqlValue::Int(number) => (Box::new(number), Type::INT8),
+        SqlValue::Text(text) => (Box::new(text), Type::TEXT),
     }
 }
 
-fn array(rows: &[Vec<Value>], column: usize) -> Param<'_> {
+fn array(rows: &[Vec<SqlValue>], column: usize) -> Param<'_> {
     let (mut numbers, mut texts) = (Vec::new(), Vec::new());
     for row in rows {
         match &row[column] {
-            Value::Int(number) => numbers.push(number),
-            Value::Text(text) => texts.push(text),
+            SqlValue::Int(number) => numbers.push(number),
+            SqlValue::Text(text) => texts.push(text),
         }
     }
     match texts.is_empty() {
@@ -178,8 +178,8 @@ fn array(rows: &[Vec<Value>], column: usize) -> Param<'_> {
 
 fn read(row: &tokio_postgres::Row) -> Result<Row> {
     let columns = row.columns().iter().enumerate().map(|(index, column)| match *column.type_() {
-        Type::INT8 => row.try_get(index).map(Value::Int),
-        _ => row.try_get(index).map(Value::Text),
+        Type::INT8 => row.try_get(index).map(SqlValue::Int),
+        _ => row.try_get(index).map(SqlValue::Text),
     });
     Ok(Row::new(columns.collect::<Result<_, _>>()?))
 }

@@ -87,7 +87,7 @@ async fn stored(store: &Store, id: &str) -> Stored {
     store.session(&name(id)).await.unwrap().unwrap()
 }
 
-fn request(session: &SessionRecord, worst: i64, least: i64) -> HoldRequest {
+fn request(session: &SessionRecord, worst: i64, minimum: i64) -> HoldRequest {
     let entry = LedgerEntry {
         time: Time::now(),
         request_id: RequestId::fresh(),
@@ -102,8 +102,8 @@ fn request(session: &SessionRecord, worst: i64, least: i64) -> HoldRequest {
         entry,
         budget: session.budget,
         worst: usd(worst),
-        ample: usd(worst),
-        least: usd(least),
+        reduced: usd(worst),
+        minimum: usd(minimum),
     }
 }
 

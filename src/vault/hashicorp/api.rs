@@ -29,14 +29,14 @@ const IN_PATH: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// It connects directly, as the credentials of a corporate proxy may be among its secrets.
-pub struct Api {
+pub struct VaultApi {
     http: HttpClient<HttpsConnector<HttpConnector>, Full<Bytes>>,
     calls: Semaphore,
     address: Option<String>,
     namespace: Option<String>,
 }
 
-impl Api {
+impl VaultApi {
     pub fn new(settings: &VaultSettings, tls: ClientConfig) -> Self {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
         let address =

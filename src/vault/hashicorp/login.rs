@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::api::{Api, accepted};
+use super::api::{VaultApi, accepted};
 use crate::domain::{Secret, SecretRef, VaultAuth};
 use crate::vault::{Unavailable, field, local, renewal};
 
@@ -17,8 +17,8 @@ const RETRY: Duration = Duration::from_secs(5);
 /// How often a token that cannot be renewed is looked at again, in case it was replaced.
 const RECHECK: Duration = Duration::from_secs(60);
 
-pub struct Login {
-    api: Arc<Api>,
+pub struct VaultLogin {
+    api: Arc<VaultApi>,
     auth: VaultAuth,
     lease: Mutex<Option<Lease>>,
     runtime: Handle,
@@ -31,8 +31,8 @@ struct Lease {
     renew_at: Instant,
 }
 
-impl Login {
-    pub fn new(api: Arc<Api>, auth: Option<VaultAuth>) -> Arc<Self> {
+impl VaultLogin {
+    pub fn new(api: Arc<VaultApi>, auth: Option<VaultAuth>) -> Arc<Self> {
         Arc::new(Self {
             api,
             auth: auth.unwrap_or(VaultAuth::Token { token: SecretRef::Env("VAULT_TOKEN".into()) }),
@@ -90,7 +90,7 @@ impl Login {
     }
 
     pub fn keep_alive(self: &Arc<Self>) {
-        async fn renew_forever(login: Weak<Login>) {
+        async fn renew_forever(login: Weak<VaultLogin>) {
             while let Some(login) = login.upgrade() {
                 let wait = login.renew().await.unwrap_or_else(|why| {
                     tracing::debug!("cannot renew the Vault token: {why}");

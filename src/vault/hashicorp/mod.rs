@@ -11,12 +11,12 @@ use serde_json::Value;
 
 use super::{Unavailable, field};
 use crate::domain::{Secret, VaultSettings};
-use api::{Api, accepted};
-use login::Login;
+use api::{VaultApi, accepted};
+use login::VaultLogin;
 
-pub struct Client {
-    api: Arc<Api>,
-    login: Arc<Login>,
+pub struct VaultClient {
+    api: Arc<VaultApi>,
+    login: Arc<VaultLogin>,
     mounts: Mutex<Vec<Mount>>,
 }
 
@@ -27,10 +27,10 @@ struct Mount {
     is_versioned: bool,
 }
 
-impl Client {
+impl VaultClient {
     pub fn new(settings: VaultSettings, tls: ClientConfig) -> Self {
-        let api = Arc::new(Api::new(&settings, tls));
-        Self { login: Login::new(api.clone(), settings.auth), api, mounts: Mutex::default() }
+        let api = Arc::new(VaultApi::new(&settings, tls));
+        Self { login: VaultLogin::new(api.clone(), settings.auth), api, mounts: Mutex::default() }
     }
 
     pub fn stay_logged_in(&self) {

@@ -6,7 +6,7 @@ mod tour;
 use std::io::Write;
 
 use crate::cli::sandbox::run::{Options, launch};
-use crate::cli::{Outcome, block_on};
+use crate::cli::{CommandResult, block_on};
 use crate::config::{Config, RunFlags};
 use crate::sandbox::confine::{Confined, exit_like};
 use provider::Provider;
@@ -21,7 +21,7 @@ pub struct Args {
     inside: bool,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     if args.inside {
         return block_on(tour::take()).map(|()| std::process::ExitCode::SUCCESS);
     }

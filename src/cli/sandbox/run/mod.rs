@@ -16,7 +16,7 @@ use anyhow::bail;
 
 pub use launch::{Options, launch};
 
-use crate::cli::{Global, Outcome, block_on};
+use crate::cli::{CommandResult, Global, block_on};
 use crate::config::{Config, RunFlags};
 use crate::domain::Usd;
 use crate::sandbox::confine::{Confined, exit_like};
@@ -57,7 +57,7 @@ pub struct Args {
     options: Options,
 }
 
-pub fn run(args: Args, global: &Global) -> Outcome {
+pub fn run(args: Args, global: &Global) -> CommandResult {
     let confined = Confined::start()?;
     let mut flags = args.flags()?;
     let file = Config::load_or_empty(args.config_path(global).as_deref())?;

@@ -19,7 +19,7 @@ const MAX_MESSAGE: usize = 600;
 
 /// One file of a config.
 #[derive(Debug)]
-pub struct Source {
+pub struct SourceFile {
     pub name: String,
     /// Where its relative paths start.
     pub dir: PathBuf,
@@ -27,7 +27,7 @@ pub struct Source {
     line_starts: Vec<usize>,
 }
 
-impl Source {
+impl SourceFile {
     pub fn new(path: &Path, text: &str) -> Arc<Self> {
         let text = text.trim_start_matches('\u{feff}').to_owned();
         let ends = memchr::memchr_iter(b'\n', text.as_bytes()).map(|end| end + 1);
@@ -45,39 +45,39 @@ impl Source {
 
 /// A range of bytes in a file.
 #[derive(Debug, Clone)]
-pub struct Spot {
-    pub source: Arc<Source>,
-    pub span: Range<usize>,
+pub struct Span {
+    pub source: Arc<SourceFile>,
+    pub range: Range<usize>,
 }
 
-impl Spot {
+impl Span {
     pub fn rule(&self, text: &str) -> Arc<RuleSource> {
-        let line = self.source.line_of(self.span.start) as u32;
+        let line = self.source.line_of(self.range.start) as u32;
         RuleSource::new(text, &self.source.name, line)
     }
 }
 
-impl fmt::Display for Spot {
+impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.source.name, self.source.line_of(self.span.start))
+        write!(f, "{}:{}", self.source.name, self.source.line_of(self.range.start))
     }
 }
 
 #[derive(Debug, Clone)]
-pub struct Problem {
+pub struct Diagnostic {
     pub is_error: bool,
     pub message: String,
     pub help: Option<String>,
-    pub spot: Option<Spot>,
+    pub span: Option<Span>,
 }
 
-impl Problem {
-    pub fn error(spot: Option<Spot>, message: impl Into<String>) -> Self {
-        Self { is_error: true, message: message.into(), help: None, spot }
+impl Diagnostic {
+    pub fn error(span: Option<Span>, message: impl Into<String>) -> Self {
+        Self { is_error: true, message: message.into(), help: None, span }
     }
 
-    pub fn warning(spot: Spot, message: impl Into<String>) -> Self {
-        Self { is_error: false, ..Self::error(Some(spot), message) }
+    pub fn warning(span: Span, message: impl Into<String>) -> Self {
+        Self { is_error: false, ..Self::error(Some(span), message) }
     }
 
     #[must_use]
@@ -86,15 +86,15 @@ impl Problem {
     }
 }
 
-impl std::error::Error for Problem {}
+impl std::error::Error for Diagnostic {}
 
-impl fmt::Display for Problem {
+impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let level = if self.is_error { Level::ERROR } else { Level::WARNING };
         let clean = |text: &str| {
             redact::keys(&format!("{text:.MAX_MESSAGE$}")).replace(char::is_control, " ")
         };
-        let Some(Spot { source, span }) = &self.spot else {
+        let Some(Span { source, range: span }) = &self.span else {
             let help = self.help.as_ref().map(|help| format!(": {help}")).unwrap_or_default();
             return f.write_str(&clean(&format!("{}{help}", self.message)));
         };
@@ -120,25 +120,25 @@ impl fmt::Display for Problem {
 
 /// All that was found: in the order of the files.
 #[derive(Debug, Clone, Default)]
-pub struct Problems(pub Vec<Problem>);
+pub struct Problems(pub Vec<Diagnostic>);
 
 impl std::error::Error for Problems {}
 
-impl From<Problem> for Problems {
-    fn from(problem: Problem) -> Self {
+impl From<Diagnostic> for Problems {
+    fn from(problem: Diagnostic) -> Self {
         Self(vec![problem])
     }
 }
 
 impl From<Invalid> for Problems {
     fn from(invalid: Invalid) -> Self {
-        Problem::error(None, invalid.0).into()
+        Diagnostic::error(None, invalid.0).into()
     }
 }
 
 impl fmt::Display for Problems {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let shown: Vec<String> = self.0.iter().take(MAX_SHOWN).map(Problem::to_string).collect();
+        let shown: Vec<String> = self.0.iter().take(MAX_SHOWN).map(Diagnostic::to_string).collect();
         f.write_str(&shown.join("\n\n"))?;
         match self.0.len() - shown.len() {
             0 => Ok(()),
@@ -149,10 +149,10 @@ impl fmt::Display for Problems {
 
 /// Collects problems, so that reading goes on and all are reported at once.
 #[derive(Default)]
-pub struct Report(RefCell<Vec<Problem>>);
+pub struct Diagnostics(RefCell<Vec<Diagnostic>>);
 
-impl Report {
-    pub fn add(&self, problem: Problem) {
+impl Diagnostics {
+    pub fn add(&self, problem: Diagnostic) {
         self.0.borrow_mut().push(problem);
     }
 
@@ -165,8 +165,8 @@ impl Report {
         let mut problems = self.0.into_inner();
         let has_errors = problems.iter().any(|problem| problem.is_error);
         problems.retain(|problem| problem.is_error == has_errors);
-        let place = |problem: &Problem| {
-            problem.spot.as_ref().map(|at| (at.source.name.clone(), at.span.start))
+        let place = |problem: &Diagnostic| {
+            problem.span.as_ref().map(|at| (at.source.name.clone(), at.range.start))
         };
         problems.sort_by_cached_key(place);
         problems.dedup_by(|a, b| a.message == b.message && place(a) == place(b));

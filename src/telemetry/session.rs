@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
 use super::counters::{self, COUNTS, Counters};
-use super::queue::Quota;
+use super::queue::AuditQuota;
 use super::{Exposition, encode, label};
 use crate::domain::{SessionId, SessionRecord};
 
@@ -20,11 +20,11 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_LISTED: usize = 50_000;
 
 #[derive(Default)]
-pub struct Account {
+pub struct SessionTelemetry {
     pub(super) profile: Arc<str>,
     /// The session's part of each audit line.
     pub(super) fields: Vec<u8>,
-    pub(super) quota: Arc<Quota>,
+    pub(super) quota: Arc<AuditQuota>,
     series: Option<Arc<Series>>,
     /// Keeps the session's entry from being swept.
     user: Option<TaskTrackerToken>,
@@ -35,7 +35,7 @@ struct Series {
     counts: [AtomicU64; COUNTS],
 }
 
-impl Account {
+impl SessionTelemetry {
     pub(super) fn count(&self, counters: Counters) {
         let Some(series) = &self.series else { return };
         for (sum, amount) in series.counts.iter().zip(counters.0) {
@@ -52,15 +52,15 @@ pub struct Accounts {
 }
 
 struct Known {
-    sessions: HashMap<SessionId, Entry>,
+    sessions: HashMap<SessionId, SeriesEntry>,
     swept: Instant,
 }
 
 #[derive(Default)]
-struct Entry {
+struct SeriesEntry {
     /// Counts the session's open accounts.
     users: TaskTracker,
-    quota: Arc<Quota>,
+    quota: Arc<AuditQuota>,
     /// One for each profile that it has had: together they add up to its usage.
     series: Vec<Arc<Series>>,
     unused_since: Option<Instant>,
@@ -72,11 +72,11 @@ impl Accounts {
         Self { session_metrics, known: Mutex::new(known) }
     }
 
-    pub fn open(&self, session: &SessionRecord, now: Instant) -> Account {
-        let mut account = Account {
+    pub fn open(&self, session: &SessionRecord, now: Instant) -> SessionTelemetry {
+        let mut account = SessionTelemetry {
             profile: session.profile.as_str().into(),
             fields: encode::session(session),
-            ..Account::default()
+            ..SessionTelemetry::default()
         };
         let labels =
             [label("session", session.id.as_str()), label("profile", &session.profile)].join(",");
@@ -122,7 +122,7 @@ impl Known {
     }
 }
 
-impl Entry {
+impl SeriesEntry {
     fn series(&mut self, labels: String) -> Arc<Series> {
         if let Some(series) = self.series.iter().find(|series| series.labels == labels) {
             return series.clone();
