@@ -80,6 +80,8 @@ async fn check(
             Inspection::Model(dialect) => (Box::pin(metering::read(dialect, head, body)).await)
                 .map(|read| metering::details(call.insert(read))),
         };
+        // The record lets go of the facts, so that they can change without being copied.
+        admission.record.subject = RecordSubject::Unreadable;
         let known = Arc::make_mut(facts);
         known.rejected_by = result.is_err().then_some(inspector);
         let result = result.map(|details| known.inspections.push((inspector, details)));
