@@ -24,7 +24,7 @@ output "proxy_url" {
 }
 
 output "load_balancer_name" {
-  description = "Point the name on the admin certificate here. The admin API is on port 443."
+  description = "Point proxy_host and the name on the admin certificate here. The admin API is on port 443."
   value       = aws_lb.this.dns_name
 }
 

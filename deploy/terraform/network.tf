@@ -1,5 +1,5 @@
 locals {
-  proxy_url = "http://${aws_lb.this.dns_name}:3128"
+  proxy_url = "https://${var.proxy_host}:3128"
   ports     = { proxy = 3128, admin = 15000 }
 }
 
@@ -85,10 +85,10 @@ resource "aws_lb" "this" {
 resource "aws_lb_target_group" "this" {
   for_each = local.ports
 
-  name        = "${var.name}-${each.key}"
+  name        = "${var.name}-${each.key == "admin" ? "api" : each.key}"
   vpc_id      = var.vpc_id
   target_type = "ip"
-  protocol    = "TCP"
+  protocol    = each.key == "admin" ? "TLS" : "TCP"
   port        = each.value
 
   # So that a session can be tied to its source. The PROXY protocol would also be sent to the
@@ -106,8 +106,14 @@ resource "aws_lb_target_group" "this" {
     healthy_threshold   = 2
     unhealthy_threshold = 2
   }
+
+  # A group cannot be deleted while a listener uses it.
+  lifecycle {
+    create_before_destroy = true
+  }
 }
 
+# Postern ends TLS itself, because the idle timeout of a TLS listener cannot be raised.
 resource "aws_lb_listener" "proxy" {
   load_balancer_arn = aws_lb.this.arn
   protocol          = "TCP"

@@ -7,7 +7,7 @@ locals {
     DATABASE_ENDPOINT = aws_db_instance.this.endpoint
   }
 
-  fleet_keys = ["admin_token", "ca_cert", "ca_key", "database_password", "token_key"]
+  fleet_keys = ["admin_token", "ca_cert", "ca_key", "database_password", "tls_cert", "tls_key", "token_key"]
 
   assumed_by_tasks = jsonencode({
     Version   = "2012-10-17"

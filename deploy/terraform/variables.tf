@@ -41,13 +41,18 @@ variable "metrics_cidrs" {
   default     = []
 }
 
+variable "proxy_host" {
+  description = "The name by which sandboxes reach the load balancer. It must be on tls_cert."
+  type        = string
+}
+
 variable "admin_certificate_arn" {
   description = "An ACM certificate, with which the load balancer serves the admin API."
   type        = string
 }
 
 variable "fleet_secret_arn" {
-  description = "A Secrets Manager secret: JSON with ca_cert, ca_key, token_key, admin_token and database_password."
+  description = "A Secrets Manager secret: JSON with ca_cert, ca_key, tls_cert, tls_key, token_key, admin_token and database_password."
   type        = string
 }
 

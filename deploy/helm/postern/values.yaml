@@ -10,6 +10,11 @@ replicas: 2
 # Required: a Secret with the keys database-url, token-key, admin-token, ca.crt and ca.key.
 fleetSecret: ""
 
+# The proxy listener's TLS, from a Secret of type kubernetes.io/tls that names the Service. It is
+# required, unless proxyInClear says that a mesh or the network plugin encrypts session tokens.
+proxyTlsSecret: ""
+proxyInClear: false
+
 # The admin listener's TLS, from a Secret of type kubernetes.io/tls. Without one, the listener is on
 # each pod's loopback alone, unless adminInClear says that a mesh encrypts it.
 adminTlsSecret: ""

@@ -25,7 +25,12 @@ transparent = "off"
 dns = "off"
 proxy = "0.0.0.0:3128"
 metrics = "0.0.0.0:9464"
-public_url = "http://{{ include "postern.name" . }}.{{ .Release.Namespace }}.svc:3128"
+public_url = "http{{ if .Values.proxyTlsSecret }}s{{ end }}://{{ include "postern.name" . }}.{{ .Release.Namespace }}.svc:3128"
+{{- if .Values.proxyTlsSecret }}
+proxy_tls = { cert = "file:/run/postern/proxy/tls.crt", key = "file:/run/postern/proxy/tls.key" }
+{{- else if not .Values.proxyInClear }}
+{{- fail "session tokens would cross the network in the clear: set proxyTlsSecret, or proxyInClear if something else encrypts them" }}
+{{- end }}
 {{- if .Values.adminTlsSecret }}
 admin = "0.0.0.0:15000"
 admin_tls = { cert = "file:/run/postern/admin/tls.crt", key = "file:/run/postern/admin/tls.key" }

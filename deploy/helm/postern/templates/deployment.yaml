@@ -89,6 +89,9 @@ spec:
             - { name: config, mountPath: /etc/postern, readOnly: true }
             - { name: fleet, mountPath: /run/postern/fleet, readOnly: true }
             - { name: state, mountPath: /var/lib/postern }
+            {{- if .Values.proxyTlsSecret }}
+            - { name: proxy, mountPath: /run/postern/proxy, readOnly: true }
+            {{- end }}
             {{- if .Values.adminTlsSecret }}
             - { name: admin, mountPath: /run/postern/admin, readOnly: true }
             {{- end }}
@@ -102,6 +105,12 @@ spec:
             defaultMode: 0440
         - name: state
           emptyDir: {}
+        {{- with .Values.proxyTlsSecret }}
+        - name: proxy
+          secret:
+            secretName: {{ . | quote }}
+            defaultMode: 0440
+        {{- end }}
         {{- with .Values.adminTlsSecret }}
         - name: admin
           secret:
