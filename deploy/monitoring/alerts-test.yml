@@ -166,3 +166,27 @@ tests:
           - exp_labels: { instance: a, severity: warning }
             exp_annotations:
               summary: The prices on a are over 30 days old, so caps may be wrong.
+
+  - interval: 1m
+    input_series:
+      - { series: 'postern_firewall_up{instance="a"}', values: 0x20 }
+      - { series: 'postern_firewall_up{instance="b"}', values: 1x20 }
+    alert_rule_test:
+      - alertname: PosternFirewallDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: critical }
+            exp_annotations:
+              summary: The firewall of a is not loaded or not watched, so sandboxes may get out.
+
+  - interval: 1m
+    input_series:
+      - { series: 'postern_firewall_restores_total{instance="a"}', values: 0x10 1x10 }
+      - { series: 'postern_firewall_restores_total{instance="b"}', values: 3x20 }
+    alert_rule_test:
+      - alertname: PosternFirewallRestored
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: warning }
+            exp_annotations:
+              summary: Another program changed the firewall of a, and the rules were put back.

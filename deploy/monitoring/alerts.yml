@@ -10,6 +10,21 @@ groups:
           summary: >-
             {{ $labels.instance }} does not respond, so its sandboxes may reach nothing.
 
+      - alert: PosternFirewallDown
+        expr: postern_firewall_up == 0
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            The firewall of {{ $labels.instance }} is not loaded or not watched, so sandboxes may get out.
+
+      - alert: PosternFirewallRestored
+        expr: increase(postern_firewall_restores_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            Another program changed the firewall of {{ $labels.instance }}, and the rules were put back.
+
       - alert: PosternStoreDown
         expr: postern_store_up == 0
         for: 1m

@@ -15,6 +15,7 @@ use super::input::{Body, Name, Params};
 use super::{Admin, Api, ApiResult, Problem};
 use crate::config::Agent;
 use crate::domain::{Secret, Segment, Time, Usd};
+use crate::sandbox::firewall::FirewallStatus;
 use crate::session::env::{DEFAULT_CA_BUNDLE, Inputs, Way, environment};
 use crate::session::{self, ServiceCredential, SessionSnapshot};
 use crate::store::StoreError;
@@ -103,6 +104,15 @@ pub(super) async fn create(
     Body(new): Body<NewSession>,
 ) -> Result<(StatusCode, Json<Credentials>), Problem> {
     api.check(&setting)?;
+    // So that the orchestrator starts no sandbox on this host that nothing would confine.
+    let own_network = api.proxy.sessions.config().config.fleet.network.clone();
+    if new.source.is_some()
+        && new.network.as_ref().is_none_or(|network| *network == own_network)
+        && let Some(problem) = FirewallStatus::current_problem()
+    {
+        let message = format!("the firewall may not confine a sandbox: {problem}");
+        return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "firewall_down", message));
+    }
     let (snapshot, is_new) = api.proxy.sessions.create(new.try_into()?).await?;
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, api.credentials(&snapshot, &setting)?))

@@ -15,6 +15,7 @@ use super::Control;
 use super::process::Resources;
 use crate::domain::{Pool, Time, Usd};
 use crate::exchange::ProxyState;
+use crate::sandbox::firewall::FirewallStatus;
 use crate::telemetry::{Exposition, label};
 
 /// A scrape goes without the pools rather than wait longer for the store.
@@ -41,7 +42,8 @@ pub fn metrics_router(proxy: Arc<ProxyState>, control: Arc<dyn Control>) -> Rout
         }))
 }
 
-/// An outage of the vault or the store does not count, or a whole fleet would be unready at once.
+/// An outage of the store counts only once the lease is over, when every request is refused. Until
+/// then, and without the vault, a node still serves some, and a whole fleet would be unready at once.
 async fn ready(State(node): State<Arc<Scraped>>) -> (StatusCode, &'static str) {
     match node.control.is_ready() {
         true => (StatusCode::OK, "ready\n"),
@@ -85,6 +87,13 @@ impl Scraped {
         out.gauge("postern_sessions_active", "Active sessions, fleet-wide.", sessions.active());
         let open = sessions.open_connections();
         out.gauge("postern_connections_open", "Connections from sandboxes.", open);
+
+        if let Some(firewall) = FirewallStatus::read() {
+            let up = u8::from(firewall.problem().is_none());
+            out.gauge("postern_firewall_up", "Whether the rules are loaded and watched.", up);
+            let help = "Times that the rules were put back after another program changed them.";
+            out.counter("postern_firewall_restores_total", help, firewall.restores);
+        }
 
         let store = store.health();
         out.gauge("postern_store_up", "Whether the store can be written.", u8::from(store.up));

@@ -15,6 +15,7 @@ use super::{Api, ApiResult, Problem};
 use crate::config::list_allowing;
 use crate::domain::{Code, Time, Usage};
 use crate::policy::{site_in_rule, suggest_rule};
+use crate::sandbox::firewall::FirewallStatus;
 use crate::telemetry;
 
 const REFUSED_HOSTS: usize = 50;
@@ -31,6 +32,8 @@ pub struct Status {
     pub vault_up: bool,
     pub audit_up: bool,
     pub last_reload_ok: bool,
+    /// Why the firewall's rules on this node's host cannot be relied on.
+    pub firewall_problem: Option<String>,
     pub ca_expires_at: Time,
     #[schema(value_type = BTreeMap<String, String>)]
     pub listeners: BTreeMap<String, SocketAddr>,
@@ -97,6 +100,7 @@ pub(super) async fn status(api: Api, Extension(role): Extension<Role>) -> Json<S
         vault_up: secrets.stale + secrets.unavailable == 0,
         audit_up: proxy.telemetry.audit_up(),
         last_reload_ok: proxy.telemetry.last_reload_ok(),
+        firewall_problem: FirewallStatus::current_problem(),
         ca_expires_at: proxy.sessions.config().ca.expires(),
         listeners: api.control.listeners(),
         sessions: proxy.sessions.active(),

@@ -1,7 +1,7 @@
 //! Just enough netlink to do without the `ip` and `nft` programs.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
@@ -42,9 +42,7 @@ pub fn big_endian(kind: u16, value: i32) -> Vec<u8> {
 
 /// Sends the messages in one datagram, and returns the first error among the responses.
 pub fn request(protocol: SockProtocol, messages: &[Vec<u8>]) -> io::Result<()> {
-    let socket = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
-    send(socket.as_raw_fd(), &messages.concat(), MsgFlags::empty())?;
-    // The kernel has queued its responses by the time that `send` returns.
+    let socket = sent(protocol, &messages.concat())?;
     let mut response = [0; HEADER + 4];
     while recv(socket.as_raw_fd(), &mut response, MsgFlags::MSG_DONTWAIT).is_ok() {
         let [.., a, b, c, d] = response;
@@ -54,4 +52,42 @@ pub fn request(protocol: SockProtocol, messages: &[Vec<u8>]) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// The body of the response to one message, if it is of the `expected` kind.
+pub fn query(protocol: SockProtocol, message: &[u8], expected: u16) -> Option<Vec<u8>> {
+    let (socket, mut response) = (sent(protocol, message).ok()?, [0; 1024]);
+    let length = recv(socket.as_raw_fd(), &mut response, MsgFlags::MSG_DONTWAIT).ok()?;
+    let (kind, body) = messages(&response[..length]).next()?;
+    (kind == expected).then(|| body.to_vec())
+}
+
+/// The kernel has queued its responses by the time that this returns.
+fn sent(protocol: SockProtocol, datagram: &[u8]) -> io::Result<OwnedFd> {
+    let socket = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol)?;
+    send(socket.as_raw_fd(), datagram, MsgFlags::empty())?;
+    Ok(socket)
+}
+
+/// The kind and the body of each message in a datagram.
+pub fn messages(mut datagram: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let [a, b, c, d, e, f] = *datagram.first_chunk()?;
+        let length = u32::from_ne_bytes([a, b, c, d]) as usize;
+        let body = datagram.get(HEADER..length)?;
+        datagram = datagram.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([e, f]), body))
+    })
+}
+
+pub fn find_attribute(mut attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    loop {
+        let [a, b, c, d] = *attributes.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([a, b]));
+        let value = attributes.get(4..length)?;
+        if u16::from_ne_bytes([c, d]) == kind {
+            return Some(value);
+        }
+        attributes = attributes.get(length.next_multiple_of(4)..)?;
+    }
 }

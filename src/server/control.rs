@@ -19,6 +19,8 @@ use tokio::time::timeout;
 use super::listeners::Listeners;
 use super::{Node, state};
 use crate::admin::{self, AdminTokens, Control};
+use crate::domain::Time;
+use crate::sandbox::firewall::FirewallStatus;
 use crate::scheduler::{self, abortable};
 use crate::session::PendingConnections;
 use crate::socket::{self, Socket};
@@ -35,6 +37,8 @@ impl Control for Node {
 
     fn is_ready(&self) -> bool {
         !self.shared.stop.is_triggered()
+            && self.proxy().sessions.check_lease(Time::now()).is_ok()
+            && FirewallStatus::current_problem().is_none()
     }
 
     fn listeners(&self) -> BTreeMap<String, SocketAddr> {

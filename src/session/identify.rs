@@ -70,10 +70,14 @@ impl Sessions {
             // Another node may have made it a moment ago.
             self.refresh().await.map_err(|_| store::unavailable())?;
         }
+        let mut address = source;
         if token.is_none() && self.at(source).is_none() {
-            self.first_sight(source).await?;
+            address = self.first_on_link(source);
+            if self.at(address).is_none() {
+                self.first_sight(address).await?;
+            }
         }
-        self.known(source, token).unwrap_or_else(|| {
+        self.known(address, token).unwrap_or_else(|| {
             let (message, fix) = match token {
                 Some(_) => ("the token is not that of an active session".into(), "ask the platform for a new session".into()),
                 None => (

@@ -7,6 +7,7 @@ pub mod env;
 mod feed;
 mod identify;
 mod limits;
+mod links;
 mod manage;
 mod pending;
 mod snapshot;
@@ -53,6 +54,7 @@ pub struct Sessions {
     /// Gone from the index, but their last requests are still to be counted.
     leaving: Mutex<Vec<Arc<Session>>>,
     first_sights: limits::Rate,
+    first_addresses: Mutex<links::FirstAddresses>,
     sole: OnceLock<SessionId>,
 }
 
@@ -91,10 +93,12 @@ impl Sessions {
             feed: Default::default(),
             leaving: Mutex::default(),
             first_sights: limits::Rate::default(),
+            first_addresses: Mutex::default(),
             sole: OnceLock::new(),
         };
         sessions.refresh().await?;
         sessions.activate(sessions.config().clone()).await;
+        sessions.recall_links();
         Ok(sessions)
     }
 

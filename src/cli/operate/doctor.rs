@@ -14,6 +14,7 @@ use crate::cli::{CommandResult, Global, NO};
 use crate::config::Config;
 use crate::domain::Time;
 use crate::pricing::PriceTable;
+use crate::sandbox::firewall::{self, FirewallStatus};
 
 const CA_WARNING_DAYS: u64 = 30;
 const PRICES_WARNING_DAYS: u64 = 30;
@@ -129,7 +130,7 @@ fn state_folder(path: &Path) -> Finding {
 fn health(status: &Status) -> Vec<Finding> {
     let listeners = status.listeners.iter().map(|(name, at)| format!("{name} {at}"));
     let checks = [
-        (status.ready, "server", "serving", "not ready", "it is starting or draining"),
+        (status.ready, "server", "serving", "not ready", "it is draining, or see the other checks"),
         (
             status.last_reload_ok,
             "reload",
@@ -212,20 +213,36 @@ async fn secrets(admin: &AdminClient) -> Vec<Finding> {
 }
 
 fn firewall(status: &Status) -> Vec<Finding> {
+    let apply = "run `postern firewall --interface 'tap*' --apply`, with the sandboxes' interfaces";
+    if let Some(problem) = &status.firewall_problem {
+        return vec![fail(
+            "firewall",
+            problem,
+            format!("start postern-firewall.service, or {apply}"),
+        )];
+    }
     if !status.listeners.contains_key("transparent") {
         return Vec::new();
     }
-    let Some(tables) = crate::sandbox::firewall::loaded() else {
+    let Some(tables) = firewall::loaded() else {
         return vec![warn("firewall", "the rules cannot be read", "run this as root, with `nft`")];
     };
-    if !tables.is_empty() {
-        return tables.iter().map(|table| table_finding(table, status)).collect();
-    }
-    vec![warn(
-        "firewall",
-        "no rules are loaded, so nothing here makes a sandbox use Postern",
-        "run `postern firewall --interface 'tap*' --apply`, with the sandboxes' interfaces",
-    )]
+    let mut findings = Vec::from_iter(tables.iter().map(|table| table_finding(table, status)));
+    let Some(helper) = FirewallStatus::read() else {
+        let found = match tables.is_empty() {
+            true => "no rules are loaded, so nothing here makes a sandbox use Postern",
+            false => "nothing would restore the rules after a flush",
+        };
+        findings.insert(0, warn("firewall", found, apply));
+        return findings;
+    };
+    let missing = helper.missing_from(&tables);
+    findings.extend(missing.map(|table| fail("firewall", format!("{table} is missing"), apply)));
+    findings.extend(helper.unguarded.map(|why| {
+        let found = format!("a flush would let packets out until the rules are back: {why}");
+        warn("firewall", found, "use Linux 5.12 and nftables 0.9.9, or later")
+    }));
+    findings
 }
 
 fn table_finding(table: &str, status: &Status) -> Finding {

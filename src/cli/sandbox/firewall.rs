@@ -5,12 +5,14 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use sd_notify::NotifyState;
 
 use crate::cli::{CommandResult, Global};
 use crate::config::Config;
+use crate::sandbox::firewall::helper::{self, Change};
 use crate::sandbox::firewall::{
-    Firewall, Guest, Interface, InterfacePattern, load, stop_link_local_learning,
+    Firewall, Guest, Interface, InterfacePattern, Links, SandboxListeners,
 };
 
 const DEVICES: &str = "/sys/class/net";
@@ -18,8 +20,8 @@ const DEVICES: &str = "/sys/class/net";
 #[derive(clap::Args)]
 pub struct Args {
     /// The host's end of each sandbox's link: a name, or the start of names, as in 'tap*'
-    #[arg(long, short, value_name = "PATTERN", required = true)]
-    interface: Vec<InterfacePattern>,
+    #[arg(long, short, value_name = "PATTERN", required_unless_present = "background")]
+    interface: Vec<String>,
     /// A bridge whose ports are those interfaces
     #[arg(long, value_name = "NAME")]
     bridge: Vec<Interface>,
@@ -29,37 +31,69 @@ pub struct Args {
     /// Cut off the guest on a port of the bridge
     #[arg(long, value_name = "PORT")]
     forget: Vec<Interface>,
+    /// Each link carries many sandboxes, which only their addresses tell apart
+    #[arg(long)]
+    shared: bool,
     /// Take the rules away, which leaves those sandboxes unconfined
-    #[arg(long, conflicts_with_all = ["bridge", "guest", "forget"])]
+    #[arg(long, conflicts_with_all = ["bridge", "guest", "forget", "shared", "watch"])]
     remove: bool,
-    /// Load the rules with nft instead of printing them
+    /// Load the rules instead of printing them, and leave a helper running that keeps them loaded
     #[arg(long)]
     apply: bool,
+    /// Load the rules, and be that helper. For a service manager
+    #[arg(long, conflicts_with = "apply")]
+    watch: bool,
+    #[arg(long, hide = true, exclusive = true)]
+    background: bool,
 }
 
 pub fn run(args: &Args, global: &Global) -> CommandResult {
-    let (bridges, guests, forget) = (&args.bridge, &args.guest, &args.forget);
-    let firewalls =
-        args.interface.iter().map(|interfaces| Firewall { interfaces, bridges, guests, forget });
-    let script: String = if args.remove {
-        firewalls.map(|firewall| firewall.removal()).collect()
+    if args.background {
+        helper::run_in_background()?;
+    } else if args.watch {
+        crate::telemetry::init_logging("info");
+        let change = args.change(global).and_then(Change::apply_without_helper);
+        change.inspect_err(helper::report_failure)?;
+        helper::run_in_foreground(|| drop(sd_notify::notify(&[NotifyState::Ready])))?;
+    } else if args.apply {
+        args.change(global)?.apply()?;
     } else {
-        args.check()?;
-        let config = Config::load(global.config.as_deref())?;
-        firewalls.map(|firewall| firewall.rules(&config.listen)).collect::<Result<_, _>>()?
-    };
-    if args.apply {
-        load(&script)?;
-        bridges.iter().try_for_each(stop_link_local_learning)?;
-    } else {
-        io::stdout().write_all(script.as_bytes())?;
+        io::stdout().write_all(args.change(global)?.script()?.as_bytes())?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
 impl Args {
-    fn check(&self) -> anyhow::Result<()> {
-        let covers = |name| self.interface.iter().any(|pattern| pattern.matches(name));
+    fn change(&self, global: &Global) -> anyhow::Result<Change> {
+        // Parsed here and not by clap, so that a service's mistake reaches `postern serve`.
+        let parse = |text: &String| {
+            text.parse::<InterfacePattern>().with_context(|| format!("--interface {text:?}"))
+        };
+        let patterns = self.interface.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+        if self.remove {
+            return Ok(Change::Remove(patterns));
+        }
+        self.check(&patterns)?;
+        let Config { listen, policy, .. } = Config::load(global.config.as_deref())?;
+        let listeners = SandboxListeners {
+            transparent: listen.transparent,
+            dns: listen.dns,
+            proxy: listen.proxy,
+        };
+        let max_connections = policy.profiles().map(|profile| profile.max_connections).max();
+        let firewall = |interfaces: InterfacePattern| Firewall {
+            listeners,
+            max_connections: max_connections.unwrap_or_default(),
+            guests: self.guest.iter().filter(|it| interfaces.matches(&it.port)).cloned().collect(),
+            forget: self.forget.clone(),
+            links: Links { interfaces, bridges: self.bridge.clone(), is_shared: self.shared },
+        };
+        let change = Change::Load(patterns.into_iter().map(firewall).collect());
+        change.script().map(|_| change)
+    }
+
+    fn check(&self, patterns: &[InterfacePattern]) -> anyhow::Result<()> {
+        let covers = |name: &Interface| patterns.iter().any(|pattern| pattern.matches(name));
         for port in self.guest.iter().map(|guest| &guest.port).chain(&self.forget) {
             ensure!(covers(port), "no --interface covers the port {port}");
         }
@@ -74,8 +108,7 @@ impl Args {
         let bridges = devices.map(|device| device.path()).filter(|it| it.join("bridge").exists());
         for bridge in bridges.filter_map(|path| interface_at(&path)) {
             ensure!(
-                self.bridge.contains(&bridge)
-                    || !self.interface.iter().any(|it| it.matches(&bridge)),
+                self.bridge.contains(&bridge) || !covers(&bridge),
                 "{bridge} is a bridge, and its guests could pose as each other. Name its ports, as in:\n  \
                  postern firewall --interface 'tap*' --bridge {bridge} --guest tap0,MAC,ADDRESS"
             );

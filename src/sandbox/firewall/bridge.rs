@@ -5,17 +5,23 @@ use std::net::IpAddr;
 use anyhow::Context;
 use nix::sys::socket::SockProtocol;
 
-use super::{Firewall, Guest, Interface};
+use super::{Firewall, Guest, Interface, guard, limits};
 use crate::sandbox::netlink::{attribute, message, nested, request, text};
 
 /// From linux/if_link.h. It holds bits to set and a mask, of which the first stops the learning.
 const IFLA_BR_MULTI_BOOLOPT: u16 = 46;
 
+pub const PRIORITY: i32 = -310;
+
 /// Loaded even where no bridge is named, so that a port that joins one later is blocked.
 pub fn rules(firewall: &Firewall) -> String {
-    let (table, interfaces) = (firewall.interfaces.table(), firewall.interfaces);
+    let (table, interfaces) = (firewall.links.interfaces.table(), &firewall.links.interfaces);
+    let seen = guard::clear_mark();
     let from_guest = [
         &format!("iifname != \"{interfaces}\" accept"),
+        &seen,
+        // A guest's other addresses are listed, but it may choose its link-local ones.
+        "ip6 saddr fe80::/10 jump from-ipv6",
         "ether type { arp, ip, ip6 } iifname vmap @guests",
         "drop",
     ];
@@ -23,6 +29,7 @@ pub fn rules(firewall: &Firewall) -> String {
     // A bridge sends to every port what is for a MAC that it has forgotten.
     let to_guest = [
         &format!("oifname != \"{interfaces}\" accept"),
+        &seen,
         "ether daddr & 01:00:00:00:00:00 == 01:00:00:00:00:00 accept",
         "oifname vmap @guests",
         "drop",
@@ -36,13 +43,16 @@ pub fn rules(firewall: &Firewall) -> String {
     ];
     let (mut script, mut chains) = (format!("add table bridge {table}\n"), String::new());
     for (hook, rules) in hooks {
-        let kind = format!("type filter hook {hook} priority -310");
+        let kind = format!("type filter hook {hook} priority {PRIORITY}");
         script += &format!("add chain bridge {table} {hook} {{ {kind}; }}\n");
         script += &format!("flush chain bridge {table} {hook}\n");
         chains += &format!("\n    chain {hook} {{\n        {}\n    }}\n", rules.join("\n        "));
     }
     let guests = "    map guests {\n        type ifname : verdict\n    }\n";
-    script += &format!("table bridge {table} {{\n{guests}{chains}}}\n");
+    let addresses = limits::addresses(limits::IPV6);
+    script +=
+        &format!("add chain bridge {table} from-ipv6\nflush chain bridge {table} from-ipv6\n");
+    script += &format!("table bridge {table} {{\n{guests}{addresses}{chains}}}\n");
 
     for port in firewall.forget.iter().filter(|port| interfaces.matches(port)) {
         script += &empty_guest(&table, port);
@@ -55,7 +65,7 @@ pub fn rules(firewall: &Firewall) -> String {
             script += &format!("add rule bridge {table} guest-{} {rule}\n", guest.port);
         }
     }
-    for bridge in firewall.bridges {
+    for bridge in &firewall.links.bridges {
         script +=
             &format!("# Also needed: ip link set {bridge} type bridge no_linklocal_learn 1\n");
     }

@@ -1,71 +1,85 @@
-//! The nftables rules that leave a sandbox no way out but Postern.
+//! The nftables rules that leave a sandbox no way out but Postern, and the helper that keeps them.
 
 mod bridge;
+mod events;
+mod guard;
+pub mod helper;
+mod limits;
+mod links;
 mod names;
+mod nft;
 mod routed;
+mod state;
 
-use std::io::Write;
-use std::process::{Command, Stdio};
+use std::net::SocketAddr;
 
-use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
 
-pub use bridge::stop_link_local_learning;
+pub use links::SandboxLinks;
 pub use names::{Guest, Interface, InterfacePattern};
+pub use nft::loaded;
+pub use state::FirewallStatus;
 
-use crate::domain::{Invalid, Listen};
+use crate::domain::Invalid;
+
+/// Each pattern has a table in each of these.
+const FAMILIES: [&str; 3] = ["inet", "bridge", "arp"];
 
 /// The rules for the interfaces of one pattern.
-pub struct Firewall<'a> {
-    pub interfaces: &'a InterfacePattern,
-    /// Bridges whose ports those interfaces are. They add to those already loaded.
-    pub bridges: &'a [Interface],
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Firewall {
+    pub links: Links,
+    pub listeners: SandboxListeners,
+    /// The highest `max_connections` of any profile.
+    pub max_connections: u32,
     /// Each replaces what was loaded for its port.
-    pub guests: &'a [Guest],
+    pub guests: Vec<Guest>,
     /// Ports whose guests have gone.
-    pub forget: &'a [Interface],
+    #[serde(skip)]
+    pub forget: Vec<Interface>,
 }
 
-impl Firewall<'_> {
+/// Where sandboxes are attached.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Links {
+    pub interfaces: InterfacePattern,
+    /// Bridges whose ports those interfaces are. They add to those already loaded.
+    pub bridges: Vec<Interface>,
+    /// Each link carries many sandboxes, which only their addresses tell apart.
+    pub is_shared: bool,
+}
+
+/// The listeners that sandboxes may reach.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SandboxListeners {
+    pub transparent: Option<SocketAddr>,
+    pub dns: Option<SocketAddr>,
+    pub proxy: Option<SocketAddr>,
+}
+
+impl Firewall {
     /// A script for `nft -f`, which loads it as one transaction.
-    pub fn rules(&self, listen: &Listen) -> Result<String, Invalid> {
-        Ok(routed::rules(self, listen)? + &bridge::rules(self))
+    pub fn rules(&self) -> Result<String, Invalid> {
+        let tables = [routed::rules(self)?, bridge::rules(self), limits::arp_table(&self.links)];
+        Ok(tables.concat() + &events::signature(&self.links.interfaces, events::APPLIED))
     }
 
-    /// A script that takes the rules away, whether or not they are loaded.
-    pub fn removal(&self) -> String {
-        let table = self.interfaces.table();
-        let remove =
-            |family| format!("add table {family} {table}\ndelete table {family} {table}\n");
-        ["inet", "bridge"].map(remove).concat()
+    /// Takes over what loading these rules leaves of `older`, which has the same pattern.
+    fn inherit(&mut self, older: Self) {
+        let newer = std::mem::replace(&mut self.links.bridges, older.links.bridges);
+        let added = newer.into_iter().filter(|bridge| !self.links.bridges.contains(bridge));
+        self.links.bridges.extend(Vec::from_iter(added));
+        let is_replaced = |port: &Interface| {
+            self.forget.contains(port) || self.guests.iter().any(|guest| guest.port == *port)
+        };
+        let kept = older.guests.into_iter().filter(|guest| !is_replaced(&guest.port));
+        self.guests.extend(Vec::from_iter(kept));
     }
 }
 
-/// Gives a script to `nft`.
-pub fn load(script: &str) -> anyhow::Result<()> {
-    let mut nft = (nft().args(["-f", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn())
-        .context("cannot run `nft`: install the nftables package")?;
-    let written = nft.stdin.take().context("nft has no input")?.write_all(script.as_bytes());
-    let output = nft.wait_with_output()?;
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "nft changed nothing; it needs root or CAP_NET_ADMIN, and Linux 5.10 or later:\n{}",
-        stderr.lines().take(6).collect::<Vec<_>>().join("\n")
-    );
-    Ok(written?)
-}
-
-/// The listing of each pattern's `inet` table, from its name on. `None` if `nft` will not say.
-pub fn loaded() -> Option<Vec<String>> {
-    let listing = nft().args(["list", "ruleset", "inet"]).output().ok()?;
-    let rules = format!("\n{}", String::from_utf8_lossy(&listing.stdout));
-    let tables = rules.split("\ntable inet ").filter(|table| table.starts_with("postern"));
-    listing.status.success().then(|| tables.map(str::to_owned).collect())
-}
-
-/// It is in a folder that only root's `PATH` has.
-fn nft() -> Command {
-    let mut nft = Command::new("nft");
-    nft.env("PATH", format!("/usr/sbin:/sbin:{}", std::env::var("PATH").unwrap_or_default()));
-    nft
+/// A script that takes a pattern's rules away, whether or not they are loaded.
+pub fn removal(interfaces: &InterfacePattern) -> String {
+    let table = interfaces.table();
+    let remove = |family| format!("add table {family} {table}\ndelete table {family} {table}\n");
+    FAMILIES.map(remove).concat()
 }

@@ -4,12 +4,14 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::domain::Invalid;
 
 const MAX_NAME: usize = 15;
 
 /// The name of one network interface.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interface(String);
 
 impl FromStr for Interface {
@@ -31,7 +33,7 @@ impl fmt::Display for Interface {
 }
 
 /// One interface, or all whose names start alike.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InterfacePattern {
     stem: Interface,
     is_prefix: bool,
@@ -71,7 +73,7 @@ impl fmt::Display for InterfacePattern {
 }
 
 /// A port of a bridge, and the only addresses that may send from it.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Guest {
     pub port: Interface,
     pub(super) mac: String,

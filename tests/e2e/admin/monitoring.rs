@@ -26,6 +26,7 @@ fn each_alert_fires_when_it_should() {
 fn each_panel_and_alert_has_data() {
     in_world(async |world| {
         let (_office, postern) = start(world).await;
+        world.sandbox().await;
         world.write("alerts.yml", file("alerts.yml"));
         world.write("prometheus.yml", file("prometheus.yml").replace("15s", "500ms"));
         let listen = format!("--web.listen-address={PROMETHEUS}");

@@ -70,16 +70,17 @@ fn an_outage_refuses_spending_then_all_and_loses_no_usage() {
         running.expect(200);
         node.ask_model(&session, "test-model").await.expect_refusal("store_unavailable");
         node.admin("POST", "/v1/sessions", json!({ "profile": "default" })).await.expect(503);
+        let ready = format!("http://{}/readyz", node.address("metrics"));
         let refusal =
             async || node.fetch(&session, "http://open.test/").await.refusal().map(str::to_owned);
         assert_eq!(eventually("the lease to end", refusal).await, "store_unavailable");
         assert_eq!(node.metric("postern_store_up", &[]).await, 0.0);
-        let ready = format!("http://{}/readyz", node.address("metrics"));
-        node.client(Way::Transparent).get(&ready).await.expect(200);
+        node.client(Way::Transparent).get(&ready).await.expect(503);
 
         let _database = Database::start(world).await;
         eventually("recovery", async || node.ask_model(&session, "test-model").await.status == 200)
             .await;
+        node.client(Way::Transparent).get(&ready).await.expect(200);
         eventually("both charges", async || cost(&node.ledger().await).to_string() == "0.02").await;
         eventually("all traffic to be counted", async || {
             let recorded = node.metric("postern_session_requests_total", &[]).await;

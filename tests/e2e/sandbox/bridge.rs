@@ -9,14 +9,14 @@ use crate::support::*;
 
 const PORTS: &str = "--interface tap* --apply";
 
-struct Guest {
-    namespace: Namespace,
+pub struct Guest {
+    pub namespace: Namespace,
     port: String,
     mac: String,
-    addresses: [IpAddr; 2],
+    pub addresses: [IpAddr; 2],
 }
 
-async fn two_guests(world: &World) -> [Guest; 2] {
+pub async fn two_guests(world: &World) -> [Guest; 2] {
     let bridge = "link add br0 up type bridge
         address add 10.201.0.1/24 dev br0
         address add fd00:201::1/64 dev br0";
@@ -45,17 +45,17 @@ impl Guest {
         Self { namespace, port, mac, addresses: [v4, v6].map(|text| text.parse().unwrap()) }
     }
 
-    async fn admit(&self, world: &World) {
+    pub async fn admit(&self, world: &World) {
         let Self { port, mac, addresses: [v4, v6], .. } = self;
         firewall(world, &format!("{PORTS} --bridge br0 --guest {port},{mac},{v4},{v6}")).await.ok();
     }
 
-    async fn query(&self, source: IpAddr, text: &str) {
+    pub async fn query(&self, source: IpAddr, text: &str) {
         send(&self.namespace, source, resolver_for(source), text).await;
     }
 
     /// For what is dropped, which gives no sign. Load can only make this pass too easily.
-    async fn cannot_reach(&self, address: IpAddr) -> bool {
+    pub async fn cannot_reach(&self, address: IpAddr) -> bool {
         let attempt = self.namespace.connect((address, 80));
         !matches!(tokio::time::timeout(Duration::from_millis(300), attempt).await, Ok(Ok(_)))
     }

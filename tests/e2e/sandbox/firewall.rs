@@ -179,7 +179,11 @@ fn loading_twice_changes_nothing_and_other_rules_stay() {
         let others =
             "table ip others { chain out { type filter hook forward priority -500; accept; }; }";
         world.command("nft").arg(others).ok().await;
-        let ruleset = async || world.command("nft").args(["list", "ruleset"]).ok().await;
+        // Without the elements that traffic adds, and the helper's guards.
+        let ruleset = async || {
+            let listing = world.command("nft").args(["--terse", "list", "ruleset"]).ok().await;
+            String::from_iter(listing.split_inclusive("\n}\n").filter(|it| !it.contains("/guard")))
+        };
         let before = ruleset().await;
 
         let postern = world.postern(POLICY).await;

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use super::firewall::{Witness, both, resolver_for, send};
+use super::firewall::{Witness, both, firewall, resolver_for, send};
 use super::wire::{UDP, Wire, datagram, icmp, octets, packet, send_packet, solicitation};
 use crate::support::*;
 
@@ -89,7 +89,7 @@ fn the_hosts_errors_carry_nothing_to_a_forged_source() {
         let (hop_by_hop, destination) = (with_options(0), with_options(60));
         scene.only_the_open_one_leaks(1, |from| send_packet(from, host, &destination)).await;
         assert!(!scene.gets_out(1, |from| send_packet(from, host, &hop_by_hop)).await);
-        world.command("nft").args(["flush", "ruleset"]).ok().await;
+        firewall(world, "--interface sb0-* --remove --apply").await.ok();
         send_packet(&scene.confined, host, &hop_by_hop);
         send(&scene.confined, both(&scene.confined)[1], (forged, 9).into(), "no rules").await;
         assert!(scene.internet.carries("leak", "no rules").await);

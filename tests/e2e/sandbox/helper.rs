@@ -1,0 +1,175 @@
+//! The helper that keeps the rules loaded, and what Postern says while they are not.
+
+use std::net::IpAddr;
+
+use nix::sys::signal::Signal;
+
+use super::bridge::two_guests;
+use super::firewall::{POLICY, Witness, firewall};
+use crate::support::*;
+
+async fn nft(world: &World, command: &str) -> String {
+    world.command("nft").args(["--terse", command]).ok().await
+}
+
+async fn watch(world: &World) -> Process {
+    let mut helper = world.command(POSTERN);
+    let mut helper = world.spawn(helper.args(["firewall", "--interface", "tap*", "--watch"]));
+    let is_guarded = async |_: &Process| nft(world, "list tables").await.contains("/guard");
+    helper.until("the guard", is_guarded).await;
+    helper
+}
+
+/// The metric, `/readyz`, `doctor` and the API must agree.
+async fn is_well(postern: &Postern) -> Option<bool> {
+    let ready = format!("http://{}/readyz", postern.address("metrics"));
+    let new = json!({ "profile": "default", "id": "new", "source": "10.200.9.2" });
+    let signs = [
+        postern.metric("postern_firewall_up", &[]).await == 1.0,
+        postern.client(Way::Transparent).get(&ready).await.status == 200,
+        postern.cli(&["doctor"]).await.code == 0,
+        postern.admin("POST", "/v1/sessions", new).await.status != 503,
+    ];
+    signs.iter().all(|sign| *sign == signs[0]).then_some(signs[0])
+}
+
+#[test]
+fn rules_that_are_flushed_or_changed_come_back() {
+    in_world(async |world| {
+        world.origin(&["api.test"], ok).await;
+        let postern = world.postern(POLICY).await;
+        firewall(world, "--interface tap* --apply").await.ok();
+        let sandbox = world.open_sandbox("tap").await;
+        postern.session_for(&sandbox, json!({ "profile": "default" })).await;
+        let mut open = sandbox.client(Way::Transparent).connect("https://api.test/").await.unwrap();
+        let rules = async || {
+            let listing = nft(world, "list ruleset").await;
+            let tables = listing.split_inclusive("\n}\n");
+            String::from_iter(tables.filter(|table| table.contains("postern-tap/all {")))
+        };
+        let before = rules().await;
+        assert!(before.contains("redirect"));
+
+        let changes = [
+            "flush ruleset",
+            "flush ruleset; add table inet filter",
+            "delete table bridge postern-tap/all",
+            "flush table inet postern-tap/all",
+            "flush chain inet postern-tap/all senders",
+            "insert rule inet postern-tap/all admit accept",
+            "add chain inet postern-tap/all extra",
+            "add table inet postern-tap/all { flags dormant; }",
+        ];
+        for (count, change) in (1..).zip(changes) {
+            nft(world, change).await;
+            let restores = async || postern.metric("postern_firewall_restores_total", &[]).await;
+            eventually(change, async || restores().await == f64::from(count)).await;
+            assert_eq!(rules().await, before, "{change}");
+            open.get("https://api.test/").await.expect(200);
+        }
+        assert!(nft(world, "list tables").await.contains("inet filter"));
+        assert_eq!(is_well(&postern).await, Some(true));
+    });
+}
+
+#[test]
+fn until_the_rules_are_back_nothing_gets_out_and_postern_says_so() {
+    in_world(async |world| {
+        let origin = world.origin(&["api.test"], ok).await;
+        let postern = world.postern(POLICY).await;
+        let mut helper = watch(world).await;
+        let (sandbox, open) = (world.open_sandbox("tap").await, world.open_sandbox("open").await);
+        postern.session_for(&sandbox, json!({ "profile": "default" })).await;
+        eventually("health", async || is_well(&postern).await == Some(true)).await;
+
+        helper.signal(Signal::SIGSTOP);
+        nft(world, "flush ruleset").await;
+        assert_eq!(postern.cli(&["doctor"]).await.code, 1);
+        for target in [IpAddr::from(origin.address), origin.address6.into()] {
+            let server = Witness(world.internet.udp((target, 7000)));
+            for (from, text) in [(&sandbox, "confined"), (&open, "open")] {
+                let socket = from.udp((std::net::Ipv6Addr::UNSPECIFIED, 0));
+                // The second is sent once the first has found its next hop.
+                for _ in 0..2 {
+                    socket.send_to(text.as_bytes(), (target, 7000)).await.unwrap();
+                    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                }
+            }
+            assert_eq!(server.next().await, "open");
+        }
+        eventually("the alarm", async || is_well(&postern).await == Some(false)).await;
+
+        helper.signal(Signal::SIGCONT);
+        eventually("health", async || is_well(&postern).await == Some(true)).await;
+        sandbox.client(Way::Transparent).get("https://api.test/").await.expect(200);
+
+        // The guard dies with the helper, and the rules do not.
+        helper.kill().await;
+        eventually("no guard", async || !nft(world, "list tables").await.contains("/guard")).await;
+        sandbox.client(Way::Transparent).get("https://api.test:9/").await.expect(403);
+    });
+}
+
+#[test]
+fn guests_come_back_with_the_rules_and_forgotten_ones_do_not() {
+    in_world(async |world| {
+        let mut helper = watch(world).await;
+        let [guest, gone] = two_guests(world).await;
+        guest.admit(world).await;
+        gone.admit(world).await;
+        firewall(world, "--interface tap* --forget tap3 --apply").await.ok();
+        let postern = Witness::of_dns(world);
+        let are_back = async || {
+            let guests = "list map bridge postern-tap/all guests";
+            let listed = async || world.command("nft").arg(guests).run().await.stdout;
+            eventually("the guest", async || listed().await.contains("tap2")).await;
+            assert!(!listed().await.contains("tap3"));
+            guest.query(guest.addresses[0], "back").await;
+            assert_eq!(postern.next().await, "back");
+        };
+        are_back().await;
+        // As /etc/nftables.conf may be.
+        let printed = firewall(world, "--interface tap*").await.ok();
+        let file = world.write("nftables.conf", format!("flush ruleset\n{printed}"));
+        world.command("nft").arg("-f").arg(file).ok().await;
+        are_back().await;
+
+        let _server = gone.namespace.listen((std::net::Ipv6Addr::UNSPECIFIED, 80));
+        helper.signal(Signal::SIGSTOP);
+        nft(world, "flush ruleset").await;
+        assert!(guest.cannot_reach(gone.addresses[0]).await);
+        helper.kill().await;
+        let _next = watch(world).await;
+        are_back().await;
+    });
+}
+
+#[test]
+fn rules_that_fail_to_load_are_not_taken_for_health() {
+    in_world(async |world| {
+        let postern = world.postern(POLICY).await;
+        let failed = firewall(world, "--interface t*p --watch").await;
+        assert!(failed.code == 2 && failed.stderr.contains("t*p"), "{failed:?}");
+        assert_eq!(is_well(&postern).await, Some(false));
+        assert!(postern.cli(&["doctor"]).await.stdout.contains("t*p"));
+
+        firewall(world, "--interface tap* --apply").await.ok();
+        assert_eq!(is_well(&postern).await, Some(true));
+        firewall(world, "--interface tap* --remove --apply").await.ok();
+        assert_eq!(nft(world, "list tables").await, "");
+        assert!(!postern.metrics().await.contains("postern_firewall_up"));
+    });
+}
+
+#[test]
+fn the_rules_load_without_netbase() {
+    in_world(async |world| {
+        for file in ["/etc/protocols", "/etc/services"] {
+            if std::path::Path::new(file).exists() {
+                world.command("mount").args(["--bind", "/dev/null", file]).ok().await;
+            }
+        }
+        two_guests(world).await[0].admit(world).await;
+        assert!(nft(world, "list tables").await.contains("/guard"));
+    });
+}
