@@ -14,6 +14,8 @@ pub mod budget;
 
 pub mod credential;
 
+pub mod resources;
+
 pub mod scheduler;
 
 pub mod socket;

@@ -15,6 +15,8 @@ use super::Control;
 use super::process::Resources;
 use crate::domain::{Pool, Time, Usd};
 use crate::exchange::ProxyState;
+use crate::resources::NODE;
+use crate::resources::ResourceKind::{self, Descriptors, Memory};
 use crate::sandbox::firewall::FirewallStatus;
 use crate::telemetry::{Exposition, label};
 
@@ -60,6 +62,7 @@ async fn scrape(State(node): State<Arc<Scraped>>) -> Result<impl IntoResponse, S
         node.proxy.telemetry.expose(&mut out);
         expose_pools(&mut out, &pools);
         node.expose_health(&mut out);
+        node.expose_resources(&mut out);
         node.expose_process(&mut out);
         out.into_text()
     });
@@ -115,6 +118,37 @@ impl Scraped {
 
         let expires = sessions.config().ca.expires().millis() / 1000;
         out.gauge("postern_ca_expiry_timestamp_seconds", "When the CA expires.", expires);
+    }
+
+    fn expose_resources(&self, out: &mut Exposition) {
+        out.gauge("postern_memory_used_bytes", "Memory held for sandboxes.", NODE.used(Memory));
+        out.gauge("postern_memory_limit_bytes", "The node's `max_memory`.", NODE.limit(Memory));
+        let quotas = self.proxy.sessions.quotas();
+        let largest = quotas.iter().map(|quota| quota.used(Memory)).max().unwrap_or(0);
+        out.gauge(
+            "postern_memory_largest_session_bytes",
+            "The most that one session holds.",
+            largest,
+        );
+        let short = quotas.iter().filter(|it| it.used(Memory) > 0 && it.is_short()).count();
+        out.gauge("postern_sessions_short_of_memory", "Sessions past half of their memory.", short);
+        let (used, limit) = (NODE.used(Descriptors), NODE.limit(Descriptors));
+        out.gauge(
+            "postern_descriptors_used",
+            "Descriptors of sessions and idle connections.",
+            used,
+        );
+        out.gauge("postern_descriptors_limit", "How many of those there may be.", limit);
+        let mut family = |name, help, count: fn(ResourceKind) -> u64| {
+            out.family(name, "counter", help);
+            for kind in ResourceKind::ALL {
+                out.sample(&label("resource", kind.as_str()), count(kind));
+            }
+        };
+        family("postern_resource_waits_total", "Waits for a resource.", |kind| NODE.waits(kind));
+        family("postern_resource_refusals_total", "Refusals for want of one.", |it| {
+            NODE.refusals(it)
+        });
     }
 
     fn expose_process(&self, out: &mut Exposition) {

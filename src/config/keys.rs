@@ -60,6 +60,7 @@ pub const TOP: Keys = keys! {
     include: TEXTS, "Files, or globs of files, with more services, profiles and tests";
     deny: TEXTS, "Rules that refuse a request under every profile";
     workers: Number, "Threads that serve sandboxes";
+    max_memory: Text, "What all sessions together can make this node hold, such as \"2 GiB\"";
     drain_timeout: Text, "How long open streams may go on after SIGTERM";
     ledger_retention: Text, "How long ledger entries and ended sessions are kept";
     session_metrics: Flag, "Whether metrics have a series for each session";
@@ -219,6 +220,7 @@ pub const PROFILE: Keys = keys! {
     max_budget_usd: Dollars, "The most that the API may set";
     requests_per_second: Number, "Each session's rate limit, on each node";
     max_connections: Number, "Each session's open connections, on each node";
+    max_memory: Text, "What each session can make a node hold, such as \"256 MiB\"";
     idle_timeout: TEXT_OR_OFF, "How long a session may go unused";
     max_lifetime: TEXT_OR_OFF, "How long a session may live";
     sources: TEXTS, "Ranges in which each address gets a session on first sight";

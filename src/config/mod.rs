@@ -65,6 +65,8 @@ pub struct Config {
     pub policy: Arc<Policy>,
     /// Without a number, one for each core.
     pub workers: Option<usize>,
+    /// In bytes. Without a number, half of what the process may use.
+    pub max_memory: Option<usize>,
     pub drain_timeout: Duration,
     /// Without one, everything is kept.
     pub ledger_retention: Option<Duration>,
@@ -153,6 +155,7 @@ impl Config {
             upstream: node::upstream(&top.table("upstream"), &mut watched),
             prices: prices::read(&top),
             workers: top.read("workers", |value| value.count(1..=1024)).map(|count| count as usize),
+            max_memory: top.read("max_memory", |value| value.size(64)),
             drain_timeout: top.duration_or("drain_timeout", Duration::from_secs(30)),
             ledger_retention: top.read("ledger_retention", Value::duration),
             session_metrics: top.read("session_metrics", Value::flag).unwrap_or(true),

@@ -143,6 +143,8 @@ fn read_limits(table: &Table<'_>, profile: &mut Profile) {
     };
     profile.requests_per_second = count("requests_per_second").or(profile.requests_per_second);
     profile.max_connections = count("max_connections").unwrap_or(profile.max_connections);
+    let memory = table.read("max_memory", |value| value.size(8));
+    profile.max_memory = memory.unwrap_or(profile.max_memory);
     profile.idle_timeout = time("idle_timeout", profile.idle_timeout);
     profile.max_lifetime = time("max_lifetime", profile.max_lifetime);
     profile.max_budget = table.read("max_budget_usd", Value::dollars).or(profile.max_budget);

@@ -159,6 +159,26 @@ impl<'a> Value<'a> {
         number.or_else(|| self.expected(format!("a whole number from {min} to {max}")))
     }
 
+    /// In bytes, from a text such as `"256 MiB"`, `"1.5GB"` or `"512Mi"`.
+    pub fn size(self, least_mebibytes: usize) -> Option<usize> {
+        let text = self.text_or_number()?.to_ascii_lowercase();
+        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+        let unit = match unit.strip_suffix('b').unwrap_or(unit) {
+            "m" => 1e6,
+            "g" => 1e9,
+            "mi" => f64::from(1 << 20),
+            "gi" => f64::from(1 << 30),
+            _ => f64::NAN,
+        };
+        let range = (least_mebibytes << 20) as f64..1e15;
+        match number.trim().parse::<f64>().map(|number| number * unit) {
+            Ok(bytes) if range.contains(&bytes) => Some(bytes as usize),
+            _ => self.expected(format!(
+                "a size of at least {least_mebibytes} MiB, such as \"256 MiB\" or \"2 GiB\""
+            )),
+        }
+    }
+
     pub fn dollars(self) -> Option<Usd> {
         let text = self.text_or_number()?;
         match text.parse() {

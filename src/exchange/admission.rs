@@ -2,13 +2,19 @@
 
 use std::sync::Arc;
 
+use http::HeaderMap;
+
 use super::counter::ByteCounter;
 use super::record::RequestRecord;
 use super::refusal::Refused;
 use super::state::ProxyState;
 use crate::domain::Refusal;
+use crate::resources::size_of_fields;
 use crate::session::{Caller, SessionSnapshot, Stream};
 use crate::telemetry::Interruption;
+
+/// About 4 KiB of text, in thirty fields.
+const SMALL_HEAD: usize = 12 << 10;
 
 /// A request that is within its session's rate and has one of its streams. Nothing can be
 /// forwarded with it: that takes the permit that `authorize` makes of it.
@@ -54,6 +60,16 @@ impl Admission {
             Ok(()) => Ok(admission),
             Err(refusal) => Err(admission.refuse(refusal)),
         }
+    }
+
+    /// Counts a head as memory, unless it is small.
+    pub(super) fn count_head(&self, fields: &HeaderMap, target: usize) -> Result<(), Refusal> {
+        // The target is also copied for the record.
+        let size = size_of_fields(fields) + 2 * target;
+        if size <= SMALL_HEAD {
+            return Ok(());
+        }
+        self.stream.reserve_memory(size)
     }
 
     pub fn refuse(&mut self, refusal: Refusal) -> Refused {

@@ -18,11 +18,13 @@ use super::decode::Decoder;
 use super::headers;
 use crate::credential::sigv4::ChunkSigner;
 use crate::domain::{Code, Refusal};
-use crate::session::Buffer;
-use crate::upstream::{Polled, RequestBody};
+use crate::resources::{Allocation, Buffer, Fill, SMALL_BUFFER};
+use crate::upstream::{Polled, RequestBody, compact, with_guard};
 
 /// A body up to this size goes in one write with its head, and can be sent again.
-const SMALL: u64 = 16 << 10;
+const SMALL: u64 = SMALL_BUFFER as u64;
+/// What a body that is still arriving is counted as: a chunk, and the buffer that it comes from.
+const UPLOAD_MEMORY: usize = 2 * SMALL_BUFFER;
 /// The longest silence inside a body that is being read.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -33,13 +35,23 @@ pub struct BufferedBody {
     buffered: BytesMut,
     trailers: Option<HeaderMap>,
     decoded: Option<Box<(Decoder, Vec<u8>)>>,
-    signer: Option<Box<(ChunkSigner, Buffer)>>,
+    signer: Option<Box<(ChunkSigner, Allocation)>>,
     counter: Arc<ByteCounter>,
-    buffer: Option<Buffer>,
+    /// Counts `rest`.
+    _arriving: Allocation,
+    /// Counts what has been read, unless that is small.
+    buffer: Option<Box<Buffer>>,
+    /// The same, from when the request is sent.
+    sending: Option<Arc<Allocation>>,
 }
 
 impl BufferedBody {
     pub fn new(body: RequestBody, counter: &Arc<ByteCounter>) -> Self {
+        let mut _arriving = Allocation::memory();
+        _arriving.set(match &body {
+            RequestBody::Whole(body) => body.len(),
+            RequestBody::Stream(_) => UPLOAD_MEMORY,
+        });
         Self {
             ended: body.is_end_stream(),
             rest: body,
@@ -48,7 +60,9 @@ impl BufferedBody {
             decoded: None,
             signer: None,
             counter: counter.clone(),
+            _arriving,
             buffer: None,
+            sending: None,
         }
     }
 
@@ -97,20 +111,48 @@ impl BufferedBody {
                 Bytes::new()
             }
         };
-        let buffer = self.buffer.get_or_insert_with(|| self.counter.session.buffer());
-        buffer.grow(chunk.len())?;
+        self.make_space(chunk.len(), 0).await?;
         self.buffered.extend_from_slice(&chunk);
-        let Some((decoder, text)) = self.decoded.as_deref_mut() else { return Ok(()) };
+        self.decode(chunk, limit).await?;
+        if self.ended {
+            self.stop_growing();
+        }
+        Ok(())
+    }
+
+    async fn decode(&mut self, chunk: Bytes, limit: usize) -> Result<(), Refusal> {
         let corrupt = |_| Refusal::bad_request("the body is not in the coding that it names");
-        decoder.feed(chunk);
-        while text.len() <= limit {
+        self.decoded.iter_mut().for_each(|decoded| decoded.0.feed(chunk.clone()));
+        while let Some((decoder, _)) = self.decoded.as_deref_mut().filter(|it| it.1.len() <= limit)
+        {
             let Some(chunk) = poll_fn(|cx| decoder.poll_chunk(cx)).await.map_err(corrupt)? else {
                 return if self.ended { decoder.finish().map_err(corrupt) } else { Ok(()) };
             };
-            buffer.grow(chunk.len())?;
-            text.extend_from_slice(&chunk);
+            self.make_space(0, chunk.len()).await?;
+            self.decoded.iter_mut().for_each(|decoded| decoded.1.extend_from_slice(&chunk));
         }
         Ok(())
+    }
+
+    /// Waits until the session has memory for this much more, as sent and as decoded. A parser or
+    /// an edit may copy the text.
+    async fn make_space(&mut self, sent: usize, decoded: usize) -> Result<(), Refusal> {
+        let sent = self.buffered.len() + sent;
+        let (needed, copy) = match self.decoded.as_deref() {
+            Some((decoder, text)) => {
+                (sent + decoder.window + text.len() + decoded, text.len() + decoded)
+            }
+            None => (sent, sent),
+        };
+        if needed <= SMALL_BUFFER {
+            return Ok(());
+        }
+        let new = || Box::new(Buffer::new(&self.counter.session.quota));
+        self.buffer.get_or_insert_with(new).reserve(needed, copy).await
+    }
+
+    fn stop_growing(&mut self) {
+        self.buffer.iter_mut().for_each(|buffer| buffer.stop_growing());
     }
 
     /// Reads to the end, and gives the text.
@@ -118,6 +160,10 @@ impl BufferedBody {
         let announced = usize::try_from(self.rest.size_hint().lower()).unwrap_or(usize::MAX);
         if announced > limit {
             return Err(too_large(limit));
+        }
+        self.make_space(announced, 0).await?;
+        if self.decoded.is_none() && self.rest.size_hint().exact().is_some() {
+            self.stop_growing();
         }
         self.buffered.reserve(announced);
         while !self.ended && self.text().len() <= limit {
@@ -142,6 +188,7 @@ impl BufferedBody {
 
     /// Reads the rest and keeps none of it, for a bounded time.
     pub async fn discard(&mut self) {
+        self.stop_growing();
         let to_the_end = async {
             while !self.ended && poll_fn(|cx| self.poll_rest(cx)).await.is_some_and(|it| it.is_ok())
             {
@@ -169,12 +216,20 @@ impl BufferedBody {
     }
 
     pub fn sign_with(&mut self, signer: Option<ChunkSigner>) {
-        self.signer = signer.map(|signer| Box::new((signer, self.counter.session.buffer())));
+        self.signer = signer.map(|signer| Box::new((signer, self.counter.session.quota.memory())));
     }
 
-    /// Frames the body for the next hop. The buffer counts against the memory quota.
-    pub fn into_request(mut self, mut head: Parts) -> (Request<RequestBody>, Option<Buffer>) {
-        let buffer = self.buffer.take();
+    /// Frames the body for the next hop. What has been read counts as memory until it has been
+    /// written and the allocation is dropped. `kept` is the size of a copy that the caller keeps.
+    pub fn into_request(
+        mut self,
+        mut head: Parts,
+        kept: usize,
+    ) -> (Request<RequestBody>, Option<Arc<Allocation>>) {
+        let whole = if let RequestBody::Whole(body) = &self.rest { body.len() } else { 0 };
+        let size = self.buffered.len() + whole + kept;
+        self.sending = self.buffer.take().map(|buffer| Arc::new(buffer.finish(size)));
+        let buffer = self.sending.clone();
         let has_length = head.headers.contains_key(CONTENT_LENGTH);
         let body = if self.ended && self.trailers.is_none() && self.signer.is_none() {
             let body = self.freeze();
@@ -182,7 +237,7 @@ impl BufferedBody {
             if has_length || expected || !body.is_empty() {
                 head.headers.insert(CONTENT_LENGTH, body.len().into());
             }
-            RequestBody::Whole(body)
+            RequestBody::Whole(self.counted_until_written(body))
         } else {
             if !has_length {
                 head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
@@ -190,6 +245,13 @@ impl BufferedBody {
             RequestBody::Stream(self.boxed_unsync())
         };
         (Request::from_parts(head, body), buffer)
+    }
+
+    fn counted_until_written(&mut self, bytes: Bytes) -> Bytes {
+        match self.sending.take() {
+            Some(memory) => with_guard(bytes, memory),
+            None => bytes,
+        }
     }
 
     /// Moves a body that has been read to its end into `rest`, where it can be shared.
@@ -229,14 +291,17 @@ impl Body for BufferedBody {
         let frame = if self.buffered.is_empty() {
             ready!(self.poll_rest(cx))
                 .transpose()?
+                .map(|frame| frame.map_data(compact))
                 .or_else(|| self.trailers.take().map(Frame::trailers))
         } else {
-            Some(Frame::data(std::mem::take(&mut self.buffered).freeze()))
+            let start = std::mem::take(&mut self.buffered).freeze();
+            Some(Frame::data(self.counted_until_written(start)))
         };
         let last = self.is_end_stream();
         Poll::Ready(match (frame.map(Frame::into_data), self.signer.as_deref_mut()) {
-            (Some(Ok(data)), Some((signer, buffer))) => {
-                buffer.grow_to(signer.held() + data.len())?;
+            (Some(Ok(data)), Some((signer, memory))) => {
+                let held = (signer.held() + data.len()).saturating_sub(UPLOAD_MEMORY);
+                memory.reserve(held.max(memory.amount()), Fill::All)?;
                 Some(Ok(Frame::data(signer.push(&data, last)?)))
             }
             (frame, _) => frame.map(|frame| Ok(frame.map_or_else(|other| other, Frame::data))),

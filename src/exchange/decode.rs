@@ -7,23 +7,36 @@ use bytes::{Buf, Bytes};
 use compression_codecs::zstd::params::DParameter;
 use compression_codecs::{BrotliDecoder, DecodeV2, GzipDecoder, ZlibDecoder, ZstdDecoder};
 use compression_core::util::{PartialBuffer, WriteBuffer};
+use futures_util::future::{BoxFuture, FutureExt};
 use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
 
 use super::headers;
+use crate::resources;
 use crate::socket::poll_coop_budget;
 
 const CHUNK: usize = 32 << 10;
 /// The task yields after this many decoded bytes, as a small input can expand to a huge output.
 const STEP: usize = 2 << 10;
+/// A large input can also be slow and give nothing. This much is taken at a time.
+const INPUT_STEP: usize = 16 << 10;
+const DEFLATE_WINDOW: usize = 48 << 10;
 /// 8 MiB, the most that RFC 9659 lets a sender use.
 const ZSTD_WINDOW_LOG: u32 = 23;
 const BROTLI_WINDOW: usize = 16 << 20;
 
 pub struct Decoder {
-    codec: Box<dyn DecodeV2 + Send>,
-    /// The most that it remembers of the text, in bytes. Zero where that is little.
+    /// The most that it remembers of the text, in bytes.
     pub window: usize,
+    /// `None` while `job` has it.
+    stream: Option<CodedStream>,
+    job: Option<BoxFuture<'static, Option<(CodedStream, Step)>>>,
+}
+
+type Step = io::Result<Option<Bytes>>;
+
+struct CodedStream {
+    codec: Box<dyn DecodeV2 + Send>,
     input: Bytes,
     state: DecoderState,
 }
@@ -47,8 +60,8 @@ impl Decoder {
         let (codec, window): (Box<dyn DecodeV2 + Send>, _) = match &coding.to_ascii_lowercase()[..]
         {
             _ if codings.next().is_some() => return Err(io::ErrorKind::Unsupported.into()),
-            b"gzip" | b"x-gzip" => (Box::new(GzipDecoder::new()), 0),
-            b"deflate" => (Box::new(ZlibDecoder::new()), 0),
+            b"gzip" | b"x-gzip" => (Box::new(GzipDecoder::new()), DEFLATE_WINDOW),
+            b"deflate" => (Box::new(ZlibDecoder::new()), DEFLATE_WINDOW),
             b"br" => (Box::new(BrotliDecoder::new()), BROTLI_WINDOW),
             b"zstd" => {
                 let limit = [DParameter::window_log_max(ZSTD_WINDOW_LOG)];
@@ -56,32 +69,80 @@ impl Decoder {
             }
             _ => return Err(io::ErrorKind::Unsupported.into()),
         };
-        Ok(Some(Self { codec, window, input: Bytes::new(), state: DecoderState::Fresh }))
+        let stream = CodedStream { codec, input: Bytes::new(), state: DecoderState::Fresh };
+        Ok(Some(Self { window, stream: Some(stream), job: None }))
     }
 
     /// Only once [`Self::poll_chunk`] has given `None`.
     pub fn feed(&mut self, input: Bytes) {
-        self.input = input;
+        if let Some(stream) = &mut self.stream {
+            stream.input = input;
+        }
     }
 
-    /// It is pending only to yield to other tasks.
-    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
-        ready!(poll_coop_budget(cx, 1));
-        let chunk = self.next_chunk()?;
-        let _ = poll_coop_budget(cx, chunk.as_ref().map_or(0, Bytes::len) / STEP);
-        Poll::Ready(Ok(chunk))
+    /// It is pending only to let other tasks run.
+    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Step> {
+        loop {
+            if let Some(job) = &mut self.job {
+                let done = ready!(job.poll_unpin(cx));
+                self.job = None;
+                let (stream, step) = done.ok_or(io::ErrorKind::Interrupted)?;
+                self.stream = Some(stream);
+                if let Some(chunk) = step? {
+                    return Poll::Ready(Ok(Some(chunk)));
+                }
+            }
+            if !self.stream.as_ref().is_some_and(CodedStream::has_work) {
+                return Poll::Ready(Ok(None));
+            }
+            // Brotli fills its whole window in one call, which can take tens of milliseconds.
+            if self.window == BROTLI_WINDOW
+                && let Some(quota) = resources::current()
+                && let Some(mut stream) = self.stream.take()
+            {
+                let step = move || {
+                    let step = stream.next_chunk();
+                    (stream, step)
+                };
+                self.job = Some(async move { quota.run_blocking(step).await }.boxed());
+                continue;
+            }
+            ready!(poll_coop_budget(cx, 1));
+            let Some(stream) = &mut self.stream else { continue };
+            let before = stream.input.len();
+            let chunk = stream.next_chunk()?;
+            let work = chunk.as_ref().map_or(0, Bytes::len) + 4 * (before - stream.input.len());
+            let _ = poll_coop_budget(cx, work / STEP);
+            if chunk.is_some() {
+                return Poll::Ready(Ok(chunk));
+            }
+        }
     }
 
-    fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
+    /// Fails if the input stopped short.
+    pub fn finish(&self) -> io::Result<()> {
+        match self.stream.as_ref().map(|stream| &stream.state) {
+            Some(DecoderState::Fresh | DecoderState::Between) => Ok(()),
+            _ => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+}
+
+impl CodedStream {
+    fn has_work(&self) -> bool {
+        !self.input.is_empty() || self.state == DecoderState::OutputFull
+    }
+
+    fn next_chunk(&mut self) -> Step {
         let mut space = [std::mem::MaybeUninit::uninit(); CHUNK];
         let mut output = WriteBuffer::new_uninitialized(&mut space);
-        while !output.has_no_spare_space()
-            && (!self.input.is_empty() || self.state == DecoderState::OutputFull)
-        {
+        let mut allowed = INPUT_STEP;
+        while !output.has_no_spare_space() && self.has_work() && allowed > 0 {
             if self.state == DecoderState::Between {
                 self.codec.reinit()?;
             }
-            let (mut input, before) = (PartialBuffer::new(&self.input[..]), output.written_len());
+            let input = &self.input[..self.input.len().min(allowed)];
+            let (mut input, before) = (PartialBuffer::new(input), output.written_len());
             let ended = match self.codec.decode(&mut input, &mut output) {
                 // zlib counts a call that finds nothing to do as an error.
                 Err(_) if self.input.is_empty() => false,
@@ -92,6 +153,7 @@ impl Decoder {
                 return Err(io::ErrorKind::InvalidData.into());
             }
             self.input.advance(used);
+            allowed -= used;
             self.state = match () {
                 () if ended => DecoderState::Between,
                 () if output.has_no_spare_space() => DecoderState::OutputFull,
@@ -99,16 +161,6 @@ impl Decoder {
             };
         }
         Ok((output.written_len() > 0).then(|| Bytes::copy_from_slice(output.written())))
-    }
-
-    /// Fails if the input stopped short.
-    pub fn finish(&self) -> io::Result<()> {
-        match self.state {
-            DecoderState::Fresh | DecoderState::Between => Ok(()),
-            DecoderState::Inside | DecoderState::OutputFull => {
-                Err(io::ErrorKind::UnexpectedEof.into())
-            }
-        }
     }
 }
 
@@ -126,7 +178,8 @@ mod tests {
         let (mut decoder, mut text) = (Decoder::for_body(&headers)?.unwrap(), Vec::new());
         for chunk in encoded.chunks(size) {
             decoder.feed(Bytes::copy_from_slice(chunk));
-            while let Some(chunk) = decoder.next_chunk()? {
+            let cx = &mut Context::from_waker(std::task::Waker::noop());
+            while let Poll::Ready(Some(chunk)) = decoder.poll_chunk(cx)? {
                 assert!(chunk.len() <= CHUNK);
                 text.extend(chunk);
             }

@@ -5,6 +5,7 @@ use http::request::Parts;
 use super::body::{BufferedBody, too_large};
 use crate::domain::{Code, Refusal};
 use crate::policy::{Details, Facts, Inspector, Reply, Scope};
+use crate::resources;
 
 /// The parser is run after each of this many chunks. After that it runs when the text has doubled.
 const EAGER_READS: usize = 16;
@@ -68,9 +69,8 @@ pub async fn parse<T: Send + 'static>(
     length: usize,
     parser: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
 ) -> Result<T, Refusal> {
-    if length <= PARSED_IN_PLACE {
-        return parser();
-    }
-    let parsed = tokio::task::spawn_blocking(parser).await;
-    parsed.unwrap_or_else(|_| Err(Refusal::new(Code::Overloaded, "the body could not be read")))
+    let quota = (length > PARSED_IN_PLACE).then(resources::current).flatten();
+    let Some(quota) = quota else { return parser() };
+    let parsed = quota.run_blocking(parser).await;
+    parsed.unwrap_or_else(|| Err(Refusal::new(Code::Overloaded, "the body could not be read")))
 }

@@ -22,7 +22,8 @@ use super::{credentials, headers, websocket};
 use crate::credential::ScrubStream;
 use crate::domain::{Code, Origin, Refusal};
 use crate::policy::{Facts, Intent};
-use crate::session::{Buffer, Caller};
+use crate::resources::Allocation;
+use crate::session::Caller;
 use crate::upstream::{RequestBody, SendOptions, UpstreamFailure, VersionPreference};
 
 #[derive(Clone)]
@@ -44,8 +45,8 @@ struct Prepared {
     decode: bool,
     /// For a model call to which Postern has added something.
     resend: Option<Box<Resend>>,
-    /// Counts the request's body against the session's memory quota until it has been sent.
-    _buffer: Option<Buffer>,
+    /// Counts the request's body against the session's memory quota while it may be sent again.
+    _buffer: Option<Arc<Allocation>>,
 }
 
 pub async fn handle(
@@ -97,6 +98,9 @@ async fn prepare(
 ) -> Result<(Permit, Prepared), Refused> {
     let mut facts = record.describe(&to.origin, &head);
     let mut admission = Admission::new(proxy, record, caller).await?;
+    admission
+        .count_head(&head.headers, facts.target.as_str().len())
+        .map_err(|it| admission.refuse(it))?;
     let found =
         headers::normalize_request(&mut head, to.host).map_err(|it| admission.refuse(it))?;
     let mut body = BufferedBody::new(body, &admission.counter);
@@ -113,9 +117,10 @@ async fn prepare(
     let intent = Intent::Request(facts.clone());
     let mut permit = authorize(admission, intent, Payload::Body(&head, &mut body)).await?;
 
-    let mut resend = None;
+    let (mut resend, mut kept) = (None, 0);
     if let Some((sent, original)) = permit.meter.as_deref_mut().map(Meter::take_request) {
         resend = original.map(|original| {
+            kept = original.body.len();
             let to = Destination { host: head.headers[HOST].clone(), ..to };
             Box::new(Resend::new(original, to, &permit.admission))
         });
@@ -129,7 +134,7 @@ async fn prepare(
     })?;
     let owner = permit.admission.counter.session.number;
     let options = send_options(&head, &facts, found.needs_http2, owner);
-    let (request, _buffer) = body.into_request(head);
+    let (request, _buffer) = body.into_request(head, kept);
     Ok((permit, Prepared { request, facts, options, scrub, decode, resend, _buffer }))
 }
 

@@ -21,10 +21,10 @@ use super::metering::{Detachable, Meter};
 use crate::credential::ScrubStream;
 use crate::domain::Refusal;
 use crate::framing::Framing;
-use crate::session::Buffer;
+use crate::resources::{Allocation, Fill};
 use crate::socket::{LINGER_SILENCE, Socket};
 use crate::telemetry::Interruption;
-use crate::upstream::{BoxError, Polled, ResponseBody, with_guard};
+use crate::upstream::{BoxError, Polled, ResponseBody, compact, with_guard};
 
 const SMALL_RESPONSE: u64 = 4 << 10;
 
@@ -48,7 +48,7 @@ pub struct Relay {
     drained: bool,
     trailers: Option<HeaderMap>,
     /// With its window's share of the memory quota.
-    decoder: Option<Box<(Decoder, Buffer)>>,
+    decoder: Option<Box<(Decoder, Allocation)>>,
     may_be_early: bool,
     scrub: ScrubStream,
     /// The scrub holds back a tail that could begin a secret. A text event ends in a line break,
@@ -104,7 +104,7 @@ pub fn relay(
     if let Some(meter) = permit.meter.as_mut() {
         meter.responded(&mut head);
     }
-    let decoder = match prepare(&mut head, &scrub, decode && !drained, &permit.admission.counter) {
+    let decoder = match prepare(&mut head, &scrub, decode && !drained, &permit.admission) {
         Ok(decoder) => decoder,
         Err(refusal) => return permit.refuse(refusal),
     };
@@ -134,9 +134,10 @@ fn prepare(
     head: &mut Parts,
     scrub: &ScrubStream,
     decode: bool,
-    counter: &ByteCounter,
-) -> Result<Option<Box<(Decoder, Buffer)>>, Refusal> {
+    admission: &Admission,
+) -> Result<Option<Box<(Decoder, Allocation)>>, Refusal> {
     headers::normalize_response(head, scrub)?;
+    admission.count_head(&head.headers, 0)?;
     if !decode {
         return Ok(None);
     }
@@ -151,8 +152,8 @@ fn prepare(
     if head.headers.contains_key(CONTENT_RANGE) {
         return Err(headers::unreadable("compressed range"));
     }
-    let mut buffer = counter.session.buffer();
-    buffer.grow(decoder.window)?;
+    let mut buffer = admission.counter.session.quota.memory();
+    buffer.reserve(decoder.window, Fill::All)?;
     headers::remove_coding(&mut head.headers);
     Ok(Some(Box::new((decoder, buffer))))
 }
@@ -162,6 +163,7 @@ fn prepare(
 fn pin_stream_to_chunk(permit: &Permit, chunk: Bytes) -> Bytes {
     let Admission { counter, stream, .. } = &permit.admission;
     counter.received(chunk.len());
+    let chunk = compact(chunk);
     let is_small = counter.so_far().1 <= SMALL_RESPONSE || chunk.is_empty();
     if is_small { chunk } else { with_guard(chunk, stream.clone()) }
 }

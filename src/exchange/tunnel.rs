@@ -37,6 +37,7 @@ pub async fn open(
         }
         refused
     })?;
+    permit.admission.stream.reserve_descriptor().map_err(|it| permit.admission.refuse(it))?;
     permit.begin();
     match proxy.upstream.tunnel(&permit.origin().authority()).instrument(span).await {
         Ok(upstream) => Ok((permit, upstream)),
@@ -75,7 +76,7 @@ async fn pump(
 ) -> Result<(), Interruption> {
     while let Some(chunk) = socket::next_chunk(&mut from).await.map_err(|_| causes[0])? {
         let chunk = pass(chunk).map_err(|_| causes[0])?;
-        to.write_all(&chunk).await.and(to.flush().await).map_err(|_| causes[1])?;
+        socket::write_chunk(&mut to, &chunk).await.map_err(|_| causes[1])?;
     }
     // The other side may have closed already.
     let _ = to.shutdown().await;

@@ -33,7 +33,8 @@ pub async fn upgrade(
         return permit.refuse(headers::unreadable("protocol or extension"));
     };
     let (mut head, _) = response.into_parts();
-    if let Err(refusal) = headers::normalize_response(&mut head, &scrub) {
+    let normalized = headers::normalize_response(&mut head, &scrub);
+    if let Err(refusal) = normalized.and(permit.admission.stream.reserve_descriptor()) {
         return permit.refuse(refusal);
     }
     headers::announce_websocket(&mut head.headers);

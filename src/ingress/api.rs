@@ -19,7 +19,8 @@ use crate::exchange::presign::{PresignRequest, presign};
 use crate::exchange::{
     self, Admission, BEARER, Destination, DownstreamBody, Refused, RequestRecord, no_service,
 };
-use crate::session::{Buffer, Caller, RateLimit};
+use crate::resources::{self, Allocation, Buffer};
+use crate::session::{Caller, RateLimit};
 use crate::store;
 use crate::telemetry::Outcome;
 use crate::upstream::RequestBody;
@@ -83,7 +84,7 @@ async fn call(
     record: &mut RequestRecord,
     token: Option<String>,
     body: RequestBody,
-) -> Result<(Caller, Destination, http::Request<Bytes>, Buffer), Refusal> {
+) -> Result<(Caller, Destination, http::Request<Bytes>, Allocation), Refusal> {
     let (call, buffer): (Call, _) = read_json(peer, token.as_deref(), body).await?;
     let caller = peer.caller(record, call.token.or(token).as_deref(), false).await?;
     record.attribute_to(&caller.session);
@@ -159,29 +160,42 @@ async fn read_json<T: DeserializeOwned + Send + 'static>(
     peer: &Peer,
     token: Option<&str>,
     mut body: RequestBody,
-) -> Result<(T, Buffer), Refusal> {
+) -> Result<(T, Allocation), Refusal> {
     let known = peer.identify(token).await;
-    let mut buffer =
-        known.map_or_else(|_| peer.shared.pending.buffer(), |caller| caller.session.buffer());
+    let quota =
+        known.map_or_else(|_| peer.shared.pending.quota.clone(), |it| it.session.quota.clone());
+    resources::set_current(&quota);
+    let mut buffer = Buffer::new(&quota);
     let mut text = Vec::new();
     let reading = async {
         while text.len() as u64 + body.size_hint().lower() <= MAX_BODY as u64 {
             let Some(frame) = body.frame().await else { return Ok(()) };
             let frame = frame.map_err(|_| Refusal::bad_request("the request's body broke off"))?;
             let chunk = frame.into_data().unwrap_or_default();
-            buffer.grow(chunk.len())?;
+            buffer.reserve(text.len() + chunk.len(), 0).await?;
             text.extend_from_slice(&chunk);
         }
         Err(exchange::too_large(MAX_BODY))
     };
     let stalled = |_| Refusal::bad_request("the request's body stalled");
     tokio::time::timeout(BODY_TIMEOUT, reading).await.map_err(stalled)??;
+    let size = text.len() + tree_size(&text);
+    buffer.reserve(size, 0).await?;
+    let memory = buffer.finish(size);
     // Building a tree of values costs several times what a scan does.
     let parsed = exchange::parse(8 * text.len(), move || {
         let wrong = |why: String| format!("the body is not what this call takes: {why:.200}");
         serde_json::from_slice(&text).map_err(|why| Refusal::bad_request(wrong(why.to_string())))
     });
-    Ok((parsed.await?, buffer))
+    Ok((parsed.await?, memory))
+}
+
+/// At most what the values of a JSON text take once parsed. Punctuation inside strings counts too.
+fn tree_size(text: &[u8]) -> usize {
+    const OBJECT: usize = 700;
+    const VALUE: usize = 128;
+    let objects = memchr::memchr_iter(b'{', text).count();
+    text.len() + objects * OBJECT + memchr::memchr2_iter(b'[', b',', text).count() * VALUE
 }
 
 /// Finishes the record too.

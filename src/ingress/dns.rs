@@ -19,8 +19,9 @@ use super::target::OWN_NAME;
 use super::udp::Datagrams;
 use crate::domain::{Code, HostName, Refusal, Time, Via};
 use crate::exchange::{RecordSubject, RequestRecord};
+use crate::resources::Fill;
 use crate::session::{Caller, RateLimit, SessionSnapshot};
-use crate::upstream::{LOCAL_ANSWER, LOCAL_ANSWER_V6, Unresolved};
+use crate::upstream::{DESCRIPTORS_TO_RESOLVE, LOCAL_ANSWER, LOCAL_ANSWER_V6, Unresolved};
 
 /// In seconds. Postern dials by name, so a stale answer does no harm.
 const TTL: u32 = 30;
@@ -136,6 +137,8 @@ async fn addresses(
     let Some(wanted) = wanted else { return Ok(Vec::new()) };
     shared.proxy.sessions.check_lease(Time::now()).map_err(|_| ResponseCode::ServFail)?;
     let _lookup = caller.session.lookups.try_acquire().map_err(|_| ResponseCode::ServFail)?;
+    let mut sockets = caller.session.quota.descriptors();
+    sockets.reserve(DESCRIPTORS_TO_RESOLVE, Fill::Most).map_err(|_| ResponseCode::ServFail)?;
     let mut found = shared.proxy.upstream.addresses(&name).await.map_err(|why| match why {
         Unresolved::NoSuchName => ResponseCode::NXDomain,
         Unresolved::Failed => ResponseCode::ServFail,

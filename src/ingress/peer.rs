@@ -11,6 +11,7 @@ use super::state::ListenerState;
 use crate::credential::{TokenKey, swap};
 use crate::domain::{Place, Refusal, Via};
 use crate::exchange::{ProxyState, RequestRecord};
+use crate::resources::ResourceQuota;
 use crate::scheduler::{self, AbortHandle};
 use crate::session::{Caller, ConnectionPermit, PendingSlot};
 
@@ -39,7 +40,8 @@ impl Peer {
     /// For the calling task's connection.
     pub fn new(shared: Arc<ListenerState>, source: IpAddr) -> Arc<Self> {
         let abort_handle = scheduler::current();
-        let identity = Identity::Unauthenticated(shared.pending.enter(abort_handle.clone()));
+        let identity =
+            Identity::Unauthenticated(shared.pending.enter(source, abort_handle.clone()));
         Arc::new(Self { shared, source, abort_handle, identity: identity.into() })
     }
 
@@ -57,6 +59,16 @@ impl Peer {
             Identity::Unauthenticated(..) => false,
             Identity::Counted(permit) | Identity::Bound(permit, _) => {
                 permit.session.snapshot().is_some()
+            }
+        }
+    }
+
+    /// That of the session which it counts against.
+    pub fn quota(&self) -> Option<Arc<ResourceQuota>> {
+        match &*self.identity.lock() {
+            Identity::Unauthenticated(..) => None,
+            Identity::Counted(permit) | Identity::Bound(permit, _) => {
+                Some(permit.session.quota.clone())
             }
         }
     }
@@ -83,14 +95,15 @@ impl Peer {
     }
 
     pub fn count_connection(&self, caller: &Caller, bind: bool) -> Result<(), Refusal> {
-        scheduler::set_owner(scheduler::Owner::Session(caller.session.number));
+        caller.session.own_current_task();
         let identity = &mut *self.identity.lock();
         match identity {
             Identity::Bound(..) => return Ok(()),
             Identity::Counted(..) if !bind => return Ok(()),
             Identity::Counted(..) => {
-                *identity =
-                    Identity::Unauthenticated(self.shared.pending.enter(self.abort_handle.clone()));
+                *identity = Identity::Unauthenticated(
+                    self.shared.pending.enter(self.source, self.abort_handle.clone()),
+                );
             }
             Identity::Unauthenticated(..) => {}
         }

@@ -29,6 +29,8 @@ pub struct Profile {
     pub max_budget: Option<Usd>,
     pub requests_per_second: Option<u32>,
     pub max_connections: u32,
+    /// In bytes.
+    pub max_memory: usize,
     pub idle_timeout: Option<Duration>,
     pub max_lifetime: Option<Duration>,
     pub sources: Vec<IpNet>,
@@ -36,6 +38,8 @@ pub struct Profile {
 }
 
 impl Profile {
+    pub const DEFAULT_MEMORY: usize = 256 << 20;
+
     /// A profile that allows nothing.
     pub fn new(name: &str) -> Self {
         Self {
@@ -53,6 +57,7 @@ impl Profile {
             max_budget: None,
             requests_per_second: None,
             max_connections: 512,
+            max_memory: Self::DEFAULT_MEMORY,
             idle_timeout: None,
             max_lifetime: None,
             sources: Vec::new(),

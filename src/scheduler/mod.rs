@@ -13,6 +13,7 @@ use futures_util::FutureExt;
 pub use futures_util::future::AbortHandle;
 use futures_util::future::Abortable;
 
+use crate::resources;
 use fair::TimeShare;
 pub use fair::{Owner, on_worker_idle};
 
@@ -55,6 +56,11 @@ pub async fn set_owner_and_wait(owner: Owner) {
     std::future::poll_fn(|cx| poll_slice(&mut ticket, cx)).await;
 }
 
+/// For a task that works for one owner after another: waits until `owner` has time left.
+pub fn poll_slice_of(owner: Owner, ticket: &mut Option<u64>, cx: &Context<'_>) -> Poll<()> {
+    TimeShare::of(owner).poll_slice(ticket, cx)
+}
+
 fn poll_slice(ticket: &mut Option<u64>, cx: &Context<'_>) -> Poll<()> {
     let poll = |task: &Task| task.share.borrow().as_ref().map(|share| share.poll_slice(ticket, cx));
     CURRENT.try_with(poll).ok().flatten().unwrap_or(Poll::Ready(()))
@@ -63,7 +69,7 @@ fn poll_slice(ticket: &mut Option<u64>, cx: &Context<'_>) -> Poll<()> {
 fn wrap(work: impl Future<Output = ()>, share: Option<Arc<TimeShare>>) -> impl Future<Output = ()> {
     let (abort_handle, registration) = AbortHandle::new_pair();
     let work = Abortable::new(Timed { work, was_polled: false, ticket: None }, registration);
-    CURRENT.scope(Task { abort_handle, share: share.into() }, work.map(drop))
+    CURRENT.scope(Task { abort_handle, share: share.into() }, resources::scope(work.map(drop)))
 }
 
 pin_project_lite::pin_project! {

@@ -76,14 +76,14 @@ fn accept(
         (TcpListener::from_std(listener)?, PendingConnections::new(MAX_CONNECTIONS));
     tokio::spawn(async move {
         loop {
-            let Ok((stream, _)) = listener.accept().await else {
+            let Ok((stream, from)) = listener.accept().await else {
                 tokio::time::sleep(super::workers::ACCEPT_BACKOFF).await;
                 continue;
             };
             let (service, tls, pending) =
                 (TowerToHyperService::new(router.clone()), tls.load_full(), pending.clone());
             tokio::spawn(abortable(async move {
-                let _slot = pending.enter(scheduler::current());
+                let _slot = pending.enter(from.ip(), scheduler::current());
                 let mut socket = Socket::new(stream);
                 if let Some(config) = tls {
                     let handshake = timeout(READ_TIMEOUT, socket::tls::accept(socket, config));

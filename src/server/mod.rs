@@ -4,6 +4,7 @@
 //! of them can hold up a request.
 
 mod control;
+mod limits;
 mod listeners;
 mod node;
 mod reload;

@@ -8,14 +8,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use arc_swap::ArcSwapOption;
-use nix::sys::resource::{Resource, getrlimit};
 use rustls::ServerConfig;
 use tokio::time::timeout;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::listeners::Listeners;
 use super::workers::Workers;
-use super::{control, reload, state};
+use super::{control, limits, reload, state};
 use crate::config::Config;
 use crate::credential::TokenKey;
 use crate::domain::Secret;
@@ -29,8 +28,6 @@ use crate::tls::{self, Ca};
 use crate::upstream::{Dialer, Upstream};
 use crate::vault::Vault;
 
-/// Connections that are not yet any session's, or a quarter of the descriptors if that is less.
-const MAX_PENDING: u64 = 4096;
 /// How long aborted requests have to write their records.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -185,9 +182,8 @@ impl Node {
             history,
             tasks,
         });
-        let pending = PendingConnections::new(
-            MAX_PENDING.min(getrlimit(Resource::RLIMIT_NOFILE)?.0 / 4) as usize,
-        );
+        limits::set_memory(&proxy.sessions.config().config);
+        let pending = PendingConnections::new(limits::set_descriptors(workers)?);
         let shared =
             Arc::new(ListenerState { proxy: proxy.clone(), pending, stop: Stop::default() });
         Ok(Self {

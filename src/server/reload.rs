@@ -100,6 +100,7 @@ impl Node {
 
         proxy.vault.prepare(&config.policy);
         proxy.upstream.reconfigure(dialer);
+        super::limits::set_memory(&config);
         self.proxy_tls.store(proxy_tls);
         self.admin_tls.store(admin_tls);
         proxy.pricing.configure(&config.prices, needs_prices(&config));

@@ -13,7 +13,8 @@ use tokio::sync::oneshot;
 use tokio_util::task::TaskTracker;
 
 use crate::ingress::ListenerState;
-use crate::scheduler::{Owner, abortable, on_worker_idle, set_owner_and_wait};
+use crate::resources;
+use crate::scheduler::{self, Owner, abortable, on_worker_idle, set_owner_and_wait};
 
 /// After a failed accept, as when descriptors have run out.
 pub const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
@@ -89,10 +90,16 @@ impl Workers {
                 let held = (load.token(), shared.proxy.tasks.token());
                 let (shared, serve) = (shared.clone(), serve.clone());
                 runtime.spawn(abortable(async move {
-                    let known =
-                        shared.proxy.sessions.at(from.ip()).map(|caller| caller.session.number);
-                    let owner = known.map_or(Owner::Unauthenticated(from.ip()), Owner::Session);
+                    let known = shared.proxy.sessions.at(from.ip()).map(|caller| caller.session);
+                    resources::set_current(
+                        known.as_ref().map_or(&shared.pending.quota, |it| &it.quota),
+                    );
+                    let owner = known
+                        .map_or(Owner::Unauthenticated(from.ip()), |it| Owner::Session(it.number));
+                    // It has a descriptor while it waits.
+                    let waiting = shared.pending.enter(from.ip(), scheduler::current());
                     set_owner_and_wait(owner).await;
+                    drop(waiting);
                     if let Ok(stream) = TcpStream::from_std(stream.into()) {
                         serve(shared, stream, from).await;
                     }

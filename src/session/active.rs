@@ -3,21 +3,27 @@
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use slab::Slab;
 use tokio::sync::Semaphore;
 
-use super::limits::{Buffer, Quota, Rate, RateLimit, RateLimiters};
+use super::limits::{Quota, Rate, RateLimit, RateLimiters};
 use super::{Caller, SessionSnapshot};
 use crate::domain::{Code, HostName, Refusal, SessionRecord, Time, Traffic};
 use crate::policy::{Action, Decision, Intent, Profile, Verdict};
+use crate::resources::ResourceKind::{Descriptors, Memory};
+use crate::resources::{self, Allocation, Fill, ResourceQuota};
 use crate::scheduler::{self, AbortHandle};
 
 /// HTTP/2 puts many requests on a connection, so those have a limit too.
 const STREAMS_PER_CONNECTION: usize = 4;
+/// What a connection at rest is counted as: its task, its keys and part of a TLS record.
+const CONNECTION_MEMORY: usize = 16 << 10;
+/// What a request is counted as: its state, and one chunk of its response with the buffers for it.
+const REQUEST_MEMORY: usize = 64 << 10;
 const MAX_LOOKUPS: usize = 256;
 const REMEMBERED_ANSWERS: usize = 1024;
 
@@ -25,7 +31,7 @@ pub struct Session {
     /// Unique in this process.
     pub number: u64,
     pub(super) state: Mutex<ActiveState>,
-    buffered: Arc<AtomicUsize>,
+    pub quota: Arc<ResourceQuota>,
     /// Bounds the DNS lookups that are under way for it.
     pub lookups: Semaphore,
     /// Not yet sent to the store: requests, refusals, bytes sent and bytes received.
@@ -57,6 +63,7 @@ pub(super) struct StreamEntry {
 pub struct ConnectionPermit {
     pub session: Arc<Session>,
     key: usize,
+    _held: [Allocation; 2],
 }
 
 /// Moves a [`Stream`] to another task. It means something only while that stream lives.
@@ -70,6 +77,8 @@ pub struct Handover {
 pub struct Stream {
     pub session: Arc<Session>,
     key: usize,
+    /// Its memory, and the descriptor of an upstream connection that is not the pool's.
+    held: Mutex<[Allocation; 2]>,
 }
 
 impl Session {
@@ -87,7 +96,7 @@ impl Session {
         Self {
             number: NUMBERS.fetch_add(1, Relaxed),
             state: Mutex::new(state),
-            buffered: Arc::default(),
+            quota: ResourceQuota::new(),
             lookups: Semaphore::new(MAX_LOOKUPS),
             unreported: Default::default(),
             requests: Rate::default(),
@@ -122,7 +131,11 @@ impl Session {
                 &profile.name,
             ));
         }
-        Ok(ConnectionPermit { session: self.clone(), key: state.connections.insert(abort_handle) })
+        let (mut memory, mut descriptor) = (self.quota.memory(), self.quota.descriptors());
+        memory.reserve(CONNECTION_MEMORY, Fill::All)?;
+        descriptor.reserve(1, Fill::Most)?;
+        let key = state.connections.insert(abort_handle);
+        Ok(ConnectionPermit { session: self.clone(), key, _held: [memory, descriptor] })
     }
 
     /// Waits until the session is within the rate. False if the wait would be too long.
@@ -130,8 +143,10 @@ impl Session {
         self.limiters.throttle(limit).await
     }
 
-    pub fn buffer(&self) -> Buffer {
-        Buffer::new(&self.buffered)
+    /// Counts the calling task's time and buffers against this session from now on.
+    pub fn own_current_task(&self) {
+        scheduler::set_owner(scheduler::Owner::Session(self.number));
+        resources::set_current(&self.quota);
     }
 
     pub fn count(&self, traffic: Traffic) {
@@ -168,6 +183,7 @@ impl Session {
     /// Puts a new snapshot in force, and aborts the requests that it does not allow.
     pub(super) fn update(&self, snapshot: Arc<SessionSnapshot>) {
         let state = &mut *self.state.lock();
+        self.quota.set_limit(Memory, snapshot.grant.profile.max_memory);
         (state.record, state.snapshot) = (snapshot.record.clone(), Some(snapshot));
         state.abort_forbidden();
     }
@@ -215,7 +231,7 @@ impl Caller {
         self,
         takes_stream: bool,
     ) -> Result<(Arc<SessionSnapshot>, Result<Stream, Refusal>), Refusal> {
-        scheduler::set_owner(scheduler::Owner::Session(self.session.number));
+        self.session.own_current_task();
         let mut state = self.session.state.lock();
         let honoured = |snapshot: &Arc<SessionSnapshot>| {
             self.token.is_none_or(|token| snapshot.honours(token))
@@ -225,8 +241,13 @@ impl Caller {
         let too_fast = |rate: &u32| {
             self.session.requests.reserve(Quota::each_second(*rate), Instant::now()).is_none()
         };
-        // The stream limit comes first, so that a request that it refuses uses none of the rate.
-        let has_space = if takes_stream { state.check_stream_limit(profile) } else { Ok(()) };
+        // These limits come first, so that a request that they refuse uses none of the rate.
+        let mut memory = self.session.quota.memory();
+        let has_space = match takes_stream {
+            true => (state.check_stream_limit(profile))
+                .and_then(|()| memory.reserve(REQUEST_MEMORY, Fill::All)),
+            false => Ok(()),
+        };
         let key = has_space.and_then(|()| {
             let Some(rate) = profile.requests_per_second.filter(too_fast) else {
                 return Ok(state.open_stream(self.token));
@@ -234,7 +255,8 @@ impl Caller {
             Err(over(format!("{rate} requests a second"), "requests_per_second", &profile.name))
         });
         drop(state);
-        Ok((snapshot, key.map(|key| Stream { session: self.session, key })))
+        let held = Mutex::new([memory, Allocation::descriptors()]);
+        Ok((snapshot, key.map(|key| Stream { session: self.session, key, held })))
     }
 }
 
@@ -253,6 +275,19 @@ impl ActiveState {
 }
 
 impl Stream {
+    /// Counts more memory for as long as the stream lasts.
+    pub fn reserve_memory(&self, bytes: usize) -> Result<(), Refusal> {
+        let memory = &mut self.held.lock()[Memory as usize];
+        memory.reserve(memory.amount() + bytes, Fill::All)
+    }
+
+    /// Counts the upstream connection of a tunnel or a WebSocket.
+    pub fn reserve_descriptor(&self) -> Result<(), Refusal> {
+        let descriptor = &mut self.held.lock()[Descriptors as usize];
+        *descriptor = self.session.quota.descriptors();
+        descriptor.reserve(1, Fill::All)
+    }
+
     /// Who opened it.
     pub fn caller(&self) -> Caller {
         let token = self.session.state.lock().streams[self.key].token;

@@ -1,20 +1,8 @@
-//! Each session's share of the node.
+//! Each session's rate limits.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-
-use crate::domain::{Code, Refusal};
-
-/// The bytes of request bodies that one session may have in memory, to be inspected.
-const SESSION_BUFFERS: usize = 256 << 20;
-const ALL_BUFFERS: usize = 2 << 30;
-/// What a session can have even when others have used up the rest.
-const ASSURED_BUFFERS: usize = 4 << 20;
-/// A body this small is never refused by the memory quota.
-const ALWAYS_ALLOWED: usize = 16 << 10;
-
-static BUFFERED: AtomicUsize = AtomicUsize::new(0);
 
 /// Work that a sandbox can cause besides its requests.
 #[derive(Clone, Copy)]
@@ -89,44 +77,6 @@ impl Rate {
             (wait <= quota.max_wait).then_some(until)
         };
         self.0.fetch_update(Relaxed, Relaxed, next).ok().map(|_| wait)
-    }
-}
-
-/// One body's share of the memory quota. Dropping it gives the share back.
-pub struct Buffer {
-    /// All that its owner has in memory.
-    account: Arc<AtomicUsize>,
-    bytes: usize,
-}
-
-impl Buffer {
-    pub(super) fn new(account: &Arc<AtomicUsize>) -> Self {
-        Self { account: account.clone(), bytes: 0 }
-    }
-
-    pub fn grow_to(&mut self, bytes: usize) -> Result<(), Refusal> {
-        self.grow(bytes.saturating_sub(self.bytes))
-    }
-
-    pub fn grow(&mut self, bytes: usize) -> Result<(), Refusal> {
-        self.bytes += bytes;
-        let own = self.account.fetch_add(bytes, Relaxed) + bytes;
-        let all = BUFFERED.fetch_add(bytes, Relaxed) + bytes;
-        let (code, whose) = match () {
-            () if self.bytes <= ALWAYS_ALLOWED => return Ok(()),
-            () if own > SESSION_BUFFERS => (Code::RateLimited, "this session has"),
-            () if all > ALL_BUFFERS && own > ASSURED_BUFFERS => (Code::Overloaded, "Postern has"),
-            () => return Ok(()),
-        };
-        Err(Refusal::new(code, format!("{whose} too many large requests open"))
-            .fix("try again when some have finished"))
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.account.fetch_sub(self.bytes, Relaxed);
-        BUFFERED.fetch_sub(self.bytes, Relaxed);
     }
 }
 

@@ -26,12 +26,13 @@ use crate::config::Config;
 use crate::credential::TokenKey;
 use crate::domain::{SessionId, SessionRecord};
 use crate::policy::Policy;
+use crate::resources::ResourceQuota;
 use crate::store::{Store, StoreError};
 use crate::telemetry::Telemetry;
 use crate::tls::Ca;
 pub use active::{ConnectionPermit, Handover, Session, Stream};
 pub use identify::Caller;
-pub use limits::{Buffer, RateLimit};
+pub use limits::RateLimit;
 pub use manage::{NewSession, Update};
 pub use pending::{PendingConnections, PendingSlot};
 pub use snapshot::{ServiceCredential, SessionSnapshot};
@@ -117,6 +118,11 @@ impl Sessions {
 
     pub fn open_connections(&self) -> usize {
         self.all().iter().map(|session| session.connections()).sum()
+    }
+
+    /// The quotas of all active sessions.
+    pub fn quotas(&self) -> Vec<Arc<ResourceQuota>> {
+        self.index.read().by_id.values().map(|session| session.quota.clone()).collect()
     }
 
     fn session(&self, id: &str) -> Option<Arc<Session>> {

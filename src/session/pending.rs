@@ -1,20 +1,32 @@
 //! Connections that count against no session: not yet identified, or about to be refused.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::limits::{Buffer, RateLimit, RateLimiters};
+use super::limits::{RateLimit, RateLimiters};
+use crate::policy::Profile;
+use crate::resources::{ResourceKind, ResourceQuota};
 use crate::scheduler::AbortHandle;
 
-/// When it is full the oldest is aborted, so that silent connections cannot keep others out.
+/// When it is full the oldest is aborted, so that silent connections cannot keep others out. A
+/// source that has a quarter of them loses its own oldest instead.
 pub struct PendingConnections {
     capacity: usize,
-    waiting: Mutex<(u64, BTreeMap<u64, AbortHandle>)>,
+    waiting: Mutex<Waiting>,
     limiters: RateLimiters,
-    buffered: Arc<AtomicUsize>,
+    /// All unauthenticated clients together get one session's memory.
+    pub quota: Arc<ResourceQuota>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    last_number: u64,
+    by_number: BTreeMap<u64, (IpAddr, AbortHandle)>,
+    by_source: HashMap<IpAddr, BTreeSet<u64>>,
 }
 
 pub struct PendingSlot {
@@ -24,38 +36,66 @@ pub struct PendingSlot {
 
 impl PendingConnections {
     pub fn new(capacity: usize) -> Arc<Self> {
-        let (waiting, limiters, buffered) = Default::default();
-        Arc::new(Self { capacity, waiting, limiters, buffered })
+        let ((waiting, limiters), quota) = (Default::default(), ResourceQuota::new());
+        quota.set_limit(ResourceKind::Memory, Profile::DEFAULT_MEMORY);
+        Arc::new(Self { capacity, waiting, limiters, quota })
     }
 
-    pub fn enter(self: &Arc<Self>, abort_handle: AbortHandle) -> PendingSlot {
-        let (count, waiting) = &mut *self.waiting.lock();
-        if waiting.len() >= self.capacity
-            && let Some((_, oldest)) = waiting.pop_first()
-        {
-            oldest.abort();
+    pub fn enter(self: &Arc<Self>, source: IpAddr, abort_handle: AbortHandle) -> PendingSlot {
+        let waiting = &mut *self.waiting.lock();
+        if waiting.by_number.len() >= self.capacity {
+            let own = waiting.by_source.get(&source).filter(|own| own.len() > self.capacity / 4);
+            let oldest = own.and_then(BTreeSet::first).or(waiting.by_number.keys().next()).copied();
+            oldest.and_then(|number| waiting.remove(number)).inspect(AbortHandle::abort);
         }
-        *count += 1;
-        waiting.insert(*count, abort_handle);
-        PendingSlot { pending: self.clone(), number: *count }
+        waiting.last_number += 1;
+        let number = waiting.last_number;
+        waiting.by_number.insert(number, (source, abort_handle));
+        waiting.by_source.entry(source).or_default().insert(number);
+        PendingSlot { pending: self.clone(), number }
     }
 
     pub fn abort_everything(&self) {
-        self.waiting.lock().1.values().for_each(AbortHandle::abort);
+        self.waiting.lock().by_number.values().for_each(|(_, task)| task.abort());
     }
 
     /// All unauthenticated clients together get one session's rate.
     pub async fn throttle(&self, limit: RateLimit) -> bool {
         self.limiters.throttle(limit).await
     }
+}
 
-    pub fn buffer(&self) -> Buffer {
-        Buffer::new(&self.buffered)
+impl Waiting {
+    fn remove(&mut self, number: u64) -> Option<AbortHandle> {
+        let (source, abort_handle) = self.by_number.remove(&number)?;
+        let own = self.by_source.get_mut(&source)?;
+        if own.remove(&number) && own.is_empty() {
+            self.by_source.remove(&source);
+        }
+        Some(abort_handle)
     }
 }
 
 impl Drop for PendingSlot {
     fn drop(&mut self) {
-        self.pending.waiting.lock().1.remove(&self.number);
+        self.pending.waiting.lock().remove(self.number);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_from_one_source_pushes_out_only_its_own_connections() {
+        let pending = PendingConnections::new(8);
+        let enter = |last: u8| {
+            let task = AbortHandle::new_pair().0;
+            (pending.enter([10, 0, 0, last].into(), task.clone()), task)
+        };
+        let (_slot, neighbour) = enter(1);
+        let flood: Vec<_> = (0..100).map(|_| enter(2)).collect();
+        assert_eq!(flood.iter().filter(|(_, task)| !task.is_aborted()).count(), 7);
+        assert!(!neighbour.is_aborted());
     }
 }

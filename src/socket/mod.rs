@@ -17,8 +17,8 @@ macro_rules! delegate_to_vectored_write {
     };
 }
 
+mod buffer_tracking;
 mod coalescing;
-mod flush_tracking;
 mod tcp;
 pub mod tls;
 
@@ -34,8 +34,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::task::coop;
 use tokio::time::timeout;
 
+use crate::resources::{self, Allocation, SMALL_BUFFER};
+pub use buffer_tracking::{BufferState, BufferTracking, HTTP1_BUFFER};
 pub use coalescing::Coalescing;
-pub use flush_tracking::FlushTracking;
 pub use tcp::{Tcp, tune};
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -50,11 +51,25 @@ const MAX_CHUNK: usize = 128 << 10;
 /// What has arrived, or `None` at the end. No buffer is held while it waits.
 pub async fn next_chunk(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<Bytes>> {
     poll_fn(|cx| {
-        let mut chunk = BytesMut::with_capacity(MAX_CHUNK);
+        let capacity = if resources::is_short() { SMALL_BUFFER } else { MAX_CHUNK };
+        let mut chunk = BytesMut::with_capacity(capacity);
         let count = ready!(pin!(from.read_buf(&mut chunk)).poll(cx))?;
-        Poll::Ready(Ok((count > 0).then(|| chunk.freeze())))
+        Poll::Ready(Ok(match count {
+            0 => None,
+            // Or it would keep the whole buffer.
+            ..SMALL_BUFFER => Some(Bytes::copy_from_slice(&chunk)),
+            _ => Some(chunk.freeze()),
+        }))
     })
     .await
+}
+
+/// Writes and flushes what [`next_chunk`] gave, and counts it as memory while that takes.
+pub async fn write_chunk(to: &mut (impl AsyncWrite + Unpin), chunk: &[u8]) -> io::Result<()> {
+    let mut memory = Allocation::memory();
+    memory.set(if chunk.len() > SMALL_BUFFER { MAX_CHUNK } else { 0 });
+    to.write_all(chunk).await?;
+    to.flush().await
 }
 
 /// Consumes `units` of the 128 in tokio's cooperative budget. Pending if they have run out.

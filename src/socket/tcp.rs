@@ -2,13 +2,15 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
+
+use crate::resources::{self, SMALL_BUFFER};
 
 const WRITE_ERROR_DELAY: Duration = Duration::from_secs(5);
 
@@ -52,7 +54,16 @@ impl AsyncRead for Tcp {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.get_mut().stream).poll_read(cx, buf)
+        let stream = Pin::new(&mut self.get_mut().stream);
+        if buf.remaining() <= SMALL_BUFFER || !resources::is_short() {
+            return stream.poll_read(cx, buf);
+        }
+        // Every buffer between here and the other peer grows with the size of a read.
+        let mut part = ReadBuf::new(buf.initialize_unfilled_to(SMALL_BUFFER));
+        ready!(stream.poll_read(cx, &mut part))?;
+        let count = part.filled().len();
+        buf.advance(count);
+        Poll::Ready(Ok(()))
     }
 }
 

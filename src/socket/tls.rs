@@ -19,6 +19,7 @@ use rustls::{ClientConfig, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{Socket, copy_to, poll_coop_budget};
+use crate::resources::{Allocation, SMALL_BUFFER};
 
 /// The most that is read or written at a time, and so the longest handshake message.
 const BUFFER_SIZE: usize = 128 << 10;
@@ -90,6 +91,8 @@ struct Tls<S> {
     unread: BytesMut,
     /// Records that the socket has not taken yet.
     unsent: BytesMut,
+    /// Counts those three.
+    memory: Allocation,
     state: TlsState,
     has_closed: bool,
 }
@@ -106,7 +109,9 @@ impl<S: Side> Tls<S> {
     async fn handshake(socket: Socket, connection: S) -> io::Result<Self> {
         let (partial, unread, unsent) = Default::default();
         let (state, has_closed) = (TlsState::Open, false);
-        let mut tls = Self { socket, connection, partial, unread, unsent, state, has_closed };
+        let memory = Allocation::memory();
+        let mut tls =
+            Self { socket, connection, partial, unread, unsent, memory, state, has_closed };
         // A client speaks first.
         tls.decrypt(&mut [], &mut ReadBuf::new(&mut []));
         poll_fn(|cx| {
@@ -187,6 +192,15 @@ impl<S: Side> Tls<S> {
             }
         }
         self.partial = ciphertext.to_vec();
+        self.count_memory();
+    }
+
+    /// A buffer is freed only once it is empty.
+    fn count_memory(&mut self) {
+        let held = self.partial.len() + self.unread.capacity() + self.unsent.capacity();
+        let is_draining = !self.unread.is_empty() || !self.unsent.is_empty();
+        let counted = if is_draining { self.memory.amount() + SMALL_BUFFER } else { 0 };
+        self.memory.set_buffered(held.max(counted));
     }
 
     /// Sends the records that `encrypt` makes, and buffers whatever the socket does not take now.
@@ -205,6 +219,7 @@ impl<S: Side> Tls<S> {
             let mut ciphertext = &buffer[..length];
             if self.socket.poll_write_all(cx, &mut ciphertext)?.is_pending() {
                 self.unsent.extend_from_slice(ciphertext);
+                self.count_memory();
             }
             Ok(())
         })
@@ -214,6 +229,7 @@ impl<S: Side> Tls<S> {
         if !self.unsent.is_empty() {
             ready!(self.socket.poll_write_all(cx, &mut self.unsent))?;
             self.unsent = BytesMut::new();
+            self.count_memory();
         }
         Poll::Ready(Ok(()))
     }
@@ -227,6 +243,7 @@ impl<S: Side> AsyncRead for Tls<S> {
     ) -> Poll<io::Result<()>> {
         if !self.unread.is_empty() {
             copy_to(&mut self.unread, buf);
+            self.count_memory();
             return Poll::Ready(Ok(()));
         }
         let capacity = buf.remaining();

@@ -8,7 +8,7 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 
 use super::pool::Checkout;
-use super::{http1, http2, streams};
+use super::{http1, http2};
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
@@ -88,7 +88,7 @@ impl Body for ResponseBody {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let frame = ready!(match &mut self.kind {
             BodyKind::Http1(response) => response.poll_frame(cx),
-            BodyKind::Http2(response) => streams::poll_frame(&mut response.body, cx),
+            BodyKind::Http2(response) => response.body.poll_frame(cx),
         });
         self.ended =
             frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers));

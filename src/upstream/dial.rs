@@ -19,6 +19,7 @@ use super::resolve::Resolver;
 use super::{CorporateProxy, UpstreamSettings, corporate, http1, http2};
 use crate::credential::Scrubber;
 use crate::domain::{Authority, Code, Host, Origin, Refusal, Secret};
+use crate::resources::{Allocation, Fill};
 use crate::socket::{self, Socket, Tcp};
 
 /// How long an attempt runs before the next address is tried in parallel (RFC 8305).
@@ -220,8 +221,12 @@ async fn connect_to_any(
     let mut untried = addresses.into_iter();
     let mut attempts = FuturesUnordered::new();
     let mut failure = io::ErrorKind::NotFound;
+    let mut more_descriptors = Allocation::descriptors();
     let stream = loop {
-        let next = untried.next().inspect(|address| debug!(%to, %address, "dialling"));
+        // The caller has counted two attempts.
+        let may_try = more_descriptors.try_set(attempts.len().saturating_sub(1), Fill::All);
+        let next = may_try.then(|| untried.next()).flatten();
+        let next = next.inspect(|address| debug!(%to, %address, "dialling"));
         attempts.extend(next.map(TcpStream::connect));
         match tokio::time::timeout(CONNECTION_ATTEMPT_DELAY, attempts.next()).await {
             Ok(Some(Ok(stream))) => break stream,

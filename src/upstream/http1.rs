@@ -3,7 +3,6 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
 
 use futures_util::future::{BoxFuture, Fuse, FusedFuture, FutureExt};
@@ -11,22 +10,24 @@ use futures_util::task::AtomicWaker;
 use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
 use http::{HeaderValue, Request, Response, StatusCode, Uri, Version};
 use http_body::Body;
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::task::coop;
 
 use super::body::{Polled, RequestBody};
-use super::{MAX_RESPONSE_HEAD, SendError};
+use super::{Backlogged, MAX_RESPONSE_HEAD, SendError};
 use crate::domain::Origin;
-use crate::socket::{FlushTracking, Socket};
-
-const MAX_BUFFER: usize = 256 << 10;
+use crate::resources::{Allocation, Fill, ResourceQuota};
+use crate::socket::{BufferState, BufferTracking, HTTP1_BUFFER, Socket};
 
 pub struct Connection {
     sender: SendRequest<RequestBody>,
     driver: Fuse<BoxFuture<'static, hyper::Result<()>>>,
-    unflushed: Arc<AtomicBool>,
+    buffers: Arc<BufferState>,
+    memory: Allocation,
+    pub(super) descriptor: Allocation,
     driver_waker: Arc<DriverWaker>,
     /// Wakes `driver_waker`.
     waker: Waker,
@@ -62,12 +63,12 @@ pub struct Http1Body {
 
 impl Connection {
     pub async fn new(socket: Socket, forward_proxy: Option<ForwardProxy>) -> hyper::Result<Self> {
-        let unflushed = Arc::<AtomicBool>::default();
+        let buffers = Arc::<BufferState>::default();
         let (sender, connection) = Builder::new()
             .preserve_header_case(true)
             .max_header_size(MAX_RESPONSE_HEAD as usize)
-            .max_buf_size(MAX_BUFFER)
-            .handshake(TokioIo::new(FlushTracking { socket, unflushed: unflushed.clone() }))
+            .max_buf_size(HTTP1_BUFFER)
+            .handshake(TokioIo::new(BufferTracking { socket, state: buffers.clone() }))
             .await?;
         let driver = connection.with_upgrades().boxed().fuse();
         let driver_waker = Arc::<DriverWaker>::default();
@@ -75,7 +76,9 @@ impl Connection {
         Ok(Self {
             sender,
             driver,
-            unflushed,
+            buffers,
+            memory: Allocation::memory(),
+            descriptor: Allocation::descriptors(),
             driver_waker,
             waker,
             forward_proxy,
@@ -90,7 +93,17 @@ impl Connection {
 
     /// hyper is ready for the next request while the end of the last is still in its buffer.
     fn is_busy(&self) -> bool {
-        !self.driver.is_terminated() && (!self.sender.is_ready() || self.unflushed.load(Relaxed))
+        !self.driver.is_terminated() && (!self.sender.is_ready() || self.buffers.is_unflushed())
+    }
+
+    /// Counts it against `quota`. False if that has no space for it.
+    pub(super) fn try_move_to(&mut self, quota: &Arc<ResourceQuota>) -> bool {
+        let fits = self.descriptor.fits_in(quota) && self.memory.fits_in(quota);
+        if fits {
+            self.descriptor.move_to(quota);
+            self.memory.move_to(quota);
+        }
+        fits
     }
 
     /// Notices if the server has closed an idle connection.
@@ -114,13 +127,24 @@ impl Connection {
         }
         self.is_authenticated =
             request.headers().get(AUTHORIZATION).is_some_and(authenticates_connection);
+        let request = request.map(|body| match body {
+            RequestBody::Stream(body) => RequestBody::Stream(Backlogged::new(body).boxed_unsync()),
+            whole => whole,
+        });
+        self.buffers.begin_head();
         // Out of coop budget, the task would be deferred with the no-op waker and never woken.
         let mut response = pin!(coop::unconstrained(self.sender.try_send_request(request)));
         let response = poll_fn(|cx| {
             self.drive(cx);
-            response.poll_unpin(&mut noop_context())
+            let polled = response.poll_unpin(&mut noop_context());
+            if polled.is_pending() {
+                self.memory
+                    .reserve(self.buffers.excess(true), Fill::All)
+                    .map_err(SendError::lost)?;
+            }
+            polled.map(Ok)
         });
-        let response = response.await.map_err(|mut failure| match failure.take_message() {
+        let response = response.await?.map_err(|mut failure| match failure.take_message() {
             Some(request) => SendError::Unsent(Box::new(request)),
             None => SendError::lost(failure.into_error()),
         })?;
@@ -136,6 +160,7 @@ impl Connection {
         self.driver_waker.0.register(cx.waker());
         // A failure reaches the caller through the response or its body.
         let _ = self.driver.poll_unpin(&mut Context::from_waker(&self.waker));
+        self.memory.set(self.buffers.excess(false));
     }
 
     /// Unregisters the request's task, which now has what it waited for.

@@ -1,58 +1,69 @@
 //! An HTTP/2 connection, which carries many requests of one session at once.
 
+use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use h2::Reason;
 use h2::client::{Builder, SendRequest};
-use h2::{Reason, RecvStream};
 use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
 use http::uri::{Authority, Scheme};
 use http::{Request, Response, Uri, Version};
 use http_body::Body;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{BoxError, MAX_RESPONSE_HEAD, RequestBody, SendError, streams};
+use super::{BoxError, Flow, MAX_RESPONSE_HEAD, RequestBody, SendError, StreamReader, streams};
 use crate::domain::Origin;
+use crate::resources;
 use crate::socket::{Coalescing, Socket};
 
 const MAX_STREAMS: usize = 128;
-/// How much an upstream may send ahead of a slow reader.
+/// How much an upstream may send ahead of a slow reader, unless memory is short.
 const STREAM_WINDOW: u32 = 512 << 10;
 /// Covers every stream's window, so that unread responses cannot stall the other streams.
 const CONNECTION_WINDOW: u32 = MAX_STREAMS as u32 * STREAM_WINDOW;
-/// h2's limit on the overhead of small DATA frames: five full windows of a model's events.
+/// h2's limit on the overhead of small DATA frames: more than one read can hold.
 const FRAME_OVERHEAD: usize = 4 << 20;
 
 #[derive(Clone)]
 pub struct Connection {
     sender: SendRequest<Bytes>,
+    pub(super) flow: Arc<Flow>,
     tls: bool,
 }
 
 pub struct Http2Body {
-    pub body: RecvStream,
+    pub body: StreamReader,
     request_body: Option<AbortOnDropHandle<Result<(), BoxError>>>,
 }
 
 impl Connection {
     pub async fn new(socket: Socket, origin: &Origin) -> Result<Self, h2::Error> {
-        let coalescing = Coalescing::new(socket);
-        let (sender, connection) = Builder::new()
+        let (coalescing, flow) = (Coalescing::new(socket), Flow::to_server(STREAM_WINDOW));
+        let (sender, mut connection) = Builder::new()
             .enable_push(false)
-            .initial_window_size(STREAM_WINDOW)
+            .initial_window_size(flow.window())
             .initial_connection_window_size(CONNECTION_WINDOW)
             .initial_max_send_streams(100)
             .max_header_list_size(MAX_RESPONSE_HEAD)
             .data_frame_budget(FRAME_OVERHEAD)
             .max_frame_size(64 << 10)
             .max_send_buffer_size(128 << 10)
-            .handshake(coalescing.clone())
+            .handshake(flow.wrap(&coalescing))
             .await?;
+        let driven = flow.clone();
         // It ends once the last sender and the last stream are dropped.
-        tokio::spawn(coalescing.drive(connection));
-        Ok(Self { sender, tls: origin.tls })
+        tokio::spawn(resources::scope(async move {
+            let running = poll_fn(|cx| {
+                driven.adjust_window(|window| connection.set_initial_window_size(window));
+                connection.poll_unpin(cx)
+            });
+            driven.drive(coalescing, running).await;
+        }));
+        Ok(Self { sender, flow, tls: origin.tls })
     }
 
     pub fn is_open(&mut self) -> bool {
@@ -91,13 +102,19 @@ impl Connection {
                 let _ = stream.send_data(bytes, true);
                 None
             }
-            mut body => Some(AbortOnDropHandle::new(tokio::spawn(async move {
-                let sent = streams::send_body(&mut body, &mut stream).await;
-                sent.inspect_err(|_| stream.send_reset(Reason::CANCEL))
-            }))),
+            body => {
+                let flow = self.flow.clone();
+                Some(AbortOnDropHandle::new(tokio::spawn(resources::scope(async move {
+                    let sent = streams::send_body(body, &mut stream, &flow).await;
+                    sent.inspect_err(|_| stream.send_reset(Reason::CANCEL))
+                }))))
+            }
         };
         let error = match response.await {
-            Ok(response) => return Ok(response.map(|body| Http2Body { body, request_body })),
+            Ok(response) => {
+                let body = |body| Http2Body { body: self.flow.reader(body), request_body };
+                return Ok(response.map(body));
+            }
             Err(error) => error,
         };
         // RFC 9113, section 8.7: the server has promised that it did nothing with these.

@@ -1,12 +1,15 @@
 //! Connections to upstreams: resolving, checking addresses, dialling and pooling.
 
+mod backlog;
 mod body;
 mod corporate;
 mod dial;
+mod flow;
 mod guard;
 mod http1;
 mod http2;
 mod pool;
+mod receive;
 mod resolve;
 mod settings;
 pub mod streams;
@@ -26,20 +29,26 @@ use tracing::debug;
 
 use crate::credential::Scrubber;
 use crate::domain::{Authority, Code, Host, HostName, Origin, Refusal};
+use crate::resources::{Allocation, Fill, NODE, ResourceKind};
 use crate::socket::Socket;
+pub use backlog::{Backlogged, compact};
 use body::BodyKind;
 pub use body::{BoxError, Polled, RequestBody, ResponseBody, with_guard};
 pub use dial::Dialer;
 use dial::{Purpose, unreachable};
+pub use flow::{Flow, MAX_CLIENT_STREAMS};
 pub use guard::{AddressClass, LOCAL_ANSWER, LOCAL_ANSWER_V6, classify};
 use pool::{Checkout, Connection};
-pub use pool::{OwnerId, VersionPreference};
+pub use pool::{IDLE_CONNECTIONS, OwnerId, VersionPreference};
+pub use receive::StreamReader;
 pub use resolve::Unresolved;
 pub use settings::{CorporateProxy, UpstreamSettings};
 
 const MAX_RESPONSE_HEAD: u32 = 128 << 10;
 /// A request is retried only after a stale connection, or a server that is shutting down.
 const MAX_ATTEMPTS: u8 = 4;
+/// Resolving a name takes a socket for each family of address.
+pub const DESCRIPTORS_TO_RESOLVE: usize = 2;
 const INTERNAL_CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_INTERNAL_RESPONSE: usize = 4 << 20;
 
@@ -182,7 +191,15 @@ impl Upstream {
                 }
             };
             let _dial_lock = dial_lock.filter(|_| offer_http2);
-            let connection = dialer.open(origin, offer_http2, Purpose::Requests).await?;
+            let mut descriptors = Allocation::descriptors();
+            let limit = dialer.settings.connect_timeout / 2;
+            if let Some(freed) = wait_to_dial(&mut descriptors, checkout, preference, limit).await?
+            {
+                return Ok(freed);
+            }
+            let mut connection = dialer.open(origin, offer_http2, Purpose::Requests).await?;
+            descriptors.set(1);
+            connection.count_descriptor(descriptors);
             if offer_http2 {
                 checkout.negotiated(&connection);
             }
@@ -253,6 +270,28 @@ impl Upstream {
         };
         with_timeout(INTERNAL_CALL_TIMEOUT, &to, call).await
     }
+}
+
+/// Waits for the descriptors that a dial takes. Gives a pooled connection if one is free first.
+async fn wait_to_dial(
+    descriptors: &mut Allocation,
+    checkout: &mut Checkout,
+    preference: VersionPreference,
+    limit: Duration,
+) -> Result<Option<Connection>, Refusal> {
+    let (mut waited, longest_pause) = (Duration::ZERO, Duration::from_millis(200));
+    while waited < limit && !descriptors.try_set(DESCRIPTORS_TO_RESOLVE, Fill::All) {
+        if waited.is_zero() {
+            NODE.count_wait(ResourceKind::Descriptors);
+        }
+        let pause = waited.clamp(Duration::from_millis(5), longest_pause);
+        tokio::time::sleep(pause).await;
+        waited += pause;
+        if let Ok(connection) = checkout.take(preference) {
+            return Ok(Some(connection));
+        }
+    }
+    descriptors.reserve(DESCRIPTORS_TO_RESOLVE, Fill::All).map(|()| None)
 }
 
 /// If the failure was Postern refusing the request body as it streamed, returns that refusal.

@@ -1,7 +1,7 @@
 //! Each thread's connection pool. A connection serves one session at a time, until it is idle.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -10,6 +10,8 @@ use tracing::debug;
 
 use super::{http1, http2};
 use crate::domain::Origin;
+use crate::resources::{self, Allocation, ResourceQuota};
+use crate::scheduler::Owner;
 
 /// Less than the 60 s after which many load balancers close an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
@@ -22,6 +24,9 @@ const MAX_ORIGINS: usize = 1024;
 const MANY_IDLE: usize = 2048;
 /// Once a session has this many requests open to an origin, further ones share a connection.
 const MULTIPLEX_FROM: usize = 8;
+
+/// What idle connections count against. One that does not fit is closed.
+pub static IDLE_CONNECTIONS: LazyLock<Arc<ResourceQuota>> = LazyLock::new(ResourceQuota::new);
 
 thread_local!(static POOL: RefCell<ConnectionPool> = RefCell::default());
 
@@ -63,6 +68,15 @@ struct Multiplexed {
 pub enum Connection {
     Http1(Box<http1::Connection>),
     Http2(http2::Connection),
+}
+
+impl Connection {
+    pub fn count_descriptor(&mut self, descriptor: Allocation) {
+        match self {
+            Self::Http1(connection) => connection.descriptor = descriptor,
+            Self::Http2(connection) => connection.flow.count_descriptor(descriptor),
+        }
+    }
 }
 
 /// Which HTTP version a request requires or prefers.
@@ -111,7 +125,10 @@ impl Checkout {
         let http2 = preference == VersionPreference::Http2
             || (preference == VersionPreference::Either && is_concurrent);
         if !http2 || connections.http1_only {
-            let (connection, _) = connections.idle_http1.pop().ok_or(None)?;
+            let quota = resources::current();
+            let (connection, _) = (connections.idle_http1)
+                .pop_if(|(idle, _)| quota.is_none_or(|quota| idle.try_move_to(&quota)))
+                .ok_or(None)?;
             debug!("reusing an idle HTTP/1 connection");
             return Ok(Connection::Http1(connection));
         }
@@ -124,10 +141,15 @@ impl Checkout {
                     return Ok(Connection::Http2(entry.connection.clone()));
                 }
             }
-            let Some((mut connection, _)) = connections.idle_http2.pop() else {
+            let quota = resources::current();
+            let fits = |(idle, _): &mut (http2::Connection, _)| {
+                quota.as_ref().is_none_or(|quota| idle.flow.fits_in(quota))
+            };
+            let Some((mut connection, _)) = connections.idle_http2.pop_if(fits) else {
                 return Err(Some(owned.dialling.get_or_insert_default().clone()));
             };
             if connection.has_capacity(0) && connection.is_open() {
+                give_to(self.owner, &connection);
                 connections.last_id += 1;
                 owned.http2.push(Multiplexed { id: connections.last_id, connection, streams: 0 });
             }
@@ -139,6 +161,7 @@ impl Checkout {
         let connections = &mut *self.connections.lock();
         connections.http1_only = matches!(connection, Connection::Http1(_));
         if let Connection::Http2(connection) = connection {
+            give_to(self.owner, connection);
             connections.last_id += 1;
             let entry =
                 Multiplexed { id: connections.last_id, connection: connection.clone(), streams: 1 };
@@ -154,8 +177,8 @@ impl Checkout {
         connections.idle_http2.clear();
     }
 
-    pub fn keep_http1(&self, connection: Box<http1::Connection>) {
-        if connection.is_idle() {
+    pub fn keep_http1(&self, mut connection: Box<http1::Connection>) {
+        if connection.is_idle() && connection.try_move_to(&IDLE_CONNECTIONS) {
             keep(&mut self.connections.lock().idle_http1, connection);
         } else {
             debug!("closing an HTTP/1 connection that cannot be reused");
@@ -170,13 +193,23 @@ impl Drop for Checkout {
         if let Some(at) = owned.http2.iter().position(|entry| Some(entry.id) == self.multiplexed) {
             owned.http2[at].streams -= 1;
             if owned.http2[at].streams == 0 {
-                keep(&mut connections.idle_http2, owned.http2.remove(at).connection);
+                let connection = owned.http2.remove(at).connection;
+                if connection.flow.fits_in(&IDLE_CONNECTIONS) {
+                    connection.flow.move_to(&IDLE_CONNECTIONS, None);
+                    keep(&mut connections.idle_http2, connection);
+                }
             }
         }
         owned.requests -= 1;
         if owned.requests == 0 {
             connections.in_use.remove(&self.owner);
         }
+    }
+}
+
+fn give_to(owner: OwnerId, connection: &http2::Connection) {
+    if let Some(quota) = resources::current() {
+        connection.flow.move_to(&quota, Some(Owner::Session(owner)));
     }
 }
 

@@ -1,42 +1,30 @@
-//! Reading and writing bodies on HTTP/2 streams, both downstream and upstream.
+//! Writing a body to an HTTP/2 stream, downstream or upstream.
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::sync::Arc;
+use std::task::Poll;
 
 use bytes::Bytes;
-use h2::{RecvStream, SendStream};
+use h2::SendStream;
 use http_body::{Body, Frame};
-use tokio::sync::oneshot;
 
-use super::{BoxError, Polled, with_guard};
-
-/// h2 limits the bytes that it queues, but not the frames. At most two such batches wait.
-const BATCH: usize = 64;
-
-/// Reads a frame, and releases its flow-control capacity to the peer at once.
-pub fn poll_frame(stream: &mut RecvStream, cx: &mut Context<'_>) -> Polled {
-    if let Some(data) = ready!(stream.poll_data(cx)).transpose()? {
-        stream.flow_control().release_capacity(data.len())?;
-        return Poll::Ready(Some(Ok(Frame::data(data))));
-    }
-    let trailers = ready!(stream.poll_trailers(cx))?;
-    Poll::Ready(trailers.map(Frame::trailers).map(Ok))
-}
+use super::{Backlogged, BoxError, Flow};
 
 /// Returns `Ok` early if the peer resets the stream. After an error, the caller must reset it.
 pub async fn send_body(
-    body: &mut (impl Body<Data = Bytes, Error = BoxError> + Unpin),
+    body: impl Body<Data = Bytes, Error = BoxError> + Unpin,
     stream: &mut SendStream<Bytes>,
+    flow: &Arc<Flow>,
 ) -> Result<(), BoxError> {
-    let (mut chunks, mut last_batch) = (0, None::<oneshot::Receiver<()>>);
+    let mut body = Backlogged::on_stream(body, flow);
     loop {
-        let next = poll_fn(|cx| match Pin::new(&mut *body).poll_frame(cx) {
+        let next = poll_fn(|cx| match Pin::new(&mut body).poll_frame(cx) {
             Poll::Ready(frame) => Poll::Ready(Some(frame)),
             Poll::Pending => stream.poll_reset(cx).map(|_| None),
         });
         let Some(frame) = next.await else { return Ok(()) };
-        let mut data = match frame.transpose()?.map(Frame::into_data) {
+        let data = match frame.transpose()?.map(Frame::into_data) {
             Some(Ok(data)) => data,
             Some(Err(other)) => match other.into_trailers() {
                 Ok(trailers) => return Ok(stream.send_trailers(trailers)?),
@@ -51,15 +39,6 @@ pub async fn send_body(
                 return Ok(stream.send_data(data, true)?);
             }
             continue;
-        }
-        chunks += 1;
-        if chunks % BATCH == 0 {
-            let (queued, sent) = oneshot::channel();
-            data = with_guard(data, queued);
-            if let Some(sent) = last_batch.replace(sent) {
-                // A reset drops h2's queue, which also ends this wait.
-                let _ = sent.await;
-            }
         }
         // Only one byte is reserved, as more would take capacity from the other streams.
         stream.reserve_capacity(1);
@@ -92,6 +71,7 @@ mod tests {
         tokio::spawn(connection);
         let request = http::Request::put("https://a.test/").body(()).unwrap();
         let (_response, mut stream) = sender.send_request(request, false).unwrap();
+        let flow = Flow::to_server(1 << 16);
         let taken = AtomicUsize::new(0);
         let chunks = stream::repeat_with(|| {
             taken.fetch_add(1, Relaxed);
@@ -107,12 +87,12 @@ mod tests {
             let mut server = server.await.unwrap();
             let (request, _respond) = server.accept().await.unwrap().unwrap();
             tokio::spawn(async move { server.accept().await });
-            let (mut body, mut length) = (request.into_body(), 0);
-            while let Some(frame) = poll_fn(|cx| poll_frame(&mut body, cx)).await {
+            let (mut body, mut length) = (flow.reader(request.into_body()), 0);
+            while let Some(frame) = poll_fn(|cx| body.poll_frame(cx)).await {
                 length += frame.unwrap().data_ref().unwrap().len();
             }
             assert_eq!(length, CHUNKS);
         };
-        tokio::join!(send_body(&mut body, &mut stream), read_later).0.unwrap();
+        tokio::join!(send_body(&mut body, &mut stream, &flow), read_later).0.unwrap();
     }
 }

@@ -13,6 +13,7 @@ use super::hold::Reservation;
 use crate::exchange::request::{Destination, handle};
 use crate::meter::{Counting, Size};
 use crate::policy::{Action, Cost, Facts, Intent, Verdict};
+use crate::resources::Fill;
 use crate::session::RateLimit;
 use crate::upstream::RequestBody;
 
@@ -63,8 +64,8 @@ async fn send(request: &Reservation<'_>, counting: Counting) -> Option<Size> {
     // At the gateway and on a WebSocket, the head has no placeholder to swap.
     let service = (counted.action == Action::Swap).then(|| service.name.clone());
     let to = Destination { origin, host: host?, service };
-    let mut buffer = session.buffer();
-    buffer.grow(counting.body.len()).ok()?;
+    let mut memory = session.quota.memory();
+    memory.reserve(counting.body.len(), Fill::All).ok()?;
     let ((record, caller), body) = (admission.related(), RequestBody::Whole(counting.body.clone()));
     let (head, body) =
         handle(&admission.proxy, record, Ok(caller), to, head, body).await.into_parts();

@@ -25,6 +25,7 @@ use crate::exchange::refusal::{self, Refused};
 use crate::framing::websocket::{self as frames, Chunk, Frames};
 use crate::meter::{EventKind, MAX_REQUEST, ModelCall, UsageReader};
 use crate::policy::{Facts, Inspector, Intent};
+use crate::resources::Buffer;
 use crate::session::Stream;
 use crate::socket::{self, Socket};
 use crate::telemetry::Interruption::{self, Cancelled, UpstreamFailed};
@@ -88,7 +89,7 @@ impl Conversation {
     ) -> Result<(), Ending> {
         let counter = &self.permit.admission.counter;
         let (mut frames, mut message) = (Frames::from_client(), Vec::new());
-        let mut buffer = counter.session.buffer();
+        let mut buffer = Buffer::new(&counter.session.quota);
         while let Some(chunk) = socket::next_chunk(&mut from).await.map_err(|_| Cancelled)? {
             counter.sent(chunk.len());
             frames.feed(chunk);
@@ -101,7 +102,8 @@ impl Conversation {
                     }
                 };
                 let fits = match message.len() + payload.len() {
-                    ..=MAX_REQUEST => buffer.grow(payload.len()),
+                    // Framing it again makes a copy.
+                    length @ ..=MAX_REQUEST => buffer.reserve(length, length).await,
                     _ => Err(body::too_large(MAX_REQUEST)),
                 };
                 if let Err(refusal) = fits {
@@ -110,6 +112,7 @@ impl Conversation {
                 }
                 message.extend_from_slice(&payload);
                 if is_last {
+                    buffer.stop_growing();
                     match self.prepare(std::mem::take(&mut message).into()).await {
                         Ok(call) => {
                             let frame = frames::text(call, true).map_err(|_| UpstreamFailed)?;
@@ -117,7 +120,7 @@ impl Conversation {
                         }
                         Err(event) => refuse.send(event).await.map_err(|_| UpstreamFailed)?,
                     }
-                    buffer = counter.session.buffer();
+                    buffer = Buffer::new(&counter.session.quota);
                 }
             }
         }
@@ -339,5 +342,5 @@ async fn write(
     bytes: &[u8],
     cause: Interruption,
 ) -> Result<(), Ending> {
-    to.write_all(bytes).await.and(to.flush().await).map_err(|_| Some(cause))
+    socket::write_chunk(to, bytes).await.map_err(|_| Some(cause))
 }

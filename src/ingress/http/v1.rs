@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -23,11 +23,9 @@ use tokio::time::{Instant, sleep};
 use super::route::{DRAIN_TICK, IDLE_TICK, MAX_HEAD, Route};
 use crate::domain::{Code, Refusal};
 use crate::exchange::{DownstreamBody, Upgrade};
-use crate::socket::{FlushTracking, Socket};
-use crate::upstream::{BoxError, Polled, RequestBody};
-
-/// The most that is read ahead of the upstream, or queued for a slow client.
-const MAX_BUFFER: usize = 256 << 10;
+use crate::resources::{Allocation, Fill};
+use crate::socket::{BufferState, BufferTracking, HTTP1_BUFFER, Socket};
+use crate::upstream::{Backlogged, BoxError, Polled, RequestBody};
 
 /// Requests are numbered from one. Each field is the number of the last to reach that stage.
 #[derive(Default)]
@@ -35,7 +33,7 @@ struct Progress {
     started: AtomicU64,
     uploaded: AtomicU64,
     responded: AtomicU64,
-    unflushed: AtomicBool,
+    buffers: BufferState,
     upgrade: Mutex<Option<Upgrade>>,
 }
 
@@ -43,6 +41,7 @@ enum Exit {
     BetweenRequests,
     Closed(hyper::Result<()>),
     IdleTimeout,
+    NoMemory(Box<Refusal>),
 }
 
 pub async fn serve(route: Arc<impl Route>, mut socket: Socket) {
@@ -71,12 +70,14 @@ async fn finish(route: &impl Route, progress: &Progress, socket: Socket, outcome
     match (outcome, upgrade) {
         (Exit::Closed(Ok(())), Some(upgrade)) => upgrade(socket).await,
         (Exit::Closed(Err(error)), _) if error.is_parse() => {
-            record_unreadable(route, &error).await;
+            // hyper has already responded to it.
+            record_unread(route, unreadable(&error)).await;
             socket.linger().await;
         }
+        (Exit::NoMemory(refusal), _) => record_unread(route, *refusal).await,
         // Dropping the socket resets it, so that a broken response cannot pass for a whole one.
         (Exit::Closed(Err(_)), _) => {}
-        _ if progress.unflushed.load(Relaxed) => {}
+        _ if progress.buffers.is_unflushed() => {}
         _ if progress.is_uploading() => socket.linger().await,
         _ => socket.close().await,
     }
@@ -91,20 +92,32 @@ async fn serve_requests(
 ) -> Exit {
     let before = progress.started.load(Relaxed);
     let service = service_fn(|request| respond(route, progress, request).boxed());
-    let io = TokioIo::new(FlushTracking { socket, unflushed: &progress.unflushed });
+    progress.buffers.reset();
+    let io = TokioIo::new(BufferTracking { socket, state: &progress.buffers });
     let mut connection = Builder::new()
         .preserve_header_case(true)
         .auto_date_header(false)
         .header_read_timeout(None)
         .max_header_size(MAX_HEAD)
-        .max_buf_size(MAX_BUFFER)
+        .max_buf_size(HTTP1_BUFFER)
         .serve_connection(io, service);
+    let mut memory = Allocation::memory();
+    // A head that has no end yet is not counted as a request, so only this can refuse it.
+    let mut count_buffer = || {
+        let is_in_head = progress.started.load(Relaxed) == before;
+        let size = progress.buffers.excess(is_in_head);
+        let reserved = if is_in_head { memory.reserve(size, Fill::All) } else { Ok(()) };
+        reserved.map(|()| memory.set(size))
+    };
     let exit = poll_fn(|cx| match connection.poll_without_shutdown(cx) {
         Poll::Ready(outcome) => Poll::Ready(Exit::Closed(outcome)),
         Poll::Pending if progress.is_between_requests_after(before) => {
             Poll::Ready(Exit::BetweenRequests)
         }
-        Poll::Pending => idle.as_mut().poll(cx).map(|()| Exit::IdleTimeout),
+        Poll::Pending => match count_buffer() {
+            Ok(()) => idle.as_mut().poll(cx).map(|()| Exit::IdleTimeout),
+            Err(refusal) => Poll::Ready(Exit::NoMemory(Box::new(refusal))),
+        },
     });
     let exit = exit.await;
     let parts = connection.into_parts();
@@ -116,7 +129,7 @@ async fn respond(
     route: &impl Route,
     progress: &Arc<Progress>,
     request: Request<Incoming>,
-) -> Result<Response<TrackedBody<DownstreamBody>>, Infallible> {
+) -> Result<Response<TrackedBody<Backlogged<DownstreamBody>>>, Infallible> {
     let number = progress.started.fetch_add(1, Relaxed) + 1;
     let request = request.map(|body| {
         if body.is_end_stream() {
@@ -134,6 +147,7 @@ async fn respond(
     } else if route.peer().shared.stop.is_triggered() || (is_local && progress.is_uploading()) {
         head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
     }
+    let body = Backlogged::new(body);
     let body = TrackedBody { body, progress: progress.clone(), number, is_response: true };
     Ok(Response::from_parts(head, body))
 }
@@ -149,7 +163,7 @@ async fn idle(route: &impl Route, progress: &Progress) {
             () = &mut stop => tick = DRAIN_TICK,
             () = &mut timer => {
                 // A client may take its time over the last of a response, while its session lasts.
-                let has_unsent = progress.unflushed.load(Relaxed) && route.peer().has_session();
+                let has_unsent = progress.buffers.is_unflushed() && route.peer().has_session();
                 if progress.started.load(Relaxed) == responded && !has_unsent {
                     return;
                 }
@@ -160,14 +174,17 @@ async fn idle(route: &impl Route, progress: &Progress) {
     }
 }
 
-/// hyper has already responded to it.
-async fn record_unreadable(route: &impl Route, error: &hyper::Error) {
+async fn record_unread(route: &impl Route, refusal: Refusal) {
     let mut record = route.peer().record(route.via());
     if let Ok(caller) = route.peer().identify(None).await {
         record.attribute_to(&caller.session);
     }
+    record.refused(refusal);
+}
+
+fn unreadable(error: &hyper::Error) -> Refusal {
     let code = if error.is_parse_too_large() { Code::TooLarge } else { Code::BadRequest };
-    record.refused(Refusal::new(code, format!("the request cannot be read: {error}")));
+    Refusal::new(code, format!("the request cannot be read: {error}"))
 }
 
 impl Progress {
@@ -180,7 +197,7 @@ impl Progress {
         started > before
             && self.responded.load(Relaxed) == started
             && !self.is_uploading()
-            && !self.unflushed.load(Relaxed)
+            && !self.buffers.is_unflushed()
             && self.upgrade.lock().is_none()
     }
 }

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use h2::server::{Builder, SendResponse};
-use h2::{Reason, RecvStream, SendStream};
+use h2::{Reason, SendStream};
 use http::header::{CONTENT_LENGTH, EXPECT};
 use http::{Method, Request, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
@@ -20,46 +20,66 @@ use tokio_util::task::TaskTracker;
 use super::route::{DRAIN_TICK, IDLE_TICK, MAX_HEAD, Route};
 use crate::exchange::{DownstreamBody, content_length, lists};
 use crate::ingress::protocol::READ_TIMEOUT;
+use crate::resources;
 use crate::scheduler::child;
 use crate::socket::{Coalescing, LINGER, LINGER_SILENCE, Socket};
-use crate::upstream::{BoxError, Polled, RequestBody, streams};
+use crate::upstream::{
+    BoxError, Flow, MAX_CLIENT_STREAMS, Polled, RequestBody, StreamReader, streams,
+};
 
-const MAX_STREAMS: u32 = 256;
-/// How far a client may upload ahead of the upstream.
+/// How far a client may upload ahead of the upstream, unless memory is short.
 const STREAM_WINDOW: u32 = 256 << 10;
-const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
-/// What tiny frames may cost beyond their bytes: enough for a stream's window of 32-byte messages.
+const CONNECTION_WINDOW: u32 = MAX_CLIENT_STREAMS * STREAM_WINDOW;
+/// What tiny frames may cost beyond their bytes: more than one read can hold.
 const FRAME_OVERHEAD: usize = 2 << 20;
 /// What is queued for a stream whose client reads slowly.
 const SEND_BUFFER: usize = 128 << 10;
 
 pub async fn serve(route: Arc<impl Route>, socket: Socket) {
-    let socket = Coalescing::new(socket);
-    socket.clone().drive(accept(route, socket)).await;
+    let has_no_space = resources::current().is_some_and(|quota| quota.is_exceeded());
+    if has_no_space && route.peer().quota().is_none() {
+        return;
+    }
+    let (socket, flow) = (Coalescing::new(socket), Flow::to_client(STREAM_WINDOW));
+    flow.drive(socket.clone(), accept(route, socket, &flow)).await;
 }
 
-async fn accept(route: Arc<impl Route>, socket: Coalescing) -> Option<()> {
+async fn accept(route: Arc<impl Route>, socket: Coalescing, flow: &Arc<Flow>) -> Option<()> {
     let handshake = Builder::new()
-        .max_concurrent_streams(MAX_STREAMS)
+        .max_concurrent_streams(MAX_CLIENT_STREAMS)
         .max_header_list_size(MAX_HEAD as u32)
-        .initial_window_size(STREAM_WINDOW)
+        .initial_window_size(flow.window())
         .initial_connection_window_size(CONNECTION_WINDOW)
         .data_frame_budget(FRAME_OVERHEAD)
         .max_send_buffer_size(SEND_BUFFER)
-        .handshake(socket.clone());
+        .handshake(flow.wrap(&socket));
     let mut connection = Box::pin(timeout(READ_TIMEOUT, handshake)).await.ok()?.ok()?;
     let stop = &route.peer().shared.stop;
     let (mut stopped, mut timer) = (pin!(stop.triggered().fuse()), pin!(sleep(IDLE_TICK)));
     let tasks = TaskTracker::new();
     // Whether no stream was open at the last tick, and none has been since.
     let (mut was_idle, mut sent_goaway) = (false, false);
+    let mut has_quota = false;
     loop {
+        let next = poll_fn(|cx| {
+            // On the proxy listener, it is a stream that finds out whose the connection is.
+            if !has_quota && let Some(quota) = route.peer().quota() {
+                resources::set_current(&quota);
+                flow.move_to(&quota, None);
+                has_quota = true;
+            }
+            flow.adjust_window(|window| connection.set_initial_window_size(window));
+            connection.poll_accept(cx)
+        });
         tokio::select! {
             biased;
-            next = connection.accept() => {
+            next = next => {
                 let (request, reply) = next?.ok()?;
                 was_idle = false;
-                tokio::spawn(child(tasks.track_future(stream(route.clone(), request, reply))));
+                let request = request.map(|body| (!body.is_end_stream()).then(|| flow.reader(body)));
+                let stream = stream(route.clone(), flow.clone(), request, reply);
+                tokio::spawn(child(tasks.track_future(stream)));
+                flow.count_streams(tasks.len());
                 continue;
             }
             () = &mut stopped => {
@@ -88,11 +108,12 @@ async fn accept(route: Arc<impl Route>, socket: Coalescing) -> Option<()> {
 /// Dropping `reply`, or the stream that it becomes, before the response's end resets the stream.
 async fn stream(
     route: Arc<impl Route>,
-    request: Request<RecvStream>,
+    flow: Arc<Flow>,
+    request: Request<Option<StreamReader>>,
     mut reply: SendResponse<Bytes>,
 ) {
     let is_head = request.method() == Method::HEAD;
-    if !request.body().is_end_stream() && lists(request.headers(), &EXPECT, "100-continue") {
+    if request.body().is_some() && lists(request.headers(), &EXPECT, "100-continue") {
         let mut interim = Response::new(());
         *interim.status_mut() = StatusCode::CONTINUE;
         let _ = reply.send_informational(interim);
@@ -104,9 +125,9 @@ async fn stream(
         Poll::Ready(response) => Poll::Ready(send_head(&mut reply, response, is_head)),
         Poll::Pending => reply.poll_reset(cx).map(|_| None),
     });
-    let Some((mut body, mut stream)) = responded.await else { return };
+    let Some((body, mut stream)) = responded.await else { return };
     let is_local = matches!(body, DownstreamBody::Whole(_));
-    if !body.is_end_stream() && streams::send_body(&mut body, &mut stream).await.is_err() {
+    if !body.is_end_stream() && streams::send_body(body, &mut stream, &flow).await.is_err() {
         return stream.send_reset(Reason::INTERNAL_ERROR);
     }
     // Dropping the body would reset the stream, and some clients then show that, not the refusal.
@@ -131,26 +152,25 @@ fn send_head(
     Some((body, stream.ok()?))
 }
 
-async fn discard(mut body: RecvStream) {
-    while let Ok(Some(Ok(_))) =
-        timeout(LINGER_SILENCE, poll_fn(|cx| streams::poll_frame(&mut body, cx))).await
-    {}
+async fn discard(mut body: StreamReader) {
+    while let Ok(Some(Ok(_))) = timeout(LINGER_SILENCE, poll_fn(|cx| body.poll_frame(cx))).await {}
 }
 
 /// The body comes back if it is dropped before its end.
 fn recoverable(
-    request: Request<RecvStream>,
-) -> (Request<RequestBody>, Option<oneshot::Receiver<RecvStream>>) {
-    if request.body().is_end_stream() {
-        return (request.map(|_| RequestBody::Whole(Bytes::new())), None);
-    }
-    let (remaining, (back, unread)) = (content_length(request.headers()), oneshot::channel());
-    let wrap = |body| RecoverableBody { stream: Some((body, back)), remaining }.boxed_unsync();
-    (request.map(wrap).map(RequestBody::Stream), Some(unread))
+    request: Request<Option<StreamReader>>,
+) -> (Request<RequestBody>, Option<oneshot::Receiver<StreamReader>>) {
+    let (head, body) = request.into_parts();
+    let Some(body) = body else {
+        return (Request::from_parts(head, RequestBody::Whole(Bytes::new())), None);
+    };
+    let (remaining, (back, unread)) = (content_length(&head.headers), oneshot::channel());
+    let body = RecoverableBody { stream: Some((body, back)), remaining }.boxed_unsync();
+    (Request::from_parts(head, RequestBody::Stream(body)), Some(unread))
 }
 
 struct RecoverableBody {
-    stream: Option<(RecvStream, oneshot::Sender<RecvStream>)>,
+    stream: Option<(StreamReader, oneshot::Sender<StreamReader>)>,
     /// Of an announced length, which h2 holds the client to.
     remaining: Option<u64>,
 }
@@ -161,7 +181,7 @@ impl Body for RecoverableBody {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let Some((body, _)) = &mut self.stream else { return Poll::Ready(None) };
-        let frame = ready!(streams::poll_frame(body, cx)).transpose()?;
+        let frame = ready!(body.poll_frame(cx)).transpose()?;
         let length = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
         self.remaining = self.remaining.map(|left| left.saturating_sub(length as u64));
         Poll::Ready(frame.map(Ok))

@@ -1,5 +1,8 @@
 //! Each session has its share, and no more.
 
+mod descriptors;
+mod memory;
+
 use super::*;
 
 #[test]
@@ -92,38 +95,97 @@ fn a_compression_bomb_in_an_inspected_body_is_refused() {
     });
 }
 
-#[test]
-fn postern_outlives_its_descriptors_and_gives_them_back() {
-    in_world(async |world| {
+/// A Postern that logs little, the session under test, and a neighbour's client.
+struct Crowd {
+    postern: Postern,
+    neighbour: Client,
+    resident_at_start: usize,
+}
+
+impl Crowd {
+    /// `settings` are the config's first lines, and `profile` continues the profile. `runner` is a
+    /// command that runs Postern.
+    async fn start(world: &World, settings: &str, profile: &str, runner: &[&str]) -> Self {
         world.origin(&["open.test"], ok).await;
-        let mut postern = world.stopped_postern("[profile.default]\nallow = [\"open.test\"]");
-        postern.serve = world.command("prlimit");
-        postern.serve.args([
-            "--nofile=128",
-            POSTERN,
-            "serve",
-            "--config",
-            "postern-0/postern.toml",
-        ]);
+        let config = format!(
+            r#"{settings}
+            workers = 2
+            service.anthropic = {{ preset = "anthropic", secret = "env:KEY" }}
+            price.m = {{ input = 1, output = 10 }}
+            [profile.default]
+            services = ["anthropic"]
+            allow = ["open.test", "files.test"]
+            {profile}"#
+        );
+        let mut postern = world.stopped_postern(&config);
+        if let [program, arguments @ ..] = runner {
+            postern.serve = world.command(program);
+            postern.serve.args(arguments).args([POSTERN, "serve", "--config"]);
+            let path = postern.config_path();
+            postern.serve.arg(path);
+        }
+        postern.serve.env("KEY", SECRET);
         postern.start().await;
         let sandbox = world.sandbox().await;
         postern.session_for(&sandbox, json!({ "profile": "default" })).await;
+        let neighbour = sandbox.client(Way::Transparent);
+        let mut crowd = Self { postern, neighbour, resident_at_start: 0 };
+        crowd.assert_neighbour_is_served().await;
+        crowd.resident_at_start = crowd.status("VmRSS:");
+        crowd
+    }
 
-        let mut silent = Vec::new();
-        for _ in 0..300 {
-            silent.push(world.host.connect(postern.address("proxy")).await.unwrap());
-        }
-        sandbox.client(Way::Transparent).get("https://open.test/").await.expect(200);
+    /// A new session, and its client.
+    async fn join(&self, world: &World) -> (Session, Client) {
+        let sandbox = world.sandbox().await;
+        let session = self.postern.session_for(&sandbox, json!({ "profile": "default" })).await;
+        (session, sandbox.client(Way::Transparent))
+    }
 
-        for _ in 0..300 {
-            silent.push(sandbox.connect(([198, 18, 0, 1], 443)).await.unwrap());
+    async fn assert_neighbour_is_served(&self) {
+        for http2 in [false, true] {
+            let client = self.neighbour.clone().http2(http2);
+            soon("the neighbour's response", client.get("https://open.test/")).await.expect(200);
         }
-        postern.process().until_printed("cannot accept").await;
-        drop(silent);
-        eventually("the count to fall", async || {
-            postern.metric("postern_connections_open", &[]).await == 0.0
+    }
+
+    #[track_caller]
+    fn assert_peak_is_within_twice(&mut self, mebibytes: usize) {
+        let growth = (self.status("VmHWM:") - self.resident_at_start) >> 10;
+        println!("the peak was {growth} MiB above the start, with a limit of {mebibytes} MiB");
+        assert!(growth <= 2 * mebibytes);
+    }
+
+    /// Waits until the memory that is counted has stopped changing.
+    async fn settle(&self) {
+        let used = async || self.postern.metric("postern_memory_used_bytes", &[]).await;
+        eventually("the memory to stop growing", async || {
+            let before = used().await;
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            before == used().await
         })
         .await;
-        sandbox.client(Way::Transparent).get("https://open.test/").await.expect(200);
-    });
+    }
+
+    /// In KiB.
+    fn status(&mut self, name: &str) -> usize {
+        let status = format!("/proc/{}/status", self.postern.process().id());
+        let status = std::fs::read_to_string(status).unwrap();
+        status.split_once(name).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    }
+}
+
+/// An HTTP/2 connection on which a stream that is not read stalls no other.
+async fn multiplexed(client: &Client, url: &str) -> h2::client::SendRequest<bytes::Bytes> {
+    let stream = client.clone().http2(true).stream(url).await.unwrap();
+    let mut builder = h2::client::Builder::new();
+    builder.initial_window_size(16 << 10).initial_connection_window_size(1 << 30);
+    builder.data_frame_budget(1 << 30);
+    let (sender, connection) = builder.handshake(stream).await.unwrap();
+    tokio::spawn(connection);
+    sender
+}
+
+fn head_only(line: &str, headers: &[(&str, &str)]) -> http::Request<()> {
+    request(line, headers, "").map(drop)
 }

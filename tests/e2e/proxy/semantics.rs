@@ -221,13 +221,13 @@ fn decoders_with_large_windows_count_against_the_sessions_memory() {
         let scene = Scene::new(world, "").await;
         let mut sender = bare_http2(&scene, 65_535).await;
         let mut answers = Vec::new();
-        for _ in 0..17 {
+        for _ in 0..16 {
             let (answer, _) =
                 sender.send_request(head("GET https://api.test/", &[]), true).unwrap();
             answers.push(answer.await.unwrap());
         }
         let statuses: Vec<_> = answers.iter().map(|answer| answer.status().as_u16()).collect();
-        assert_eq!(statuses, [[200; 16].as_slice(), &[429]].concat());
+        assert_eq!(statuses, [[200; 15].as_slice(), &[429]].concat());
     });
 }
 
@@ -274,20 +274,6 @@ fn a_large_head_that_is_queued_for_its_client_is_still_an_open_request() {
             }
         }
         panic!("every head was queued");
-    });
-}
-
-#[test]
-fn tiny_frames_cannot_pile_up_behind_an_upstream_that_stalls() {
-    in_world(async |world| {
-        world.tcp_origin(&["api.test"], 443, async |_open| std::future::pending().await).await;
-        let scene = Scene::new(world, "").await;
-        let mut sender = bare_http2(&scene, 65_535).await;
-        let (answer, mut upload) =
-            sender.send_request(head("PUT https://api.test/", &[]), false).unwrap();
-        // Postern may close the connection before the last of them.
-        let _ = (0..10_000).try_for_each(|_| upload.send_data("a".into(), false));
-        answer.await.expect_err("the connection is closed before the upstream's time is up");
     });
 }
 

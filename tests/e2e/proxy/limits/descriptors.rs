@@ -1,0 +1,80 @@
+//! Descriptors are shared as memory is.
+
+use futures_util::future::join_all;
+
+use super::*;
+
+#[test]
+fn slow_requests_that_want_more_descriptors_than_there_are_leave_a_neighbour_served() {
+    in_world(async |world| {
+        // It has only HTTP/1, so each request takes a connection.
+        let silent = async |_open| std::future::pending().await;
+        let origin = world.tls_origin(&["files.test"], 443, silent).await;
+        let crowd = Crowd::start(world, "", "", &["prlimit", "--nofile=1024"]).await;
+        let (_, client) = crowd.join(world).await;
+        let mut requests = Vec::new();
+        for _ in 0..8 {
+            let mut sender = multiplexed(&client, "https://files.test/").await;
+            for _ in 0..256 {
+                sender = sender.ready().await.unwrap();
+                let sent = sender.send_request(head_only("GET https://files.test/", &[]), true);
+                requests.push(sent.unwrap().0);
+            }
+        }
+        let (refused, ..) =
+            soon("a refusal", futures_util::future::select_all(&mut requests)).await;
+        assert_eq!(refused.unwrap().headers()["x-postern-refusal"], "overloaded");
+        assert!((400..700).contains(&origin.connections()), "{}", origin.connections());
+        crowd.assert_neighbour_is_served().await;
+        let waits =
+            crowd.postern.metric("postern_resource_waits_total", &[("resource", "descriptors")]);
+        assert!(waits.await > 1000.0);
+    });
+}
+
+#[test]
+fn requests_wait_for_a_descriptor_and_idle_connections_give_theirs_up() {
+    in_world(async |world| {
+        let slowly = async |_| {
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            respond(200, &[], "ok")
+        };
+        let origin = world.streaming_origin(&["files.test"], slowly).await;
+        origin.set_tls(world.ca.issue(&["files.test"]).acceptor(&["http/1.1"]));
+        let patient = "upstream.connect_timeout = \"1m\"";
+        let crowd = Crowd::start(world, patient, "", &["prlimit", "--nofile=200"]).await;
+        let sender = multiplexed(&crowd.join(world).await.1, "https://files.test/").await;
+        let get = async || {
+            let mut sender = sender.clone().ready().await.unwrap();
+            let sent = sender.send_request(head_only("GET https://files.test/", &[]), true);
+            sent.unwrap().0.await.unwrap().status()
+        };
+        assert_eq!(soon("the responses", join_all((0..250).map(|_| get()))).await, [200; 250]);
+        let limit = crowd.postern.metric("postern_descriptors_limit", &[]).await;
+        eventually("the idle connections to be few", async || {
+            crowd.postern.metric("postern_descriptors_used", &[]).await <= 3.0 + limit / 8.0
+        })
+        .await;
+    });
+}
+
+#[test]
+fn silent_connections_cannot_use_up_the_descriptors() {
+    in_world(async |world| {
+        let crowd = Crowd::start(world, "", "", &["prlimit", "--nofile=128"]).await;
+        let sandbox = world.sandbox().await;
+        crowd.postern.session_for(&sandbox, json!({ "profile": "default" })).await;
+        let mut silent = Vec::new();
+        for _ in 0..300 {
+            silent.extend(world.host.connect(crowd.postern.address("proxy")).await);
+            silent.extend(sandbox.connect(([198, 18, 0, 1], 443)).await);
+        }
+        crowd.assert_neighbour_is_served().await;
+        drop(silent);
+        eventually("the count to fall", async || {
+            crowd.postern.metric("postern_connections_open", &[]).await == 0.0
+        })
+        .await;
+        sandbox.client(Way::Transparent).get("https://open.test/").await.expect(200);
+    });
+}
