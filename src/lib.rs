@@ -16,6 +16,8 @@ pub mod credential;
 
 pub mod resources;
 
+pub mod files;
+
 pub mod scheduler;
 
 pub mod socket;

@@ -4,11 +4,57 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
-use super::diagnostic::SourceFile;
+use super::Config;
+use super::diagnostic::{Diagnostic, Problems, SourceFile};
 use super::value::Table;
+use crate::files::{RECHECK_AFTER, StillOpen, is_whole};
 
 const MAX_FILE: u64 = 64 << 20;
+const EXPLAIN_AFTER: Duration = Duration::from_millis(500);
+
+impl Config {
+    /// Like [`Self::load`], once no process has any of the files open for writing. After `timeout`
+    /// it fails with [`StillOpen`]. `known` are files that it is likely to read.
+    pub fn load_whole(
+        named: Option<&Path>,
+        known: &[PathBuf],
+        timeout: Duration,
+    ) -> anyhow::Result<Self> {
+        let Some(path) = Self::locate(named) else { return Ok(Self::load(None)?) };
+        let (began, mut has_explained) = (Instant::now(), false);
+        let mut files = [known, std::slice::from_ref(&path)].concat();
+        loop {
+            let started = SystemTime::now();
+            let unfinished =
+                |files: &[PathBuf]| files.iter().find(|file| !is_whole(file, started)).cloned();
+            let mut open = unfinished(&files);
+            // A file that was known may no longer be included, which only a reading shows.
+            let is_late = began.elapsed() >= timeout;
+            if open.is_none() || is_late {
+                let text =
+                    read(&path).map_err(|why| Problems::from(Diagnostic::error(None, why)))?;
+                let (config, outcome) = Self::compile(&text, &path);
+                files.clone_from(&config.watched);
+                open = unfinished(&files);
+                if open.is_none() {
+                    return Ok(Self { warnings: outcome?, ..config });
+                }
+            }
+            if let Some(file) = open {
+                if is_late {
+                    return Err(StillOpen(file).into());
+                }
+                if timeout == Duration::MAX && began.elapsed() > EXPLAIN_AFTER && !has_explained {
+                    eprintln!("postern: waiting, since {}", StillOpen(file));
+                    has_explained = true;
+                }
+            }
+            std::thread::sleep(RECHECK_AFTER);
+        }
+    }
+}
 
 pub fn read(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();

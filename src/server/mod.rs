@@ -12,6 +12,7 @@ mod state;
 mod workers;
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -25,7 +26,7 @@ pub use reload::needs_prices;
 
 /// Runs until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
 pub async fn serve(config: Option<&Path>) -> anyhow::Result<()> {
-    let config = Config::load(config)?;
+    let config = Config::load_whole(config, &[], Duration::MAX)?;
     harden().context("cannot set the process's limits")?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;

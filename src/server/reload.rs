@@ -15,6 +15,7 @@ use tokio::task::spawn_blocking;
 use super::{Node, state};
 use crate::config::Config;
 use crate::domain::{Listen, ListenerTls};
+use crate::files::{self, StillOpen, WRITER_TIMEOUT};
 use crate::policy::Cost;
 use crate::session::ActiveConfig;
 use crate::tls::{self, Ca};
@@ -45,9 +46,10 @@ pub async fn watch(node: &Node, mut hangups: Signal) {
         if tokio::time::timeout(POLL_EVERY, hangups.recv()).await.is_ok() {
             node.proxy().telemetry.reopen();
         } else {
+            files::read_events();
             let loaded = node.reloading.lock().await;
             let seen = Stamps::of(&node.proxy().sessions.config().config.watched);
-            // A file that is still being written could be valid, and lack its last `deny`.
+            // An editor may remove a file before it makes the new one.
             let is_settled = last_seen.replace(seen.clone()).as_ref() == Some(&seen);
             if !is_settled || seen == *loaded {
                 continue;
@@ -65,6 +67,10 @@ impl Node {
         let old = self.proxy().sessions.config().clone();
         *loaded = Stamps::of(&old.config.watched);
         let outcome = self.replace(&old).await;
+        if outcome.as_ref().is_err_and(|error| error.is::<StillOpen>()) {
+            // Closing a file does not change its stamp, and must still lead to a reload.
+            *loaded = Stamps::of(&[]);
+        }
         self.proxy().telemetry.reloaded(outcome.is_ok());
         match &outcome {
             Ok(()) => tracing::info!("the config is reloaded"),
@@ -82,7 +88,9 @@ impl Node {
 
     async fn replace(&self, old: &ActiveConfig) -> anyhow::Result<()> {
         let (proxy, path) = (self.proxy(), old.config.path.clone());
-        let mut config = spawn_blocking(move || Config::load(path.as_deref())).await??;
+        let known = old.config.watched.clone();
+        let load = move || Config::load_whole(path.as_deref(), &known, WRITER_TIMEOUT);
+        let mut config = spawn_blocking(load).await??;
         keep_fixed_settings(&old.config, &mut config);
         let dialer = dialer(&config, &proxy.vault, &self.addresses).await?;
         let [proxy_tls, admin_tls] = listener_tls(&config, &proxy.vault).await?;

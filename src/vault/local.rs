@@ -2,12 +2,14 @@
 
 use std::io::ErrorKind;
 use std::path::Path;
+use std::time::{Instant, SystemTime};
 
 use tokio::io::AsyncReadExt;
 use zeroize::Zeroizing;
 
 use super::Unavailable;
 use crate::domain::{Secret, SecretRef};
+use crate::files::{RECHECK_AFTER, StillOpen, WRITER_TIMEOUT, is_whole};
 
 const MAX_FILE: u64 = 1 << 20;
 
@@ -27,7 +29,21 @@ fn variable(name: &str) -> Result<Secret, Unavailable> {
     trim(&Zeroizing::new(value))
 }
 
+/// While a writer has it open, the value that was read before stays in use.
 async fn file(path: &Path) -> Result<Secret, Unavailable> {
+    let began = Instant::now();
+    while began.elapsed() < WRITER_TIMEOUT {
+        let (started, owned) = (SystemTime::now(), path.to_owned());
+        let secret = file_as_it_is(path).await;
+        if tokio::task::spawn_blocking(move || is_whole(&owned, started)).await.unwrap_or(false) {
+            return secret;
+        }
+        tokio::time::sleep(RECHECK_AFTER).await;
+    }
+    Err(Unavailable::Outage(StillOpen(path.into()).to_string()))
+}
+
+async fn file_as_it_is(path: &Path) -> Result<Secret, Unavailable> {
     let mut bytes = Zeroizing::new(Vec::with_capacity(8 << 10));
     let read = async {
         tokio::fs::File::open(path).await?.take(MAX_FILE + 1).read_to_end(&mut bytes).await

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Context;
 
@@ -19,6 +20,9 @@ pub struct Args {
     /// Print the JSON Schema of a config, for an editor, and check nothing
     #[arg(long)]
     schema: bool,
+    /// First wait until no process has one of the files open for writing
+    #[arg(long)]
+    wait: bool,
 }
 
 impl Args {
@@ -31,6 +35,10 @@ impl Args {
         let path = super::existing_config(named)?;
         let name = path.display();
         File::open(&path).with_context(|| format!("cannot read {name}"))?;
+        if self.wait {
+            // Its mistakes are reported below.
+            let _ = Config::load_whole(Some(&path), &[], Duration::MAX);
+        }
         let config = match Config::load(Some(&path)) {
             Ok(config) => config,
             Err(errors) => {

@@ -6,6 +6,7 @@ mod guards;
 mod lifecycle;
 mod limits;
 mod manual;
+mod saving;
 mod scrub;
 mod semantics;
 mod sessions;

@@ -28,6 +28,23 @@ fn a_file_is_rotated_without_a_restart_and_its_old_value_stays_scrubbed() {
 }
 
 #[test]
+fn half_a_key_is_never_sent() {
+    in_world(async |world| {
+        let path = world.write("key", "first-key-0123456789");
+        let rig =
+            Rig::start(world, "secret = \"file:../key\"\n[vault]\nrefresh = \"1s\"", &[]).await;
+        assert_eq!(rig.key().await.unwrap(), "first-key-0123456789");
+        let mut writer = std::fs::File::create(path).unwrap();
+        std::io::Write::write_all(&mut writer, b"second-key-").unwrap();
+        rig.until_logged("still open for writing").await;
+        assert_eq!(rig.key().await.unwrap(), "first-key-0123456789");
+        std::io::Write::write_all(&mut writer, b"0123456789").unwrap();
+        drop(writer);
+        rig.until_key(Some("second-key-0123456789")).await;
+    });
+}
+
+#[test]
 fn a_missing_variable_is_named_to_the_operator_alone() {
     in_world(async |world| {
         let rig = Rig::start(world, "secret = \"env:ABSENT_KEY\"", &[]).await;
