@@ -68,6 +68,8 @@ async fn check(
             Verdict::Decided(decision) => break decision,
             Verdict::Inspect(inspection) => inspection,
         };
+        // Reading the body takes as long as the client likes.
+        admission.record.track(intent, Outcome::Deny, false);
         let (Intent::Request(facts), Payload::Body(head, body)) = (&mut *intent, &mut payload)
         else {
             return Err(Refusal::new(Code::NotAllowed, "the policy has to read a body"));
@@ -97,6 +99,8 @@ async fn check(
     }
 
     admission.stream.depend_on(intent.clone(), &admission.snapshot)?;
+    let may_be_charged = call.is_some() || matches!(payload, Payload::Call(..));
+    admission.record.track(intent, outcome_of(&decision.action), may_be_charged);
 
     let Intent::Request(facts) = intent else { return Ok((decision.action, None)) };
     let meter = match (payload, call, &decision.operation) {
@@ -118,6 +122,10 @@ async fn check(
         _ => None,
     };
     Ok((decision.action, meter))
+}
+
+fn outcome_of(allowing: &Action) -> Outcome {
+    if *allowing == Action::Observe { Outcome::Observe } else { Outcome::Allow }
 }
 
 fn record_decision(admission: &mut Admission, decision: &Decision) {
@@ -146,8 +154,7 @@ impl Permit {
 
     /// From here on the request counts as allowed, even if it then fails.
     pub fn begin(&mut self) {
-        let is_observed = self.action == Action::Observe;
-        self.admission.record.outcome = if is_observed { Outcome::Observe } else { Outcome::Allow };
+        self.admission.record.outcome = outcome_of(&self.action);
     }
 
     /// Settles the hold and writes the record. Only the first call does anything.

@@ -11,6 +11,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use crate::domain::Traffic;
 use crate::session::Session;
+use crate::telemetry::Transferred;
 
 pub struct ByteCounter {
     pub session: Arc<Session>,
@@ -44,6 +45,12 @@ impl ByteCounter {
     /// A timeout that starts again whenever more of the request is sent.
     pub fn with_idle_timeout<F>(self: &Arc<Self>, span: Duration, work: F) -> IdleTimeout<F> {
         IdleTimeout { work, timer: sleep(span), span, counter: self.clone() }
+    }
+}
+
+impl Transferred for ByteCounter {
+    fn so_far(&self) -> (u64, u64) {
+        Self::so_far(self)
     }
 }
 

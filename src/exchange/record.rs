@@ -11,9 +11,9 @@ use tracing::Span;
 
 use super::counter::ByteCounter;
 use crate::domain::{Authority, Charge, Code, Origin, Refusal, RequestId, Time, Traffic, Via};
-use crate::policy::{Facts, Operation, RuleSource, Service};
+use crate::policy::{Facts, Intent, Operation, RuleSource, Service};
 use crate::session::{Session, SessionSnapshot};
-use crate::telemetry::{Interruption, Outcome, Record, Subject, Telemetry};
+use crate::telemetry::{Interruption, OpenKey, OpenRequest, Outcome, Record, Subject, Telemetry};
 
 /// It writes the audit line, the metrics and the session's counts once. If nothing finishes it,
 /// that happens when it is dropped.
@@ -36,6 +36,7 @@ pub struct RequestRecord {
     pub first_byte: Option<Duration>,
     pub span: Span,
     telemetry: Arc<Telemetry>,
+    open: Option<OpenKey>,
     is_finished: bool,
 }
 
@@ -68,6 +69,7 @@ impl RequestRecord {
             first_byte: None,
             span: tracing::debug_span!(parent: None, "request", %id),
             telemetry: telemetry.clone(),
+            open: None,
             is_finished: false,
         })
     }
@@ -85,6 +87,26 @@ impl RequestRecord {
     /// Puts it in a session's name, without using any of that session's limits.
     pub fn attribute_to(&mut self, session: &Arc<Session>) {
         self.session = session.snapshot().map(|snapshot| (snapshot, ByteCounter::new(session)));
+    }
+
+    /// Says what its line is to be if the process dies before the request ends.
+    pub fn track(&mut self, intent: &Intent, decision: Outcome, may_be_charged: bool) {
+        let Some((snapshot, counter)) = &self.session else { return };
+        let request = OpenRequest {
+            id: self.id,
+            time: self.time,
+            started: self.started,
+            source: self.source,
+            via: self.via,
+            intent: intent.clone(),
+            decision,
+            rule: self.rule.clone(),
+            operation: self.operation.clone(),
+            session: snapshot.account.clone(),
+            bytes: counter.clone(),
+            may_be_charged,
+        };
+        self.open = self.telemetry.track(self.open, request);
     }
 
     pub fn responded(&mut self, status: StatusCode) {
@@ -175,6 +197,7 @@ impl RequestRecord {
             charge,
         };
         self.telemetry.record(self.session.as_ref().map(|it| &*it.0.account), &record);
+        self.open.inspect(|key| self.telemetry.untrack(*key));
     }
 }
 

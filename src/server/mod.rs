@@ -7,6 +7,7 @@ mod control;
 mod limits;
 mod listeners;
 mod node;
+mod recovery;
 mod reload;
 mod state;
 mod workers;

@@ -14,7 +14,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::listeners::Listeners;
 use super::workers::Workers;
-use super::{control, limits, reload, state};
+use super::{control, limits, recovery, reload, state};
 use crate::config::Config;
 use crate::credential::TokenKey;
 use crate::domain::Secret;
@@ -163,6 +163,10 @@ impl Node {
         let telemetry =
             Telemetry::new(audit, config.session_metrics).context("cannot open the audit log")?;
         let store = Store::open(backend, config.ledger_retention).await?;
+        if !is_embedded {
+            let folder = config.state_dir.join("open-requests");
+            recovery::recover(&folder, config.audit.as_deref(), &telemetry, &store).await?;
+        }
         let (key, network) = (TokenKey::new(&token_key), config.fleet.network.clone());
         let pricing =
             Pricing::open(&config.prices, reload::needs_prices(&config), price_folder.as_deref());

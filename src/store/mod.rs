@@ -8,7 +8,7 @@
 //!
 //! - SQL: `error`, `sql`, `sqlite`, `postgres`, `schema`, `rows`
 //! - Writing: `transaction`, `job`, `holds`, `queue`, `detector`, `sweep`, `writer`
-//! - The API: `handle`, `open`, `listing`, `sessions`, `pools`, `report`
+//! - The API: `handle`, `open`, `listing`, `sessions`, `pools`, `report`, `recovery`
 
 mod detector;
 mod error;
@@ -20,6 +20,7 @@ mod open;
 mod pools;
 mod postgres;
 mod queue;
+mod recovery;
 mod report;
 mod rows;
 mod schema;

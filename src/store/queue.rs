@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -67,6 +67,7 @@ pub struct QueueState {
     /// Messages that the writer has not taken yet, and those that it has taken and not finished.
     pub unread: AtomicUsize,
     pub unfinished: AtomicUsize,
+    pub before_holds: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// Jobs that were queued without waking the writer. `Some` only while it is due to wake anyway.
     deferred: Mutex<Option<Vec<Box<dyn Job>>>>,
     /// Summed by session, so that an outage of any length costs bounded memory.
@@ -92,6 +93,10 @@ impl WriteQueue {
         let (sender, receiver) = mpsc::channel();
         let shared = Arc::<QueueState>::default();
         (Self { sender, shared: Arc::clone(&shared), intervals }, Inbox { receiver, shared })
+    }
+
+    pub fn set_before_holds(&self, hook: Box<dyn Fn() + Send + Sync>) {
+        self.shared.before_holds.get_or_init(|| hook);
     }
 
     /// Applies `change` to the rows that `keys` name, and returns once that is durable.

@@ -185,6 +185,11 @@ impl StoreWriter {
         batch: &mut Batch,
         must_write: bool,
     ) -> Result<()> {
+        if let Some(hook) =
+            self.inbox.shared.before_holds.get().filter(|_| !batch.waiters.is_empty())
+        {
+            hook();
+        }
         let of_jobs = batch.jobs.iter().flat_map(|job| job.keys());
         let pending: Vec<_> = batch.waiters.iter().map(|waiter| &waiter.pending).collect();
         let keys = of_jobs.chain(pending.iter().flat_map(|hold| &hold.keys));

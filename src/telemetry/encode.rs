@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::{Kind, Record, Subject};
-use crate::domain::{Host, SessionRecord};
+use crate::domain::{Charge, Host, SessionRecord};
 use crate::policy::{Facts, Inspector, RuleSource};
 
 /// Appends `,"name":value`.
@@ -165,6 +165,10 @@ pub fn response(out: &mut Vec<u8>, record: &Record<'_>) {
         }
         _ => None,
     };
+    cost(out, asked_for, charge);
+}
+
+pub fn cost(out: &mut Vec<u8>, asked_for: Option<&str>, charge: &Charge) {
     match asked_for {
         None => field!(out, "model", charge.model),
         Some(model) if model != charge.model => field!(out, "charged_model", charge.model),

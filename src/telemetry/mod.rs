@@ -3,9 +3,11 @@
 mod counters;
 mod encode;
 mod exposition;
+mod journal;
 mod line;
 mod logging;
 mod metrics;
+mod open;
 mod queue;
 mod record;
 mod refused;
@@ -17,6 +19,7 @@ mod tests;
 mod writer;
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,15 +27,18 @@ use bytes::Bytes;
 use tokio::sync::broadcast;
 
 pub use exposition::{Exposition, label};
+pub use journal::{Abandoned, JournalEntry};
 pub use line::{Kind, Line};
 pub use logging::init_logging;
+pub use open::{OpenKey, OpenRequest, Transferred};
 pub use record::{Interruption, Outcome, Record, Subject};
 pub use refused::RefusedHost;
 pub use session::SessionTelemetry;
 pub use sink::AuditSink;
 
-use crate::domain::{Code, Refusal, SessionRecord, Usage};
+use crate::domain::{Charge, Code, Refusal, SessionRecord, Usage};
 use metrics::Metrics;
+use open::OpenRequests;
 use queue::AuditQueue;
 use refused::RefusedHosts;
 use session::Accounts;
@@ -49,19 +55,22 @@ pub struct Telemetry {
     metrics: Metrics,
     refused: RefusedHosts,
     queue: Arc<AuditQueue>,
+    open: Arc<OpenRequests>,
     writer: AuditWriter,
 }
 
 impl Telemetry {
     pub fn new(sink: AuditSink, session_metrics: bool) -> io::Result<Arc<Self>> {
         let queue = Arc::new(AuditQueue::new());
+        let open = Arc::<OpenRequests>::default();
         Ok(Arc::new(Self {
             accounts: Accounts::new(session_metrics),
             unauthenticated: SessionTelemetry::default(),
             metrics: Metrics::new().map_err(io::Error::other)?,
             refused: RefusedHosts::default(),
-            writer: AuditWriter::start(sink, queue.clone())?,
+            writer: AuditWriter::start(sink, queue.clone(), open.clone())?,
             queue,
+            open,
         }))
     }
 
@@ -96,6 +105,37 @@ impl Telemetry {
         if self.queue.push(account, record) {
             self.writer.wake();
         }
+    }
+
+    /// Gives the function that writes the journal's entries out at once.
+    pub fn start_journal(&self, folder: &Path) -> impl Fn() + Clone + Send + Sync + use<> {
+        self.open.journal.enable(folder);
+        let open = self.open.clone();
+        move || open.journal.flush()
+    }
+
+    /// From here on, a crash does not lose the request's record. `key` is what an earlier call for
+    /// the same request gave.
+    pub fn track(&self, key: Option<OpenKey>, request: OpenRequest) -> Option<OpenKey> {
+        self.open.track(key, request)
+    }
+
+    /// Call it after [`Self::record`].
+    pub fn untrack(&self, key: OpenKey) {
+        self.open.finish(key);
+    }
+
+    /// Queues the line of a request that an earlier process left open. `read` is that line, parsed.
+    pub fn record_recovered(&self, entry: JournalEntry, read: &Line, charge: Option<&Charge>) {
+        let JournalEntry { id, may_be_charged, mut line } = entry;
+        self.open.journal.add(id, may_be_charged, |out| out.extend_from_slice(&line));
+        if let Some(charge) = charge {
+            line.truncate(line.len() - b"}\n".len());
+            encode::cost(&mut line, read.details.model.as_deref(), charge);
+            line.extend_from_slice(b"}\n");
+        }
+        self.queue.push_line(&line);
+        self.open.finish_recovered(id);
     }
 
     /// Batches of whole lines, from now on.

@@ -82,6 +82,12 @@ impl AuditQueue {
         before < WAKE_AT && pending.bytes >= WAKE_AT
     }
 
+    pub fn push_line(&self, line: &[u8]) {
+        let mut pending = self.shards.local();
+        pending.lines.extend_from_slice(line);
+        pending.bytes += line.len();
+    }
+
     fn is_flood(&self, account: &SessionTelemetry, record: &Record<'_>) -> bool {
         let (quota, second) = (&account.quota, record.time.millis().unsigned_abs() / 1000);
         record.decision == Outcome::Deny

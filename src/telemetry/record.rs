@@ -38,9 +38,12 @@ pub enum Interruption {
     /// The session ended, or lost the permission.
     Revoked,
     UpstreamFailed,
+    /// The process died. The next one writes the line.
+    Crashed,
 }
 
 impl Interruption {
+    /// Those that a process can count.
     pub const ALL: [Self; 3] = [Self::Cancelled, Self::Revoked, Self::UpstreamFailed];
 
     pub fn as_str(self) -> &'static str {
@@ -48,6 +51,7 @@ impl Interruption {
             Self::Cancelled => "cancelled",
             Self::Revoked => "revoked",
             Self::UpstreamFailed => "upstream_failed",
+            Self::Crashed => "crashed",
         }
     }
 }

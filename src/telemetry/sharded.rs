@@ -21,9 +21,17 @@ impl<T: Default> Default for Sharded<T> {
 
 impl<T> Sharded<T> {
     pub fn local(&self) -> MutexGuard<'_, T> {
+        self.at(Self::local_index())
+    }
+
+    pub fn at(&self, index: usize) -> MutexGuard<'_, T> {
+        self.0[index].0.lock()
+    }
+
+    pub fn local_index() -> usize {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static INDEX: usize = THREADS.fetch_add(1, Ordering::Relaxed) % SHARDS);
-        self.0[INDEX.with(|index| *index)].0.lock()
+        INDEX.with(|index| *index)
     }
 
     /// Locks one shard at a time.

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, broadcast};
 
+use super::open::{OpenRequests, SCAN_EVERY};
 use super::queue::AuditQueue;
 use super::sink::{AuditSink, Sink};
 
@@ -30,6 +31,7 @@ pub struct AuditWriter {
 
 struct WriterState {
     queue: Arc<AuditQueue>,
+    open: Arc<OpenRequests>,
     feed: Mutex<Feed>,
     written_round: AtomicU64,
     progress: Notify,
@@ -44,11 +46,16 @@ struct Feed {
 }
 
 impl AuditWriter {
-    pub fn start(sink: AuditSink, queue: Arc<AuditQueue>) -> io::Result<Self> {
+    pub fn start(
+        sink: AuditSink,
+        queue: Arc<AuditQueue>,
+        open: Arc<OpenRequests>,
+    ) -> io::Result<Self> {
         let sink = Sink::open(sink)?;
         let followers = broadcast::Sender::new(FOLLOWER_BACKLOG);
         let shared = Arc::new(WriterState {
             queue,
+            open,
             feed: Mutex::new(Feed { recent: VecDeque::new(), recent_bytes: 0, followers }),
             written_round: AtomicU64::new(0),
             progress: Notify::new(),
@@ -104,17 +111,30 @@ impl Drop for AuditWriter {
 
 impl WriterState {
     fn run(&self, mut sink: Sink) {
+        let mut scanned = Instant::now();
         loop {
             let last = self.closed.load(SeqCst);
+            // Taken first, so that each one's line is in this batch or an earlier one.
+            let finished = self.open.take_finished();
             let (round, batch) = self.queue.drain();
             if !batch.is_empty() {
                 let batch = Bytes::from(batch);
                 self.feed.lock().publish(&batch);
-                self.write(&mut sink, &batch);
+                if !self.write(&mut sink, &batch) {
+                    return;
+                }
             } else if self.reopen.swap(false, SeqCst)
                 && let Err(error) = sink.follow_path(true)
             {
                 tracing::error!("{error}");
+            }
+            self.open.journal.mark_written(&finished);
+            self.open.journal.flush();
+            if scanned.elapsed() >= SCAN_EVERY {
+                scanned = Instant::now();
+                self.open.journal_those_that_last();
+                self.open.journal.flush();
+                self.open.journal.compact_if_large();
             }
             self.written_round.store(round, SeqCst);
             self.progress.notify_waiters();
@@ -125,8 +145,9 @@ impl WriterState {
         }
     }
 
-    /// Retries until the whole batch is written. Meanwhile the queue holds requests back.
-    fn write(&self, sink: &mut Sink, batch: &[u8]) {
+    /// Retries until the whole batch is written. Meanwhile the queue holds requests back. False if it
+    /// gave up, because the process is ending.
+    fn write(&self, sink: &mut Sink, batch: &[u8]) -> bool {
         let (mut done, mut failing) = (0, false);
         let mut check_path = true;
         self.queue.set_writing(true);
@@ -137,7 +158,7 @@ impl WriterState {
                     self.queue.set_writing(true);
                     self.progress.notify_waiters();
                 }
-                Err(_) if self.closed.load(SeqCst) => return,
+                Err(_) if self.closed.load(SeqCst) => return false,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     thread::sleep(Duration::from_millis(1));
@@ -155,6 +176,7 @@ impl WriterState {
         if failing {
             tracing::info!("the audit log is being written again");
         }
+        true
     }
 
     fn write_chunk(

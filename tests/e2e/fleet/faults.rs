@@ -81,6 +81,7 @@ fn kill_9_loses_no_acknowledged_change_and_leaves_no_call_uncharged() {
             sessions += made.len();
         }
 
+        super::records::assert_each_charge_has_one_line(&postern).await;
         let (ledger, calls) = (postern.ledger().await, office.calls());
         let mut charged = HashMap::<&Value, Vec<Value>>::new();
         ledger

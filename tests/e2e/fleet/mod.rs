@@ -2,6 +2,7 @@
 
 mod cap;
 mod faults;
+mod records;
 mod sharing;
 mod upgrade;
 
