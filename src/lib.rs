@@ -16,9 +16,9 @@ pub mod credential;
 
 pub mod resources;
 
-pub mod files;
-
 pub mod scheduler;
+
+pub mod files;
 
 pub mod socket;
 
