@@ -100,6 +100,11 @@ impl ModelCall {
         &self.settings.provider_tools
     }
 
+    /// About how many bytes it holds beside its body.
+    pub fn memory(&self) -> usize {
+        self.outline.memory()
+    }
+
     pub fn dialect(&self) -> Dialect {
         self.dialect
     }

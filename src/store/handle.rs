@@ -13,9 +13,11 @@ use crate::domain::Refusal;
 #[derive(Clone)]
 pub struct Store {
     pub(super) queue: WriteQueue,
-    /// Each kind of read has its own connection, so that a slow report cannot delay a revocation.
+    /// Each kind of read has its own connection, so that a slow report delays no revocation or list.
     pub(super) feed: StoreReader,
     pub(super) lookups: StoreReader,
+    /// Pages of sessions and of the ledger.
+    pub(super) lists: StoreReader,
     pub(super) reports: StoreReader,
 }
 

@@ -46,7 +46,7 @@ impl Store {
         page: Page,
     ) -> Result<Vec<Stored>, StoreError> {
         let select = page.select(&format!("{} WHERE true", *SESSIONS), &filter);
-        self.reports.select(select, read_session).await
+        self.lists.select(select, read_session).await
     }
 
     pub(super) async fn ids_not_ended(

@@ -39,8 +39,8 @@ impl Store {
 }
 
 pub struct Opened {
-    /// For the writer, the feed, lookups and reports, in that order.
-    pub connections: [SharedDatabase; 4],
+    /// For the writer, the feed, lookups, lists and reports, in that order.
+    pub connections: [SharedDatabase; 5],
     /// Holds whose node is known to be dead.
     orphans: Vec<StoredHold>,
     process_lock: Option<File>,
@@ -64,7 +64,8 @@ pub async fn start(
     retention: Option<Duration>,
     intervals: Intervals,
 ) -> Result<Store> {
-    let Opened { connections: [writer, feed, lookups, reports], orphans, process_lock } = opened;
+    let Opened { connections: [writer, feed, lookups, lists, reports], orphans, process_lock } =
+        opened;
     let (queue, inbox) = WriteQueue::new(intervals);
     let writer = StoreWriter::new(writer, inbox, retention, intervals);
     std::thread::Builder::new().name("store".into()).spawn(move || {
@@ -81,6 +82,7 @@ pub async fn start(
     Ok(Store {
         feed: StoreReader { after: None, ..reader(feed, CALL_TIMEOUT) },
         lookups: reader(lookups, CALL_TIMEOUT),
+        lists: reader(lists, REPORT_TIMEOUT),
         reports: reader(reports, REPORT_TIMEOUT),
         queue,
     })
@@ -92,7 +94,7 @@ fn sqlite(path: &Path) -> Result<Opened> {
     migrate(&mut writer)?;
     let orphans = if process_lock.alone { holds_of(&mut writer, None)? } else { Vec::new() };
     let reader = || Sqlite::open(path);
-    let connections = [writer, reader()?, reader()?, reader()?].map(shared);
+    let connections = [writer, reader()?, reader()?, reader()?, reader()?].map(shared);
     Ok(Opened { connections, orphans, process_lock: Some(process_lock.share()?) })
 }
 
@@ -108,8 +110,8 @@ fn postgres(server: Server) -> Result<Opened> {
     let server = Arc::new(server);
     let connection = |timeout| Postgres::new(Arc::clone(&server), timeout);
     migrate(&mut connection(REPORT_TIMEOUT))?;
-    let timeouts = [ROUND_TRIP_TIMEOUT, ROUND_TRIP_TIMEOUT, ROUND_TRIP_TIMEOUT, REPORT_TIMEOUT];
-    let connections = timeouts.map(connection).map(shared);
+    let (short, long) = (ROUND_TRIP_TIMEOUT, REPORT_TIMEOUT);
+    let connections = [short, short, short, long, long].map(connection).map(shared);
     Ok(Opened { connections, orphans: Vec::new(), process_lock: None })
 }
 

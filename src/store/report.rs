@@ -64,7 +64,7 @@ impl Store {
     ) -> Result<Vec<(u64, LedgerEntry)>, StoreError> {
         let sql =
             format!("SELECT {LEDGER_COLUMNS} FROM ledger WHERE seq > $1 ORDER BY seq LIMIT $2");
-        self.reports.select(Statement::new(sql, values![after, limit as u64]), read_entry).await
+        self.lists.select(Statement::new(sql, values![after, limit as u64]), read_entry).await
     }
 
     /// Sorted by keys.

@@ -40,6 +40,8 @@ const MAX_DECODED_HEAD: usize = 512 << 10;
 const PACK_AT: usize = 2 * SMALL_BUFFER;
 /// After reading this much, the streams' readers get to run.
 const YIELD_AT: usize = 256 << 10;
+/// One read can hold a frame for every ten bytes, so this is about as much as may be unpacked.
+const READ_PAST_LIMIT: usize = 1 << 10;
 /// A peer may take frequent SETTINGS for a flood.
 const NARROW_FOR: Duration = Duration::from_secs(1);
 const PAUSE_INTERVAL: Duration = Duration::from_millis(100);
@@ -172,9 +174,15 @@ impl Flow {
         let mut connection = pin!(connection);
         let polling = poll_fn(|cx| {
             ready!(self.poll_readers_have_run(cx));
-            self.count_memory(socket.is_blocked());
+            self.state.lock().pack();
             let polled = connection.as_mut().poll(cx).map(drop);
-            if self.state.lock().unpacked_size() >= PACK_AT {
+            let (is_blocked, state) = (socket.is_blocked(), &mut *self.state.lock());
+            state.most_streams = state.most_streams.max(self.queued_chunks.load(Relaxed));
+            if !is_blocked || !self.is_to_client {
+                state.blocked_requests = 0;
+            }
+            state.count_memory(is_blocked);
+            if state.unpacked_size() >= PACK_AT {
                 cx.waker().wake_by_ref();
             }
             polled
@@ -194,33 +202,8 @@ impl Flow {
         scheduler::poll_slice_of(*owner, &mut state.ticket, cx)
     }
 
-    /// What the readers have left since the last poll will stay a while.
-    fn count_memory(&self, is_blocked: bool) {
-        let state = &mut *self.state.lock();
-        if state.unpacked_size() >= PACK_AT || state.pause.is_some() {
-            let counts = std::mem::take(&mut state.unpacked);
-            let mut unread = 0;
-            state.readers.retain(|reader| reader.pack().inspect(|size| unread += size).is_some());
-            (state.unread, state.most_frames) = (unread, state.most_frames.max(counts.frames));
-            let requests = state.blocked_requests + counts.field_blocks;
-            state.blocked_requests = requests.min(MAX_CLIENT_STREAMS as usize);
-        }
-        if !is_blocked || !self.is_to_client {
-            state.blocked_requests = 0;
-        }
-        state.most_streams = state.most_streams.max(self.queued_chunks.load(Relaxed));
-        let unfinished_head = state.counter.unfinished_block().saturating_mul(FIELD_EXPANSION);
-        state.memory.set(
-            CONNECTION
-                + usize::from(is_blocked) * BLOCKED_WRITE
-                + state.most_frames * FRAME_ENTRY
-                + state.most_streams * STREAM_ENTRY
-                + state.blocked_requests * SMALL_HEAD
-                + unfinished_head.min(MAX_DECODED_HEAD),
-        );
-    }
-
-    fn poll_may_read(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    /// Gives the most that may be read at once.
+    fn poll_may_read(&self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         let (state, is_short) = (&mut *self.state.lock(), resources::is_short());
         // `drive` has the task polled again.
         if state.unpacked_size() >= if is_short { PACK_AT } else { YIELD_AT } {
@@ -236,7 +219,11 @@ impl Flow {
         let windows = state.readers.len() * SMALL_BUFFER;
         if state.ceiling.is_none_or(|ceiling| held <= ceiling + windows) {
             state.pause = None;
-            return Poll::Ready(Ok(()));
+            return Poll::Ready(Ok(if state.ceiling.is_some() {
+                READ_PAST_LIMIT
+            } else {
+                usize::MAX
+            }));
         }
         let (since, timer) = state.pause.get_or_insert_with(|| {
             NODE.count_wait(ResourceKind::Memory);
@@ -253,6 +240,31 @@ impl Flow {
 }
 
 impl FlowState {
+    /// What the readers have left since the last poll will stay a while.
+    fn pack(&mut self) {
+        if self.unpacked_size() < PACK_AT && self.pause.is_none() {
+            return;
+        }
+        self.unread = 0;
+        self.readers.retain(|reader| reader.pack().inspect(|size| self.unread += size).is_some());
+        let requests = self.blocked_requests + std::mem::take(&mut self.unpacked).field_blocks;
+        self.blocked_requests = requests.min(MAX_CLIENT_STREAMS as usize);
+    }
+
+    fn count_memory(&mut self, is_blocked: bool) {
+        self.most_frames = self.most_frames.max(self.unpacked.frames);
+        let unfinished_head = self.counter.unfinished_block().saturating_mul(FIELD_EXPANSION);
+        self.memory.set(
+            CONNECTION
+                + usize::from(is_blocked) * BLOCKED_WRITE
+                + self.unpacked.bytes / PACK_AT * PACK_AT
+                + self.most_frames * FRAME_ENTRY
+                + self.most_streams * STREAM_ENTRY
+                + self.blocked_requests * SMALL_HEAD
+                + unfinished_head.min(MAX_DECODED_HEAD),
+        );
+    }
+
     fn unpacked_size(&self) -> usize {
         let FrameCounts { bytes, frames, field_bytes, .. } = self.unpacked;
         // Most fields expand far less than they could.
@@ -267,8 +279,8 @@ impl AsyncRead for FlowSocket {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let (Self(socket, flow), before) = (self.get_mut(), buf.filled().len());
-        ready!(flow.poll_may_read(cx))?;
-        ready!(Pin::new(socket).poll_read(cx, buf))?;
+        let most = ready!(flow.poll_may_read(cx))?;
+        ready!(poll_read_up_to(most, socket, cx, buf))?;
         let state = &mut *flow.state.lock();
         state.counter.count(&buf.filled()[before..], &mut state.unpacked);
         Poll::Ready(Ok(()))
@@ -303,4 +315,20 @@ impl AsyncWrite for FlowSocket {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_shutdown(cx)
     }
+}
+
+fn poll_read_up_to(
+    most: usize,
+    from: &mut (impl AsyncRead + Unpin),
+    cx: &mut Context<'_>,
+    buf: &mut ReadBuf<'_>,
+) -> Poll<io::Result<()>> {
+    if buf.remaining() <= most {
+        return Pin::new(from).poll_read(cx, buf);
+    }
+    let mut part = ReadBuf::new(buf.initialize_unfilled_to(most));
+    ready!(Pin::new(from).poll_read(cx, &mut part))?;
+    let count = part.filled().len();
+    buf.advance(count);
+    Poll::Ready(Ok(()))
 }

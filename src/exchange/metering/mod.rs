@@ -22,6 +22,7 @@ use crate::meter::{
     Timing, UsageFilter, UsageReader,
 };
 use crate::policy::{Details, Facts, Operation, Service};
+use crate::resources::{Fill, SMALL_BUFFER};
 use crate::store::Hold;
 pub use detach::{Detachable, detachable};
 use hold::Held;
@@ -95,6 +96,9 @@ pub async fn reserve(
 ) -> Result<Box<Meter>, Refusal> {
     let (Admission { proxy, record, snapshot, .. }, time) = (admission, Time::now());
 
+    // It is kept for as long as the hold takes, which may be a wait for other calls.
+    let mut parsed = admission.counter.session.quota.memory();
+    parsed.reserve(call.memory().saturating_sub(SMALL_BUFFER), Fill::All)?;
     proxy.history.recall_response(&service.name, &mut call);
     let key = QuirksKey::new(snapshot.record.id.as_str(), &service.name, &call);
     let mut quirks = proxy.history.quirks(&key);

@@ -32,6 +32,25 @@ pub struct Outline {
     pub overflowed: bool,
 }
 
+impl Outline {
+    /// About how many bytes it takes, which can be a hundred times as many as its text.
+    pub fn memory(&self) -> usize {
+        fn inside(value: &Value) -> usize {
+            const MAP_NODE: usize = 640;
+            let slot = |value| 2 * size_of::<Value>() + inside(value);
+            match value {
+                Value::String(text) => text.len(),
+                Value::Array(items) => items.iter().map(slot).sum(),
+                Value::Object(map) => {
+                    MAP_NODE + map.iter().map(|(key, value)| key.len() + slot(value)).sum::<usize>()
+                }
+                _ => 0,
+            }
+        }
+        inside(&self.value)
+    }
+}
+
 pub struct Picker {
     root: &'static Shape,
     max_values: usize,

@@ -2,6 +2,7 @@
 
 mod descriptors;
 mod memory;
+mod reports;
 
 use super::*;
 
@@ -177,13 +178,20 @@ impl Crowd {
 
 /// An HTTP/2 connection on which a stream that is not read stalls no other.
 async fn multiplexed(client: &Client, url: &str) -> h2::client::SendRequest<bytes::Bytes> {
-    let stream = client.clone().http2(true).stream(url).await.unwrap();
+    try_multiplexed(client, url).await.unwrap()
+}
+
+async fn try_multiplexed(
+    client: &Client,
+    url: &str,
+) -> anyhow::Result<h2::client::SendRequest<bytes::Bytes>> {
+    let stream = client.clone().http2(true).stream(url).await?;
     let mut builder = h2::client::Builder::new();
     builder.initial_window_size(16 << 10).initial_connection_window_size(1 << 30);
     builder.data_frame_budget(1 << 30);
-    let (sender, connection) = builder.handshake(stream).await.unwrap();
+    let (sender, connection) = builder.handshake(stream).await?;
     tokio::spawn(connection);
-    sender
+    Ok(sender)
 }
 
 fn head_only(line: &str, headers: &[(&str, &str)]) -> http::Request<()> {

@@ -13,8 +13,9 @@ fn slow_requests_that_want_more_descriptors_than_there_are_leave_a_neighbour_ser
         let crowd = Crowd::start(world, "", "", &["prlimit", "--nofile=1024"]).await;
         let (_, client) = crowd.join(world).await;
         let mut requests = Vec::new();
-        for _ in 0..8 {
-            let mut sender = multiplexed(&client, "https://files.test/").await;
+        for mut sender in
+            join_all((0..8).map(|_| multiplexed(&client, "https://files.test/"))).await
+        {
             for _ in 0..256 {
                 sender = sender.ready().await.unwrap();
                 let sent = sender.send_request(head_only("GET https://files.test/", &[]), true);

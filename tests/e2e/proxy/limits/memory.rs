@@ -43,10 +43,8 @@ async fn provider(world: &World) {
 
 async fn send(sender: &SendRequest<Bytes>, head: http::Request<()>, body: Bytes) -> ResponseFuture {
     let mut sender = sender.clone().ready().await.unwrap();
-    let (response, mut stream) = sender.send_request(head, body.is_empty()).unwrap();
-    if !body.is_empty() {
-        stream.send_data(body, true).unwrap();
-    }
+    let (response, mut stream) = sender.send_request(head, false).unwrap();
+    stream.send_data(body, true).unwrap();
     response
 }
 
@@ -54,9 +52,11 @@ async fn send(sender: &SendRequest<Bytes>, head: http::Request<()>, body: Bytes)
 async fn download(client: &Client, connections: usize, chunks: usize) -> Vec<RecvStream> {
     let (line, mut responses) = (format!("GET https://files.test/{chunks}"), Vec::new());
     for _ in 0..connections {
-        let sender = multiplexed(client, "https://files.test/").await;
+        // A session that is past its limit gets no new connection.
+        let Ok(sender) = try_multiplexed(client, "https://files.test/").await else { break };
         for _ in 0..256 {
-            responses.push(send(&sender, head_only(&line, &[]), Bytes::new()).await);
+            let sent = sender.clone().send_request(head_only(&line, &[]), true);
+            responses.extend(sent.map(|(response, _)| response));
         }
     }
     let responses = join_all(responses).await.into_iter().flatten();
@@ -214,7 +214,8 @@ fn uploads_and_tiny_frames_wait_for_an_upstream_that_stalls() {
 #[test]
 fn large_heads_count_whether_or_not_they_end() {
     in_world(async |world| {
-        endless(world, &["files.test"]).await;
+        let origin = endless(world, &["files.test"]).await;
+        origin.set_tls(world.ca.issue(&["files.test"]).acceptor(&["http/1.1"]));
         let mut crowd = Crowd::start(world, "", "max_memory = \"16 MiB\"", &[]).await;
         let (cookie, mut open) = ("a".repeat(100_000), Vec::new());
         let (_, client) = crowd.join(world).await;
@@ -227,8 +228,8 @@ fn large_heads_count_whether_or_not_they_end() {
         let refusal = crowd.postern.audited(json!({ "code": "rate_limited" })).await;
         assert!(refusal.to_string().contains("16 MiB of memory"), "{refusal}");
         crowd.assert_peak_is_within_twice(16);
-        drop(open);
 
+        let (_, client) = crowd.join(world).await;
         let mut connection = client.http2(true).connect("https://files.test/").await.unwrap();
         let mut responses = Vec::new();
         for _ in 0..200 {
