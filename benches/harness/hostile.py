@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from .attacks import SOURCE
+from .attacks import SOURCE, SOURCES
 from .lab import HOST, ORIGIN, PLACEHOLDER, SMALL
 from .postern import Postern
 from .process import Process, expect
@@ -17,6 +17,8 @@ from .table import Table
 from .turns import POSTERN, Bench, percentile
 
 MOST_P99_MS = 50
+# The default of a session, and what the config gives the node. A peak may be twice as high.
+SESSION_MIB, NODE_MIB = 256, 1024
 # Of private memory, mapped or not. Postern would abort on passing it.
 MEMORY_CAP = 4 << 30
 
@@ -45,23 +47,33 @@ ATTACKS: dict[str, tuple[str, list[str] | None]] = {
     "prompts": ("20 prompts of 30 MiB at once", None),
     "endless": ("100 events that never end", None),
     "bomb": ("100 compression bombs", None),
+    "brotli": ("200 prompts of 20 MiB, each in 90 bytes of Brotli", None),
+    "unread": ("2,048 HTTP/2 downloads that are never read", None),
+    "unread-ten": ("The same from ten sessions, on a node with 1 GiB", None),
+    "wide-heads": ("25,600 heads of 2,500 fields", None),
+    "tiny-frames": ("2,000 uploads in frames of one byte", None),
+    "sparse-frames": ("200 uploads with 8 KiB of filler after each byte", None),
+    "messages": ("50 WebSocket messages of 30 MiB that never end", None),
+    "descriptors": ("2,048 slow requests, with 1,024 descriptors", None),
 }
 
 
 def measure(bench: Bench, chosen: Collection[str]) -> int:
     columns = ("Postern's CPU (%)", "Peak (MiB)", "Other's p99 (ms)", "Slowest new connection (ms)")
-    table = Table("Under a hostile session", "One session sends", *columns, "p99 under 50 ms")
+    targets = ("Peak within twice the limit", "p99 under 50 ms")
+    table = Table("Under a hostile session", "One session sends", *columns, *targets)
     for name in chosen:
-        with Postern(bench.lab, bench.options.binaries[POSTERN]) as postern:
+        runner = ["prlimit", "--nofile=1024"] if name == "descriptors" else []
+        with Postern(bench.lab, bench.options.binaries[POSTERN], runner=runner) as postern:
             resource.prlimit(postern.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-            postern.admit([SOURCE], "stock")
+            postern.admit(SOURCES, "stock")
             busy, p99, connecting = suffer(bench, postern, name)
             status = Path(f"/proc/{postern.pid}/status").read_text()
             peak = int(status.partition("VmHWM:")[2].split()[0]) // 1024
             postern.wait_until("its connections to close", lambda: not open_connections(postern))  # noqa: B023
-        table.row(
-            ATTACKS[name][0], busy, peak, p99, connecting, table.verdict(met=p99 < MOST_P99_MS)
-        )
+        limit = NODE_MIB if name == "unread-ten" else SESSION_MIB
+        verdicts = [table.verdict(met=met) for met in (peak <= 2 * limit, p99 < MOST_P99_MS)]
+        table.row(ATTACKS[name][0], busy, peak, p99, connecting, *verdicts)
     return table.missed
 
 

@@ -84,7 +84,7 @@ class Lab:
         root = "-subj /CN=bench -addext keyUsage=critical,keyCertSign -keyout ca.key -out ca.crt"
         leaf = f"""-subj /CN={HOST} -CA ca.crt -CAkey ca.key -keyout origin.key -out origin.crt
             -addext basicConstraints=CA:FALSE
-            -addext subjectAltName=DNS:{HOST},DNS:s3.test,DNS:tunnel.test,DNS:*.names.test"""
+            -addext subjectAltName=DNS:{HOST},DNS:s3.test,DNS:tunnel.test,DNS:off.test,DNS:*.names.test"""
         for options in (root, leaf):
             run(*request.split(), *options.split(), cwd=self.scratch)
         for name in ("origin", "ca"):

@@ -3,7 +3,7 @@
 import http.client
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from decimal import Decimal
@@ -23,12 +23,12 @@ ADMIN_CLIENTS = 64
 class Postern(Proxy):
     """Starts with `rules` host rules, and one session for the sandbox's own address."""
 
-    def __init__(self, lab: Lab, binary: Path, rules: int = 10) -> None:
+    def __init__(self, lab: Lab, binary: Path, rules: int = 10, runner: Sequence[str] = ()) -> None:
         folder = lab.folder("postern")
         (folder / "extra").mkdir()
         self.binary = binary
         self.config = lab.render("postern.toml", folder, rules=host_rules(rules))
-        super().__init__(lab, [binary, "serve", "--config", self.config], folder)
+        super().__init__(lab, [*runner, binary, "serve", "--config", self.config], folder)
         state = folder / "state"
         self.wait_until("its listeners", (state / "listeners.json").exists)
         listeners = json.loads((state / "listeners.json").read_text())

@@ -1,8 +1,10 @@
 """Cost that must not grow with the policy or the fleet."""
 
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -100,6 +102,28 @@ def burst(bench: Bench) -> Iterator[Row]:
     yield "5,000 sessions created, by 64 callers", f"{seconds:.2f} s", "2 s", seconds <= 2
 
 
+def report(bench: Bench) -> Iterator[Row]:
+    entries = """
+        INSERT INTO ledger (seq, time, request_id, session, profile, service, operation, model,
+            input, cache_read, cache_write, output, cost, estimated, lines)
+        WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers LIMIT 10000000)
+        SELECT n, n, printf('%032x', n), printf('s%04d', n / 10000), 'bench', 'api', 'messages',
+            'bench-model', 1, 0, 0, 1, 1, 0, '[]' FROM numbers"""
+    with Postern(bench.lab, bench.options.binaries[POSTERN]) as postern:
+        with closing(sqlite3.connect(postern.folder / "state/postern.db")) as database, database:
+            database.execute(entries)
+        slowest = 0.0
+        with ThreadPoolExecutor(1) as pool:
+            sums = pool.submit(postern.admin, "GET", "/v1/usage/report?by=model")
+            while not sums.done():
+                for path in ("/v1/sessions", "/v1/usage?after=5000000"):
+                    slowest = max(slowest, timed(partial(postern.admin, "GET", path)))
+                time.sleep(0.1)
+        expect("calls in the report", sums.result()["rows"][0]["calls"], 10_000_000)
+    title = "The slowest list or page of the export, during a report over 10 million entries"
+    yield title, f"{figure(slowest * 1000)} ms", "1 s", slowest <= 1
+
+
 def open_model_streams(bench: Bench) -> Iterator[Row]:
     sources = fleet(100)
     with Postern(bench.lab, bench.options.binaries[POSTERN]) as postern:
@@ -151,6 +175,7 @@ TARGETS = {
     "reload": reload,
     "scrape": scrape,
     "burst": burst,
+    "report": report,
     "open-streams": open_model_streams,
     "prompt": prompt,
     "latency": latency,

@@ -73,7 +73,7 @@ class Provider:
             if url.path in ("/streams", "/finish"):
                 self.streams.generation += url.path == "/finish"
                 answer(writer, json.dumps(asdict(self.streams)).encode())
-            elif url.path == "/socket":
+            elif url.path in ("/socket", "/v1/responses"):
                 await echo_frames(reader, writer)
             elif "gap_ms" in query:
                 gap, words = int(query["gap_ms"]) / 1000, int(query.get("words", 1))
