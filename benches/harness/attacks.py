@@ -38,7 +38,9 @@ def context(protocol: str) -> ssl.SSLContext:
     return made
 
 
-async def dial(tls: ssl.SSLContext | None = None, name: str = HOST, source: str = SOURCE) -> Streams:
+async def dial(
+    tls: ssl.SSLContext | None = None, name: str = HOST, source: str = SOURCE
+) -> Streams:
     return await asyncio.open_connection(
         ORIGIN, 443, ssl=tls, server_hostname=tls and name, local_addr=(source, 0)
     )

@@ -90,17 +90,31 @@ tests:
 
   - interval: 1m
     input_series:
-      - { series: 'process_open_fds{job="postern",instance="a"}', values: 81x20 }
-      - { series: 'process_max_fds{job="postern",instance="a"}', values: 100x20 }
-      - { series: 'process_open_fds{job="postern",instance="b"}', values: 79x20 }
-      - { series: 'process_max_fds{job="postern",instance="b"}', values: 100x20 }
+      - { series: 'postern_descriptors_used{job="postern",instance="a"}', values: 71x20 }
+      - { series: 'postern_descriptors_limit{job="postern",instance="a"}', values: 100x20 }
+      - { series: 'postern_descriptors_used{job="postern",instance="b"}', values: 69x20 }
+      - { series: 'postern_descriptors_limit{job="postern",instance="b"}', values: 100x20 }
     alert_rule_test:
       - alertname: PosternDescriptorsLow
         eval_time: 15m
         exp_alerts:
           - exp_labels: { job: postern, instance: a, severity: warning }
             exp_annotations:
-              summary: a has used over 80% of its file descriptors.
+              summary: Sessions hold over 70% of the descriptors that a has for them.
+
+  - interval: 1m
+    input_series:
+      - { series: 'postern_memory_used_bytes{job="postern",instance="a"}', values: 71x20 }
+      - { series: 'postern_memory_limit_bytes{job="postern",instance="a"}', values: 100x20 }
+      - { series: 'postern_memory_used_bytes{job="postern",instance="b"}', values: 69x20 }
+      - { series: 'postern_memory_limit_bytes{job="postern",instance="b"}', values: 100x20 }
+    alert_rule_test:
+      - alertname: PosternMemoryLow
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { job: postern, instance: a, severity: warning }
+            exp_annotations:
+              summary: Sessions hold over 70% of the memory that a has for them.
 
   - interval: 1m
     input_series:

@@ -74,12 +74,20 @@ groups:
             The CA of {{ $labels.instance }} expires within 30 days.
 
       - alert: PosternDescriptorsLow
-        expr: process_open_fds{job="postern"} / process_max_fds > 0.8
+        expr: postern_descriptors_used / postern_descriptors_limit > 0.7
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: >-
-            {{ $labels.instance }} has used over 80% of its file descriptors.
+            Sessions hold over 70% of the descriptors that {{ $labels.instance }} has for them.
+
+      - alert: PosternMemoryLow
+        expr: postern_memory_used_bytes / postern_memory_limit_bytes > 0.7
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            Sessions hold over 70% of the memory that {{ $labels.instance }} has for them.
 
       - alert: PosternOverloaded
         expr: >-
