@@ -100,7 +100,8 @@ pub fn bucket(table: &Table<'_>) -> Option<(Bucket, Vec<Origin>)> {
     // Amazon's certificates do not cover a bucket with a dot in its name.
     let in_host = origins.get(1).filter(|_| !name.contains('.'));
     let endpoint = in_host.unwrap_or(&origins[0]).clone();
-    Some((Bucket { name, endpoint, path_style: in_host.is_none(), prefixes }, origins))
+    let kms_keys = table.list("kms_keys", Value::string);
+    Some((Bucket { name, endpoint, path_style: in_host.is_none(), prefixes, kms_keys }, origins))
 }
 
 fn amazon_origins(at: Value<'_>, bucket: &str, region: &str) -> Option<Vec<Origin>> {

@@ -184,6 +184,9 @@ impl Case {
             return None;
         }
         let why = match (&decision.action, &decision.rule) {
+            (Action::Refuse(refusal), Some(rule)) if refusal.code == Code::Denied => {
+                format!("it is denied by {rule}")
+            }
             (Action::Refuse(refusal), _) => refusal.message.clone(),
             (_, Some(rule)) => format!("it matches {rule}"),
             _ => "the profile is in `observe` mode".to_owned(),

@@ -51,6 +51,7 @@ pub const ERROR_SHAPES: &[&str] = &["plain", "anthropic", "openai", "gemini", "a
 pub const LOGINS: &[&str] = &["token", "approle", "kubernetes"];
 pub const MODES: &[&str] = &["enforce", "observe"];
 pub const ALLOW_OR_DENY: &[&str] = &["allow", "deny"];
+pub const BODY_CHECKS: &[&str] = &["github", "slack"];
 pub const UNKNOWN_MODELS: &[&str] = &["estimate", "refuse"];
 pub const EXPECTATIONS: &[&str] = &["allow", "deny", "observe", "tunnel"];
 
@@ -167,6 +168,8 @@ pub const SERVICE: Keys = keys! {
     placeholder_shape: Text, "The look of placeholders, where {N} is N random characters";
     foreign_credentials: Choice(ALLOW_OR_DENY), "Whether a sandbox may send credentials of its own";
     require_placeholder: Flag, "Grants the operations only to requests that carry the placeholder";
+    inspect: Choice(BODY_CHECKS), "Reads bodies for what starts one of GitHub's agents, or for a Slack token";
+    issues: TEXTS, "The JSON fields in which responses carry a new secret, such as \"/token\". They are masked";
     base_url: Text, "Where the gateway and /api/proxy send requests";
     base_url_env: Named(&Text), "Variables that point an SDK at the gateway, each with the path to add";
     call_headers: Named(&Text), "Headers that /api/proxy adds";
@@ -178,6 +181,7 @@ pub const SERVICE: Keys = keys! {
     region: Text, "The AWS region, such as \"us-east-1\"";
     bucket: Text, "The name of the S3 bucket";
     prefixes: TEXTS, "The keys that a session may use, such as [\"sessions/{id}/\"]";
+    kms_keys: TEXTS, "The ARNs of the KMS keys that uploads may name";
     endpoint: Text, "The URL of an S3 server other than Amazon's";
     operations: Named(&Or(&TEXTS, &Table(OPERATION))), "Named requests, such as getContact = \"GET /v3/contacts/{id}\"";
 };
@@ -202,6 +206,7 @@ pub const OPERATION: Keys = keys! {
     everyday: Flag, "Whether the bare name of the service grants it";
     mutations: TEXTS, "Makes it a GraphQL endpoint, on which only these mutations run";
     moves: Text, "The git ref that it moves, such as \"refs/heads/{branch}\", or \"*\"";
+    issues: TEXTS, "In place of the service's `issues`";
     any_repo: Flag, "It can reach repositories that its path does not name";
 };
 
@@ -216,6 +221,7 @@ pub const PROFILE: Keys = keys! {
     provider_tools: TEXTS, "Globs of the tools that a model provider may run on the network";
     mcp_tools: TEXTS, "Globs of the MCP tools that may be called";
     git: Table(GIT), "Limits on repositories and pushes";
+    foreign_credentials: Choice(ALLOW_OR_DENY), "In place of each service's key of that name";
     budget_usd: Dollars, "Each session's budget, unless the API sets one";
     max_budget_usd: Dollars, "The most that the API may set";
     requests_per_second: Number, "Each session's rate limit, on each node";

@@ -46,6 +46,17 @@ pub fn grants(rules: &Rules<'_>, deny: &[Arc<RuleSet>]) {
                 "this rule lets data out to any host, in the URL or the headers",
                 "write \"*\" if that is meant".to_owned(),
             );
+        } else if rule.source.text.contains(['?', '#']) {
+            entry.warn(
+                "this rule allows the path with any query",
+                "take the query or the fragment off the URL".to_owned(),
+            );
+        } else if rule.path.as_ref().is_some_and(|path| path.as_str() == "/*") {
+            entry.warn(
+                "this rule allows only paths of one segment",
+                "write the host alone for every path, or `/{name}` if one segment is meant"
+                    .to_owned(),
+            );
         } else if rule.site.ports == Ports::All && entry.key == "tunnel" {
             entry.warn(
                 "this tunnel covers the web ports too, so no request to it is checked or logged",

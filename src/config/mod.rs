@@ -24,6 +24,7 @@ mod service;
 #[cfg(test)]
 mod tests;
 mod value;
+mod variables;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -140,7 +141,8 @@ impl Config {
             &services,
             &service_entries,
         );
-        let policy = Arc::new(Policy::new(services, profiles));
+        let wildcards = variables::check(&files, &services);
+        let policy = Arc::new(Policy::new(services, profiles).with_wildcards(wildcards));
         let tests = files
             .iter()
             .flat_map(|file| file.list("test", |test| Case::read(test, &policy, &service_entries)));

@@ -111,11 +111,13 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
     if let Some(list) = table.get("agents") {
         profile.agents = list.list(|value| agent(value).map(|agent| agent.name));
     }
-    let globs = |key: &str| table.get(key).map(|list| Globs(list.list(Value::string)));
+    let globs = |key: &str| table.get(key).map(|list| Globs(list.list(name_pattern)));
     profile.provider_tools = globs("provider_tools").unwrap_or(profile.provider_tools);
     profile.models = globs("models").or(profile.models);
     profile.mcp_tools = globs("mcp_tools").or(profile.mcp_tools);
     profile.git = table.get("git").map(|_| git(&table.table("git"))).or(profile.git);
+    let foreign = table.read("foreign_credentials", |value| value.choice(keys::ALLOW_OR_DENY));
+    profile.allows_foreign = foreign.map(|it| it == "allow").or(profile.allows_foreign);
     read_limits(table, &mut profile);
     profile.observe = table
         .read("mode", |value| value.choice(keys::MODES))
@@ -174,6 +176,19 @@ fn rules(list: Value<'_>, effect: Effect) -> Rules<'_> {
     Rules { set: Arc::new(RuleSet::new(rules)), entries }
 }
 
+/// An entry in a list of models, tools, mutations, repositories or refs.
+pub fn name_pattern(value: Value<'_>) -> Option<String> {
+    match value.string()? {
+        text if text.starts_with('!') => {
+            value.error("`!` excludes nothing here: list only what is allowed")
+        }
+        text if text.contains(['{', '}']) => value.error(
+            "braces and variables are not filled in here: write each name, with `*` for any text",
+        ),
+        text => Some(text),
+    }
+}
+
 fn built_in(entry: Value<'_>, name: &str) -> Option<&'static Vec<String>> {
     let lists = builtin::lists();
     let list = lists.get(&name.trim().to_ascii_lowercase());
@@ -204,7 +219,9 @@ fn service_glob(value: Value<'_>, context: &Context<'_>) -> Option<ServiceGlob> 
 
 fn git(table: &Table<'_>) -> GitLimits {
     let patterns = |key: &str, parse: fn(&str) -> _| {
-        table.get(key).map(|list| list.list(|value| value.accept::<String>(parse(value.text()?))))
+        table
+            .get(key)
+            .map(|list| list.list(|value| value.accept::<String>(parse(&name_pattern(value)?))))
     };
     GitLimits {
         repos: patterns("repos", GitLimits::repo_pattern),

@@ -8,12 +8,13 @@ use http::HeaderMap;
 use serde::de::DeserializeOwned;
 
 use super::diagnostic::Diagnostic;
+use super::profile::name_pattern;
 use super::value::{Table, Value};
 use super::{auth, builtin, keys};
 use crate::domain::{Auth, Authenticator, Origin, Place};
 use crate::policy::{
-    Cost, Effect, Endpoint, Globs, Operation, Ports, Router, Rule, RuleSet, Service, ServiceKind,
-    Site,
+    Cost, Effect, Endpoint, Globs, JsonPointer, Operation, Ports, Router, Rule, RuleSet, Service,
+    ServiceKind, Site,
 };
 
 /// The name of the one operation of a service that names none.
@@ -40,7 +41,9 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
     }
     let (auth, authenticator) = (auth::read(&table), auth::authenticator(&table));
     let is_s3 = table.get("prefixes").is_some();
-    if let Some(stray) = table.get("bucket").or(table.get("endpoint")).filter(|_| !is_s3) {
+    if let Some(stray) =
+        ["bucket", "endpoint", "kms_keys"].iter().find_map(|key| table.get(key)).filter(|_| !is_s3)
+    {
         stray.error::<()>(format!("`{}` goes with preset = \"s3\"", stray.key));
     }
     let (bucket, origins) = is_s3.then(|| auth::bucket(&table)).flatten().unzip();
@@ -72,6 +75,7 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
     let fixed_placeholder = table.read("placeholder", fixed_placeholder);
     let foreign = table.read("foreign_credentials", |value| value.choice(keys::ALLOW_OR_DENY));
     let requires_placeholder = table.read("require_placeholder", Value::flag).unwrap_or(false);
+    let body_check = table.read("inspect", |value| variant(value.choice(keys::BODY_CHECKS)?));
     let env = table.list("env", |value| variable(value, value.text()?));
     let error_shape = table.read("errors", |value| variant(value.choice(keys::ERROR_SHAPES)?));
     let provider = table.read("provider", Value::string);
@@ -101,6 +105,7 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
         fixed_placeholder,
         allows_foreign: foreign == Some("allow"),
         requires_placeholder,
+        body_check,
         env,
         base_url_env,
         base,
@@ -204,10 +209,13 @@ fn site_of(origin: &Origin) -> Site {
 /// The preset's and the service's own, which replace those of the same name. Also gives
 /// [`Service::base_overlap`].
 fn operations(table: &Table<'_>, reach: Option<&Reach>) -> (Vec<Arc<Operation>>, String) {
+    let issues: Arc<[JsonPointer]> = table.list("issues", Value::parsed).into();
     if table.get("operations").is_none() {
-        let only = Operation::new(ONLY_OPERATION, vec![Endpoint::EVERYTHING]);
+        let only =
+            Operation { issues, ..Operation::new(ONLY_OPERATION, vec![Endpoint::EVERYTHING]) };
         return (vec![Arc::new(only)], String::new());
     }
+    let operation = |entry| operation(entry, &issues);
     let own = table.own("operations").map(Value::entries).unwrap_or_default();
     let own_names: foldhash::HashSet<&str> = own.iter().map(|entry| entry.key).collect();
     let inherited = table
@@ -249,23 +257,24 @@ fn move_under_base<'a>(
     url.accept(base_path::apply(&reach.base_path, inherited, api.as_ref(), keeps_root))
 }
 
-fn operation(entry: Value<'_>) -> Option<Operation> {
+fn operation(entry: Value<'_>, issues: &Arc<[JsonPointer]>) -> Option<Operation> {
     let is_plain = |b: u8| b.is_ascii_alphanumeric() || b"-_.".contains(&b);
     if !(1..=100).contains(&entry.key.len()) || !entry.key.bytes().all(is_plain) {
         return entry
             .error("the name of an operation is 1 to 100 letters, digits, `-`, `_` and `.`");
     }
     if !entry.is_table() {
-        return requests(entry.key, entry);
+        return Some(Operation { issues: issues.clone(), ..requests(entry.key, entry)? });
     }
     let table = entry.table(keys::OPERATION);
     let meter = table.read("meter", |value| value.choice(keys::METERS));
     Some(Operation {
         cost: meter.map_or(Cost::Free, |name| variant(name).map_or(Cost::Unmetered, Cost::Metered)),
         everyday: table.read("everyday", Value::flag).unwrap_or(true),
-        mutations: table.get("mutations").map(|names| Globs(names.list(Value::string))),
+        mutations: table.get("mutations").map(|names| Globs(names.list(name_pattern))),
         any_repo: table.read("any_repo", Value::flag).unwrap_or(false),
         moves: table.read("moves", Value::parsed),
+        issues: table.get("issues").map_or(issues.clone(), |it| it.list(Value::parsed).into()),
         ..requests(entry.key, table.need("request")?)?
     })
 }

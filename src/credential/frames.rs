@@ -12,6 +12,9 @@ use crate::framing::websocket::{Chunk, Frames};
 /// completes.
 const MAX_WAITING: usize = 8192;
 
+/// An empty frame with a reserved opcode.
+const INVALID_FRAME: [u8; 2] = [0x83, 0];
+
 /// Every frame keeps its header, as masking a secret keeps its length.
 #[derive(Default)]
 pub struct ScrubFrames {
@@ -22,6 +25,7 @@ pub struct ScrubFrames {
     passed: u64,
     /// Headers and control frames, each with the count of payload bytes before it.
     waiting: VecDeque<(u64, Bytes)>,
+    has_failed: bool,
 }
 
 impl ScrubFrames {
@@ -29,18 +33,31 @@ impl ScrubFrames {
         Self { scrub, ..Self::default() }
     }
 
-    /// Returns what can be passed on. Fails on a frame that cannot be read.
+    /// Returns what can be passed on.
+    ///
+    /// A frame that cannot be read could hide a secret. Another invalid one takes its place, so that
+    /// the client closes with a protocol error as it would have, and nothing after it is passed on.
     pub fn push(&mut self, input: Bytes) -> io::Result<Bytes> {
+        if self.has_failed {
+            return Ok(Bytes::new());
+        }
         let mut output = BytesMut::with_capacity(input.len());
         self.frames.feed(input);
-        while let Some(chunk) = self.frames.next_chunk()? {
+        while !self.has_failed
+            && let Some(chunk) = self.frames.next_chunk().transpose()
+        {
             let payload = match chunk {
-                Chunk::Control { header, payload } => {
+                Err(_) => {
+                    (self.has_failed, self.frames) = (true, Frames::default());
+                    self.queue(&[&INVALID_FRAME])?;
+                    self.scrub.push(Bytes::new(), true)
+                }
+                Ok(Chunk::Control { header, payload }) => {
                     let masked = self.scrub.masked(&payload);
                     self.queue(&[&header, masked.as_deref().unwrap_or(&payload)])?;
                     Bytes::new()
                 }
-                Chunk::Data { header, payload, is_last } => {
+                Ok(Chunk::Data { header, payload, is_last }) => {
                     if !header.is_empty() {
                         self.queue(&[&header])?;
                     }
@@ -125,8 +142,14 @@ mod tests {
     }
 
     #[test]
-    fn a_compressed_or_masked_frame_fails() {
-        assert!(scrubbed(&[0xc1, 1, 0], 9).is_err());
-        assert!(scrubbed(&[0x81, 0x81, 1, 2, 3, 4, 0], 9).is_err());
+    fn an_unreadable_frame_is_replaced_and_ends_what_is_passed_on() {
+        let (before, after) = (frames(&[(0x81, "a"), (0x01, "sk")]), frames(&[(0x80, "b")]));
+        for unreadable in [&[0xc0, 1, 0][..], &[0x80, 0x81, 1, 2, 3, 4, 0], &[0x81, 0], &[0x09, 0]]
+        {
+            for cut in [1, 99] {
+                let passed = scrubbed(&[&before, unreadable, &after].concat(), cut).unwrap();
+                assert_eq!(passed, [&before[..], &INVALID_FRAME].concat());
+            }
+        }
     }
 }

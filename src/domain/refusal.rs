@@ -51,6 +51,11 @@ codes! {
 }
 
 impl Code {
+    /// Whether the profile's rules and grants gave it.
+    pub fn is_by_policy(self) -> bool {
+        matches!(self, Self::NotAllowed | Self::Denied | Self::ForeignCredential)
+    }
+
     /// Whether the same request could succeed a moment later.
     pub fn is_transient(self) -> bool {
         let status = self.status();
@@ -59,7 +64,8 @@ impl Code {
     }
 }
 
-/// The sandbox reads both texts, so neither may hold a secret or say where one is kept.
+/// The sandbox reads `message`, so it quotes no rule. Neither text may hold a secret or say where one
+/// is kept.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
@@ -82,6 +88,11 @@ impl Refusal {
     #[must_use]
     pub fn fix(self, fix: impl Into<String>) -> Self {
         Self { fix: Some(fix.into()), ..self }
+    }
+
+    /// How to change the policy is for the operator, who finds it in the audit log.
+    pub fn fix_for_sandbox(&self) -> Option<&str> {
+        self.fix.as_deref().filter(|_| !self.code.is_by_policy())
     }
 }
 

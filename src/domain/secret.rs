@@ -80,6 +80,15 @@ impl SecretRef {
         self.map(|template| template.fill(id, vars))
     }
 
+    pub fn templates(&self) -> impl Iterator<Item = &Template> {
+        let (first, second) = match self {
+            Self::Env(text) | Self::File { path: text, .. } => (text, None),
+            Self::Vault { path, key } => (path, Some(key)),
+            Self::Aws { id, key } => (id, key.as_ref()),
+        };
+        std::iter::once(first).chain(second)
+    }
+
     /// For the secrets of Postern itself, which belong to no session.
     pub fn fixed(&self) -> Result<SecretRef<String>, Invalid> {
         self.map(|template| match template.names().next() {

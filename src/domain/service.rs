@@ -177,6 +177,8 @@ pub struct Bucket {
     pub path_style: bool,
     /// Never empty, and each ends in `/`.
     pub prefixes: Vec<Template>,
+    /// The ARNs of the KMS keys that a request may name.
+    pub kms_keys: Vec<String>,
 }
 
 /// The format of a model API's requests and of the usage in its responses.

@@ -130,6 +130,10 @@ pub async fn secrets(permit: &Permit) -> Result<InjectedSecrets, Refusal> {
     if let Some(scrubber) = proxy.upstream.login_scrubber(origin) {
         secrets.scrub.add(scrubber);
     }
+    if let Some((_, operation)) = record.operation.as_ref().filter(|it| !it.1.issues.is_empty()) {
+        secrets.scrub.add_fields(operation.issues.clone());
+        secrets.are_echoable = true;
+    }
     for service in snapshot.grant.policy.services_at(&origin.host) {
         let Some(auth) = &service.auth else { continue };
         let issued = snapshot.credential(service);

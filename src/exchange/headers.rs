@@ -7,7 +7,7 @@ use http::header::{
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Version, request, response};
 use hyper::ext::ReasonPhrase;
 
-use super::refusal;
+use super::{overrides, refusal};
 use crate::credential::ScrubStream;
 use crate::domain::{Code, Refusal};
 
@@ -39,21 +39,19 @@ pub fn normalize_request(
             ));
         }
     }
+    let mut found =
+        HeaderFindings { override_method: overrides::method(head)?, ..Default::default() };
     let headers = &mut head.headers;
-    let mut found = HeaderFindings::default();
-    let (mut has_hop_headers, mut lengths) = (false, 0);
+    let (mut has_hop_headers, mut has_overrides, mut lengths) = (false, false, 0);
     for (name, value) in headers.iter() {
         lengths += count_lengths(name, value);
         has_hop_headers |= is_for_one_hop(name) || name == EXPECT;
-        if is_method_override(name) {
-            let method = Method::from_bytes(&value.as_bytes().to_ascii_uppercase()).ok();
-            if method.is_none() || found.override_method.is_some() {
-                return Err(Refusal::bad_request(
-                    "the request must override its method once, if at all",
-                ));
-            }
-            found.override_method = method;
-        }
+        has_overrides |= overrides::changes_target(name, value);
+    }
+    if has_overrides {
+        remove_where(headers, |headers, name| {
+            headers.get_all(name).iter().any(|value| overrides::changes_target(name, value))
+        });
     }
     if lengths > 1 && !keep_one_length(headers) {
         return Err(Refusal::bad_request("the request gives lengths that differ"));
@@ -239,12 +237,6 @@ fn keep_one_length(headers: &mut HeaderMap) -> bool {
     let agree = items(headers, &CONTENT_LENGTH).all(|length| Some(length) == first);
     let length = content_length(headers).filter(|_| agree);
     length.map(|length| headers.insert(CONTENT_LENGTH, length.into())).is_some()
-}
-
-fn is_method_override(name: &HeaderName) -> bool {
-    let name = name.as_str();
-    let known = ["x-http-method-override", "x-http-method", "x-method-override"];
-    known.iter().any(|known| known.len() == name.len() && *known == name.replace('_', "-"))
 }
 
 fn is_plainly_framed(headers: &HeaderMap) -> bool {

@@ -95,8 +95,9 @@ fn render(
 }
 
 /// An SDK shows one message, so that has to say it all.
-pub fn in_words(Refusal { code, message, fix }: &Refusal) -> String {
-    match fix {
+pub fn in_words(refusal: &Refusal) -> String {
+    let Refusal { code, message, .. } = refusal;
+    match refusal.fix_for_sandbox() {
         Some(fix) => format!("Postern refused this ({code}): {message}. Fix: {fix}."),
         None => format!("Postern refused this ({code}): {message}."),
     }
@@ -108,7 +109,7 @@ fn shaped(
     id: RequestId,
     shape: ErrorShape,
 ) -> Response<Bytes> {
-    let Refusal { code, message, fix } = refusal;
+    let (Refusal { code, message, .. }, fix) = (refusal, refusal.fix_for_sandbox());
     let text = in_words(refusal);
     let [anthropic, google, aws] = kinds(status);
     let mut body = json!({ "code": code, "message": message, "fix": fix, "request_id": id });

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 
-use http::header::HOST;
+use http::header::{CONTENT_TYPE, HOST, RANGE};
 use http::request::Parts;
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
@@ -151,6 +151,10 @@ async fn inject(
     if decode {
         headers::limit_codings(&mut head.headers);
     }
+    if secrets.scrub.has_fields() {
+        // A range could start inside a field.
+        head.headers.remove(RANGE);
+    }
     if let Some(swap) = &secrets.swap {
         credentials::attach(swap, always, head, body).await?;
     }
@@ -159,7 +163,7 @@ async fn inject(
 
 /// Sends the request. Its response is scrubbed, metered and recorded as it streams.
 async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamBody> {
-    let Prepared { request, facts, options, scrub, decode, _buffer, .. } = prepared;
+    let Prepared { request, facts, options, mut scrub, decode, _buffer, .. } = prepared;
     permit.begin();
     let (origin, Permit { admission, meter, .. }) = (&facts.origin, &mut permit);
     let (upstream, counter) = (&admission.proxy.upstream, &admission.counter);
@@ -197,6 +201,9 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
     {
         let mut early = EarlyResponse::default();
         poll_fn(|cx| early.poll_uploaded(cx, response.body_mut(), counter)).await;
+    }
+    if let Some(label) = response.headers().get(CONTENT_TYPE) {
+        scrub.set_content_type(label.as_bytes());
     }
     response::relay(permit, response, scrub, decode)
 }

@@ -90,7 +90,13 @@ async fn call(
     record.attribute_to(&caller.session);
     let service = peer.proxy().sessions.config().config.policy.service(&call.service).cloned();
     let service = service.ok_or_else(|| no_service(&call.service))?;
-    let (origin, mut request) = service.call(&call.method, call.args.unwrap_or_default())?;
+    let mut args = call.args.unwrap_or_default();
+    if let Some((snapshot, operation)) =
+        caller.session.snapshot().zip(service.operation(&call.method))
+    {
+        snapshot.grant.add_variables(operation, &mut args);
+    }
+    let (origin, mut request) = service.call(&call.method, args)?;
     if let length @ 1.. = request.body().len() {
         request.headers_mut().insert(CONTENT_LENGTH, length.into());
     }

@@ -192,7 +192,7 @@ fn last_name_at(caller: &Result<Caller, Refusal>, dialled: &Authority) -> Author
 /// The client does not speak HTTP, but many print what they did not expect.
 async fn refuse_in_clear(mut socket: Socket, refused: Refused) {
     let refusal = &refused.refusal;
-    let fix = refusal.fix.as_ref().map(|fix| format!(" Fix: {fix}.")).unwrap_or_default();
+    let fix = refusal.fix_for_sandbox().map(|fix| format!(" Fix: {fix}.")).unwrap_or_default();
     let line = format!("Postern refused this ({}): {refusal}.{fix}\r\n", refusal.code);
     refused.record_only();
     if let Ok(Ok(())) = timeout(READ_TIMEOUT, socket.write_all(line.as_bytes())).await {

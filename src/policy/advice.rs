@@ -75,7 +75,8 @@ fn pattern(facts: &Facts) -> Option<String> {
         if is_after_address && text.starts_with(|c: char| c.is_ascii_digit()) {
             pattern.push_str("%3");
         }
-        pattern.extend(utf8_percent_encode(&text, ESCAPED));
+        let rest = text.strip_prefix(':').inspect(|_| pattern.push_str("%3A"));
+        pattern.extend(utf8_percent_encode(rest.unwrap_or(&text), ESCAPED));
     }
     Some(pattern)
 }

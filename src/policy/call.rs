@@ -7,10 +7,19 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value};
 
 use super::path::Path;
-use super::{Facts, Service, Site};
+use super::{Facts, Grant, Operation, PathPattern, Service, Site};
 use crate::domain::{Code, Origin, Place, Refusal};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+impl Grant {
+    /// Sets the arguments that the operation's path takes from the session's variables.
+    pub fn add_variables(&self, operation: &Operation, args: &mut Map<String, Value>) {
+        for name in operation.endpoints[0].path.iter().flat_map(PathPattern::variables) {
+            args.extend(self.variable(name).map(|value| (name.to_owned(), value.into())));
+        }
+    }
+}
 
 impl Service {
     /// `args` fill the `{names}` of the path. The rest become the query, or the JSON body.
@@ -114,7 +123,7 @@ fn fill(pattern: &str, args: &mut Map<String, Value>) -> Result<String, Refusal>
     let mut path = String::new();
     for (index, part) in pattern.split(['{', '}']).enumerate() {
         if index % 2 == 0 {
-            path.push_str(part);
+            path.push_str(part.strip_suffix('$').unwrap_or(part));
             continue;
         }
         let name = part.trim_end_matches('+');

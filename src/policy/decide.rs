@@ -9,7 +9,7 @@ use super::advice::{suggest_endpoint, suggest_rule};
 use super::path::Ambiguity;
 use super::scope::{self, Unmet};
 use super::service::Candidate;
-use super::{Action, Cost, Decision, Facts, Grant, Rule, RuleSource, Service, Verdict};
+use super::{Action, Cost, Decision, Effect, Facts, Grant, Rule, RuleSource, Service, Verdict};
 use crate::domain::{Authority, Code, Refusal};
 
 /// How much of a path a refusal quotes.
@@ -51,8 +51,9 @@ impl Grant {
     }
 
     fn decide_readable(&self, facts: &Facts) -> Result<Verdict, Ambiguity> {
+        let is_own = |rule: &Rule| self.has_own_values(rule.path.as_deref(), facts, Effect::Deny);
         for set in &self.profile.deny {
-            if let Some(rule) = set.denying(facts)? {
+            if let Some(rule) = set.denying(facts, is_own)? {
                 return Ok(refuse(denied(&quoted(facts), rule), Some(&rule.source), None));
             }
         }
@@ -98,14 +99,8 @@ impl Grant {
         if !credential.foreign && !credential.placeholder.as_ref().is_some_and(is_misplaced) {
             return None;
         }
-        let service = self.policy.services_at(host).find(|service| !service.allows_foreign)?;
-        let message =
-            format!("the request carries a credential that this session was not given for {host}");
-        let variable = service.env.first().map(|name| format!(" (in ${name})")).unwrap_or_default();
-        Some(Refusal::new(Code::ForeignCredential, message).fix(format!(
-            "use the session's placeholder for `{}`{variable}, or set foreign_credentials = \"allow\" on that service",
-            service.name
-        )))
+        let service = self.policy.services_at(host).find(|it| !self.profile.takes_foreign(it))?;
+        Some(scope::foreign_credential(&self.profile, service, facts))
     }
 
     /// Whether the request's placeholder stands for a service at its host.
@@ -172,6 +167,10 @@ impl Grant {
             let message =
                 format!("`{}` takes only requests that carry its placeholder", service.name);
             Err(Unmet::not_allowed(message, "send the placeholder in a header"))
+        } else if !self.has_own_values(found.endpoint.path.as_ref(), facts, Effect::Allow) {
+            let message = format!("{} is not among this session's own paths", quoted(facts));
+            let fix = format!("give the session the `vars` that fit {}", found.endpoint);
+            Err(Unmet::not_allowed(message, fix))
         } else {
             scope::check_operation(self, facts, found, glob.names(operation))
         };
@@ -203,9 +202,10 @@ impl Grant {
             };
             None
         };
+        let is_own = |rule: &Rule| self.has_own_values(rule.path.as_deref(), facts, Effect::Allow);
         // A built-in list allows only public downloads, so `git` does not narrow it.
         for under_git in [true, false] {
-            let wanted = |rule: &Rule| under_git || rule.is_from_list();
+            let wanted = |rule: &Rule| (under_git || rule.is_from_list()) && is_own(rule);
             let Some(rule) = self.profile.allow.granting(facts, wanted)? else { break };
             if let Some(verdict) = try_rule(&rule.source, under_git) {
                 return Ok(Some(verdict));
@@ -213,7 +213,7 @@ impl Grant {
         }
         for (rules, source) in self.signed_urls() {
             if let Some(verdict) =
-                rules.granting(facts, |_| true)?.and_then(|_| try_rule(source, true))
+                rules.granting(facts, is_own)?.and_then(|_| try_rule(source, true))
             {
                 return Ok(Some(verdict));
             }
@@ -267,8 +267,8 @@ impl Grant {
 }
 
 fn denied(what: &dyn std::fmt::Display, rule: &Rule) -> Refusal {
-    Refusal::new(Code::Denied, format!("{what} is denied by the rule {:?}", rule.source.text))
-        .fix("take that rule out, as no `allow` rule overrides a `deny`")
+    let fix = format!("take {:?} out of `deny`, which no `allow` rule overrides", rule.source.text);
+    Refusal::new(Code::Denied, format!("{what} is denied by the policy")).fix(fix)
 }
 
 fn quoted(facts: &Facts) -> String {

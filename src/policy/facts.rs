@@ -75,10 +75,13 @@ pub enum Inspector {
     Graphql,
     Mcp,
     S3,
+    /// For a service's `inspect`.
+    Fields,
 }
 
 impl Inspector {
-    pub const ALL: [Self; 5] = [Self::Model, Self::Git, Self::Graphql, Self::Mcp, Self::S3];
+    pub const ALL: [Self; 6] =
+        [Self::Model, Self::Git, Self::Graphql, Self::Mcp, Self::S3, Self::Fields];
 }
 
 /// What one inspector found. Each fills in only its own fields.
@@ -102,6 +105,12 @@ pub struct Details {
     pub mcp_tools: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub s3: Option<s3::Access>,
+    /// It assigns or mentions one of GitHub's agents.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub starts_agent: bool,
+    /// Its body has another credential than its head.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub foreign_in_body: bool,
     #[serde(skip)]
     pub reply: Reply,
 }

@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use super::host::Ports;
-use super::{Operation, Policy, Profile, Rule, RuleSet, RuleSource, Service, ServiceGlob};
+use super::path::Path;
+use super::{
+    Effect, Facts, Operation, PathPattern, Policy, Profile, Rule, RuleSet, RuleSource, Service,
+    ServiceGlob,
+};
 use crate::domain::{Host, HostName, SessionId, Vars};
 
 #[derive(Debug, Clone)]
@@ -14,6 +18,8 @@ pub struct Grant {
     narrowing: Option<Vec<ServiceGlob>>,
     /// For each bucket's service, by its index.
     prefixes: Vec<(usize, Vec<String>)>,
+    id: SessionId,
+    vars: Vars,
 }
 
 impl Grant {
@@ -27,6 +33,8 @@ impl Grant {
             profile: profile.clone(),
             narrowing: None,
             prefixes: prefixes.collect(),
+            id: id.clone(),
+            vars: vars.clone(),
         }
     }
 
@@ -83,6 +91,33 @@ impl Grant {
     pub fn prefixes(&self, service: &Service) -> &[String] {
         let own = self.prefixes.iter().find(|(index, _)| *index == service.index);
         own.map_or(&[], |(_, prefixes)| prefixes)
+    }
+
+    /// What `${name}` stands for.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        if name == "id" {
+            Some(self.id.as_str())
+        } else {
+            self.vars.get(name).map(|it| it.as_str())
+        }
+    }
+
+    /// Whether a request that matches `pattern` has the session's own values for its variables.
+    /// Where the session has no value, a grant is void and a denial covers every value.
+    pub(super) fn has_own_values(
+        &self,
+        pattern: Option<&PathPattern>,
+        facts: &Facts,
+        effect: Effect,
+    ) -> bool {
+        let Some(pattern) = pattern.filter(|it| it.variables().next().is_some()) else {
+            return true;
+        };
+        match (pattern.filled(|name| self.variable(name)), Path::read(facts.target.path())) {
+            (Some(own), Ok(path)) if effect == Effect::Deny => own.might_match(&path.folded()),
+            (Some(own), Ok(path)) => own.matches(&path),
+            _ => effect == Effect::Deny,
+        }
     }
 
     /// The entry of the profile's `services` by which the session holds an operation.

@@ -115,6 +115,20 @@ impl HostPattern {
         parent.is_empty() || is_suffix || SHARED_DOMAINS.iter().any(is_shared)
     }
 
+    /// As a denial has it. People read a star at either end as any text, dots included.
+    pub(super) fn in_deny(self) -> Result<Self, Invalid> {
+        match &self {
+            Self::Glob(pattern) if pattern.ends_with('*') => Err(Invalid(format!(
+                "a `*` at the end of a host stays inside one label, so \"{self}\" would miss most \
+                 names: write each domain, as in \"**.example.com\""
+            ))),
+            Self::Glob(pattern) if pattern.starts_with('*') && !pattern.starts_with("**.") => {
+                Ok(Self::Glob(format!("**.{pattern}").into()))
+            }
+            _ => Ok(self),
+        }
+    }
+
     fn glob(text: &str) -> Result<Self, Invalid> {
         let (depth, rest) = match text.split_once('.') {
             // A leading `*.` already takes any depth.

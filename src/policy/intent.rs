@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::scope::{self, Unmet};
 use super::{Action, Cost, Decision, Facts, Grant, Verdict};
 use crate::domain::{Authority, Code, Refusal};
 
@@ -26,7 +27,11 @@ impl Grant {
             Verdict::Decided(decision) if !matches!(decision.action, Action::Refuse(_)) => decision,
             other => return other,
         };
-        let checked = self.check_method_override(facts);
+        let checked = match scope::check_body(self, facts, &mut decision) {
+            Ok(()) => self.check_method_override(facts),
+            Err(Unmet::Unread(inspection)) => return Verdict::Inspect(inspection),
+            Err(Unmet::Limit(refusal)) => Err(refusal),
+        };
         if let Err(refusal) = checked.and_then(|()| decision.check_cost(facts.websocket, is_capped))
         {
             decision.action = Action::Refuse(refusal);

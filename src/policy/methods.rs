@@ -63,6 +63,10 @@ impl Methods {
         Ok((if methods.0 == 0 { Self::ANY } else { methods }, target))
     }
 
+    pub(super) fn is_name(text: &str) -> bool {
+        text.split([',', '|']).all(|name| METHODS.contains(&name))
+    }
+
     pub fn is_any(self) -> bool {
         self == Self::ANY
     }

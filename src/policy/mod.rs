@@ -14,11 +14,13 @@ mod intent;
 mod methods;
 mod operation;
 mod path;
+mod pointer;
 mod profile;
 mod rule;
 mod rule_set;
 pub mod s3;
 mod scope;
+mod segment;
 mod service;
 
 use std::collections::BTreeMap;
@@ -35,13 +37,15 @@ pub use intent::Intent;
 pub use methods::Methods;
 pub use operation::{Cost, Endpoint, Moves, Operation};
 pub use path::{PathPattern, plain_start};
+pub use pointer::JsonPointer;
 pub use profile::{Granted, Profile};
 pub use rule::{Effect, Rule, RuleSource};
 pub use rule_set::RuleSet;
-pub use scope::{GitLimits, Reply, Scope, in_protocol};
+pub use scope::{BodyCheck, GitLimits, Reply, Scope, in_protocol};
+pub use segment::PathName;
 pub use service::{Router, Service, ServiceKind};
 
-use crate::domain::{Host, Invalid, SessionRecord};
+use crate::domain::{Host, Invalid, SessionRecord, Vars};
 use index::HostMap;
 
 /// Every service and profile, as one immutable snapshot.
@@ -55,8 +59,11 @@ pub struct Policy {
     with_prefixes: Vec<usize>,
     /// The indices of a service and of its operation, for each that has signed URLs.
     with_signed_urls: Vec<(usize, usize)>,
+    has_body_checks: bool,
     profiles: BTreeMap<Arc<str>, Arc<Profile>>,
     sources: HostMap<Option<Arc<Profile>>>,
+    /// Each `{name}` in the config's own paths, and the first entry that has it.
+    wildcards: BTreeMap<String, Arc<RuleSource>>,
 }
 
 impl Policy {
@@ -65,6 +72,7 @@ impl Policy {
         let mut policy = Self::default();
         for service in &services {
             policy.service_names.insert(service.name.clone(), service.index);
+            policy.has_body_checks |= service.body_check.is_some();
             policy.with_prefixes.extend(service.kind.prefixes().first().map(|_| service.index));
             for (place, operation) in service.operations.iter().enumerate() {
                 if !operation.signed_urls.rules().is_empty() {
@@ -82,6 +90,11 @@ impl Policy {
             policy.profiles.insert(profile.name.clone(), profile);
         }
         Self { services, ..policy }
+    }
+
+    #[must_use]
+    pub fn with_wildcards(self, wildcards: BTreeMap<String, Arc<RuleSource>>) -> Self {
+        Self { wildcards, ..self }
     }
 
     pub fn profile(&self, name: &str) -> Option<&Arc<Profile>> {
@@ -132,6 +145,17 @@ impl Policy {
             Some(globs) => grant.narrowed(globs),
             None => grant,
         })
+    }
+
+    /// Refuses a variable that a rule seems to use, but does not.
+    pub fn check_vars(&self, vars: &Vars) -> Result<(), Invalid> {
+        let Some((name, rule)) = vars.keys().find_map(|it| self.wildcards.get_key_value(it)) else {
+            return Ok(());
+        };
+        Err(Invalid(format!(
+            "`{{{name}}}` in {rule} matches any value, not the variable `{name}`: write `${{{name}}}` \
+             there, or rename one of them"
+        )))
     }
 
     /// Whether each of a session's `services` names something that its profile grants.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::path::Path;
 use super::rule::split_target;
-use super::{Facts, Globs, Methods, PathPattern, RuleSet, Site};
+use super::{Facts, Globs, JsonPointer, Methods, PathPattern, RuleSet, Site};
 use crate::domain::{Dialect, Invalid, Template};
 
 #[derive(Debug)]
@@ -24,6 +24,8 @@ pub struct Operation {
     /// It can reach repositories that its path does not name.
     pub any_repo: bool,
     pub moves: Option<Moves>,
+    /// The fields in which its response carries a new secret.
+    pub issues: Arc<[JsonPointer]>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -76,6 +78,7 @@ impl Operation {
             mutations: None,
             any_repo: false,
             moves: None,
+            issues: Arc::default(),
         }
     }
 

@@ -10,6 +10,7 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 
 use super::glob;
+use super::segment::{PathName, starred};
 use crate::domain::Invalid;
 
 /// Stands for an encoded slash in a decoded path. Nothing else there is `%` and two hex digits.
@@ -79,6 +80,7 @@ impl<'a> Path<'a> {
 pub fn plain_start(sent: &str) -> &str {
     let is_plain = |segment: &&str| {
         !segment.is_empty()
+            && !segment.starts_with(':')
             && segment.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.~@+=:".contains(&b))
     };
     let segments = sent.split('/').skip(1).take_while(is_plain);
@@ -121,6 +123,8 @@ fn fold(path: &str) -> Cow<'_, str> {
 }
 
 /// `*` and `{name}` stay inside a segment, `{name+}` is one or more, and `**` is any number.
+///
+/// `${name}` matches as `{name}` does, until [`Self::filled`] has put a session's value there.
 #[derive(Debug, Clone)]
 pub struct PathPattern {
     typed: Box<str>,
@@ -128,6 +132,7 @@ pub struct PathPattern {
     exact: Path<'static>,
     folded: Path<'static>,
     has_literal_star: bool,
+    has_variables: bool,
 }
 
 impl PathPattern {
@@ -165,6 +170,17 @@ impl PathPattern {
         &self.typed
     }
 
+    pub(super) fn variables(&self) -> impl Iterator<Item = &str> {
+        let names = PathName::all_in(if self.has_variables { &self.typed } else { "" });
+        names.filter_map(|name| if let PathName::Variable(name) = name { Some(name) } else { None })
+    }
+
+    /// `None` if a variable has no value.
+    pub(super) fn filled<'a>(&self, value: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
+        let fill = |text: String, name| Some(text.replace(&format!("${{{name}}}"), value(name)?));
+        self.variables().try_fold(self.typed.to_string(), fill)?.parse().ok()
+    }
+
     /// Whether `{name}` or `{name+}` is a whole segment, at a fixed distance from the start.
     pub fn captures(&self, name: &str) -> bool {
         self.place_of(name).is_some()
@@ -180,7 +196,8 @@ impl PathPattern {
     fn place_of(&self, name: &str) -> Option<(usize, bool)> {
         let mut segments = self.typed.split('/').enumerate().peekable();
         while let Some((place, segment)) = segments.next() {
-            let inner = segment.strip_prefix('{').and_then(|rest| rest.strip_prefix(name));
+            let braced = segment.strip_prefix('$').unwrap_or(segment).strip_prefix('{');
+            let inner = braced.and_then(|rest| rest.strip_prefix(name));
             match inner {
                 Some("}") => return Some((place, false)),
                 Some("+}") if segments.peek().is_none() => return Some((place, true)),
@@ -214,31 +231,9 @@ impl FromStr for PathPattern {
             folded: owned(&path.folded()),
             exact: owned(&path),
             has_literal_star,
+            has_variables: text.contains("${"),
         })
     }
-}
-
-fn starred(segment: &str) -> Result<Cow<'_, str>, &'static str> {
-    if segment != "**" && segment.contains("**") {
-        return Err("`**` must be a whole segment, as in /docs/**");
-    }
-    if !segment.contains(['{', '}']) {
-        return Ok(segment.into());
-    }
-    let is_name = |name: &str| {
-        !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b))
-    };
-    if segment.strip_prefix('{').and_then(|rest| rest.strip_suffix("+}")).is_some_and(is_name) {
-        return Ok("*/**".into());
-    }
-    let braces: String = segment.matches(['{', '}']).collect();
-    let parts: Vec<&str> = segment.split(['{', '}']).collect();
-    let stars = parts.iter().step_by(2).copied().collect::<Vec<_>>().join("*");
-    let named = parts.iter().skip(1).step_by(2).all(|name| is_name(name));
-    if braces != "{}".repeat(braces.len() / 2) || !named || stars.contains("**") {
-        return Err("braces go round one name, as in {id}, or {path+} for several segments");
-    }
-    Ok(stars.into())
 }
 
 impl fmt::Display for PathPattern {

@@ -25,6 +25,8 @@ pub struct Profile {
     pub models: Option<Globs>,
     pub mcp_tools: Option<Globs>,
     pub git: Option<GitLimits>,
+    /// In place of each service's own setting.
+    pub allows_foreign: Option<bool>,
     pub budget: Option<Usd>,
     pub max_budget: Option<Usd>,
     pub requests_per_second: Option<u32>,
@@ -53,6 +55,7 @@ impl Profile {
             models: None,
             mcp_tools: None,
             git: None,
+            allows_foreign: None,
             budget: None,
             max_budget: None,
             requests_per_second: None,
@@ -70,13 +73,17 @@ impl Profile {
         self.git.as_ref()?.repos.as_deref()
     }
 
-    /// Its rules as written in the config. The sandbox reads this, so it names no file.
+    /// Whether a sandbox may send the service credentials that Postern did not give out.
+    pub(super) fn takes_foreign(&self, service: &Service) -> bool {
+        self.allows_foreign.unwrap_or(service.allows_foreign)
+    }
+
+    /// What it grants, as written in the config. The sandbox reads this, so it names no file, and
+    /// leaves out `deny`, which as a rule names what is internal.
     pub fn describe(&self) -> Value {
-        let deny: Vec<&str> = self.deny.iter().flat_map(|set| set.config_entries()).collect();
         json!({
             "mode": if self.observe { "observe" } else { "enforce" },
             "allow": self.allow.config_entries(),
-            "deny": deny,
             "tunnel": self.tunnel.config_entries(),
             "services": self.granted.config_entries(),
             "provider_tools": self.provider_tools,

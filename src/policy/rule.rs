@@ -52,15 +52,33 @@ pub struct Rule {
 impl Rule {
     /// `text` differs from the source's when the source names a built-in list.
     pub fn parse(text: &str, effect: Effect, source: Arc<RuleSource>) -> Result<Self, Invalid> {
-        let (methods, target) = Methods::split_off(text)?;
-        let (mut site, path) = split_target(target)?;
-        let path = match path.split(['?', '#']).next().unwrap_or_default() {
-            "" | "/" | "/**" => None,
-            folder if folder.ends_with('/') => Some(Box::new(format!("{folder}**").parse()?)),
+        let (mut methods, target) = Methods::split_off(text)?;
+        if Methods::is_name(target) {
+            return Err(Invalid(format!(
+                "a method goes in one string with its host, as in \"{target} example.com\""
+            )));
+        }
+        let (mut site, rest) = split_target(target)?;
+        let path = rest.split(['?', '#']).next().unwrap_or_default();
+        if path != rest && !target.contains("://") {
+            return Err(Invalid::new(
+                "a rule cannot match a query or a fragment, and without it would cover the whole path",
+            ));
+        }
+        let path = match path {
+            folder if folder.ends_with('/') => format!("{folder}**"),
+            path if effect == Effect::Deny => at_any_depth(path),
+            path => path.to_owned(),
+        };
+        let path = match &*path {
+            "" | "/**" => None,
             path => Some(Box::new(path.parse()?)),
         };
-        if effect == Effect::Deny && site.ports == Ports::Web {
-            site.ports = Ports::All;
+        if effect == Effect::Deny {
+            site.host = site.host.in_deny()?;
+            site.ports = if site.ports == Ports::Web { Ports::All } else { site.ports };
+            // A list names the methods of downloads. To deny it is to deny its URLs.
+            methods = if source.text.starts_with('@') { Methods::ANY } else { methods };
         }
         if effect == Effect::Tunnel && (path.is_some() || !methods.is_any()) {
             return Err(Invalid::new(
@@ -84,6 +102,19 @@ impl Rule {
             && self.site.ports.covers(other.site.ports)
             && self.methods.covers(other.methods)
             && self.path.as_deref().is_none_or(covers_path)
+    }
+}
+
+/// A denial's path. People read `/a/*` as all of `/a`, and `/*.exe` as every such file.
+fn at_any_depth(path: &str) -> String {
+    let Some((folder, last)) = path.rsplit_once('/').filter(|(_, last)| !last.contains("**"))
+    else {
+        return path.to_owned();
+    };
+    let above = if last.starts_with('*') && !folder.ends_with("**") { "/**" } else { "" };
+    match last {
+        "*" => format!("{folder}{above}"),
+        _ => format!("{folder}{above}/{last}{}", if last.ends_with('*') { "/**" } else { "" }),
     }
 }
 

@@ -70,9 +70,13 @@ impl RuleSet {
         self.find(facts, applies, |pattern, path, _| pattern.matches(path))
     }
 
-    /// A rule that might match.
-    pub(super) fn denying(&self, facts: &Facts) -> Result<Option<&Rule>, Ambiguity> {
-        let applies = |rule: &Rule| rule.methods.might_contain(&facts.method);
+    /// A rule that might match, among those that are `wanted`.
+    pub(super) fn denying(
+        &self,
+        facts: &Facts,
+        wanted: impl Fn(&Rule) -> bool,
+    ) -> Result<Option<&Rule>, Ambiguity> {
+        let applies = |rule: &Rule| rule.methods.might_contain(&facts.method) && wanted(rule);
         self.find(facts, applies, |pattern, _, folded| pattern.might_match(folded))
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::path::{Ambiguity, Path};
-use super::{Cost, Endpoint, Facts, Operation, Site, s3};
+use super::{BodyCheck, Cost, Endpoint, Facts, Operation, Site, s3};
 use crate::domain::{
     Auth, Authenticator, Authority, Bucket, ErrorShape, KeyShape, Origin, Place, Template,
 };
@@ -27,6 +27,7 @@ pub struct Service {
     pub allows_foreign: bool,
     /// Whether its operations are granted only to requests that carry its placeholder.
     pub requires_placeholder: bool,
+    pub body_check: Option<BodyCheck>,
     /// The sandbox's variables that hold the placeholder.
     pub env: Vec<String>,
     /// A variable, and the path to put after `/gateway/NAME` in its value.

@@ -51,6 +51,7 @@ impl Sessions {
         let record = new.into_record(&self.network);
         let policy = self.policy();
         check(&record, &policy).map_err(invalid)?;
+        policy.check_vars(&record.vars).map_err(invalid)?;
         if let (Some(services), Some(profile)) = (&record.services, policy.profile(&record.profile))
         {
             policy.check_narrowing(profile, services).map_err(invalid)?;

@@ -90,8 +90,7 @@ impl Args {
 
 /// A refusal for a budget, a rate limit or an address says nothing about the rules.
 fn was_up_to_policy(line: &Line) -> bool {
-    let by_rules =
-        matches!(line.code, Some(Code::NotAllowed | Code::Denied | Code::ForeignCredential));
+    let by_rules = line.code.is_some_and(Code::is_by_policy);
     matches!(line.kind, Kind::Request | Kind::Tunnel)
         && (line.decision != crate::telemetry::Outcome::Deny || by_rules)
 }

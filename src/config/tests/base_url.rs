@@ -61,7 +61,7 @@ fn listed_hosts_are_still_served_at_their_root() {
 fn only_the_api_of_a_forge_moves() {
     assert_decisions(
         &at("github", "https://forge.test/api/v3", ""),
-        "POST https://forge.test/api/v3/repos/a/b/issues +it => swap it.createIssue
+        "POST https://forge.test/api/v3/repos/a/b/labels +it => swap it.createLabel
          GET https://forge.test/api/v3/repos/a/b/hooks +it => not_allowed it.readSettings
          POST https://forge.test/a/b.git/git-upload-pack +it => swap it.fetch",
     );

@@ -3,17 +3,21 @@
 mod advice;
 mod agents;
 mod base_url;
+mod bodies;
 mod decisions;
 mod diagnostics;
 mod lists;
 mod presets;
 mod properties;
+mod readings;
 mod scopes;
 
 use std::path::Path;
 
 use super::{Config, DescribedRequest};
-use crate::policy::{Action, Decision, Details, Facts, Grant, Inspector, Intent, Verdict};
+use crate::policy::{
+    Action, Decision, Details, Facts, Grant, Inspection, Inspector, Intent, Verdict,
+};
 
 #[track_caller]
 fn config(text: &str) -> Config {
@@ -41,6 +45,30 @@ fn facts(request: &str) -> Facts {
 
 fn evaluate(grant: &Grant, facts: &Facts) -> Verdict {
     grant.evaluate(&Intent::Request(facts.clone().into()), false)
+}
+
+/// Decides as the proxy does, reading the body if it is asked to.
+fn decide_reading(
+    grant: &Grant,
+    request: &str,
+    header: (&str, &str),
+    body: &str,
+) -> (Facts, Verdict) {
+    let mut facts = facts(request);
+    while let Verdict::Inspect(Inspection::Scope(scope)) = evaluate(grant, &facts) {
+        let head = http::Request::post(facts.target.clone()).header(header.0, header.1);
+        let (head, ()) = head.body(()).unwrap().into_parts();
+        match scope.read(&head, body.as_bytes(), true) {
+            Ok(details) => facts.inspections.push((scope.inspector(), details.unwrap())),
+            Err(refusal) => {
+                let decision =
+                    Decision { action: Action::Refuse(refusal), rule: None, operation: None };
+                return (facts, Verdict::Decided(decision));
+            }
+        }
+    }
+    let verdict = evaluate(grant, &facts);
+    (facts, verdict)
 }
 
 /// The action or the refusal's code, then the operation if there is one.

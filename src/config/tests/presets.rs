@@ -147,13 +147,13 @@ fn aws_services_take_one_anothers_placeholder() {
 }
 
 #[test]
-fn slack_is_not_reached_under_a_token_in_the_body() {
+fn slack_takes_only_requests_with_its_placeholder() {
     let config = config(
         "service.slack = { preset = 'slack', secret = 'env:A' }\nprofile.p.services = 'slack'",
     );
     assert_decisions(
         &grant(&config, "p"),
-        "POST https://slack.com/api/chat.postMessage +slack => swap slack.chat.postMessage
+        "POST https://slack.com/api/chat.postMessage +slack => inspect
          POST https://slack.com/api/chat.postMessage => not_allowed slack.chat.postMessage
          POST https://files.slack.com/upload/v1/a => not_allowed slack.files.upload",
     );

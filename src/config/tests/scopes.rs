@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::policy::{Inspection, in_protocol};
+use crate::policy::in_protocol;
 
 const POLICY: &str = r#"
 service.github = { preset = "github", secret = "env:A" }
@@ -53,33 +53,22 @@ mcp_tools = []
 allow = ["git.test"]
 git = { repos = ["acme/*"] }
 
+[profile.gerrit]
+allow = ["git.test"]
+git = { push = ["refs/for/**"] }
+
 [profile.tools]
 allow = ["mcp.test"]
 mcp_tools = ["search_*"]
 "#;
 
-/// Decides as the proxy does, reading the body if it is asked to.
 fn send(profile: &str, request: &str, body: &str) -> (Facts, Verdict) {
     send_coded(profile, request, "identity", body)
 }
 
 /// `body` is what the `coding` decodes to.
 fn send_coded(profile: &str, request: &str, coding: &str, body: &str) -> (Facts, Verdict) {
-    let (grant, mut facts) = (grant(&config(POLICY), profile), facts(request));
-    while let Verdict::Inspect(Inspection::Scope(scope)) = evaluate(&grant, &facts) {
-        let head = http::Request::post(facts.target.clone()).header("content-encoding", coding);
-        let (head, ()) = head.body(()).unwrap().into_parts();
-        match scope.read(&head, body.as_bytes(), true) {
-            Ok(details) => facts.inspections.push((scope.inspector(), details.unwrap())),
-            Err(refusal) => {
-                let decision =
-                    Decision { action: Action::Refuse(refusal), rule: None, operation: None };
-                return (facts, Verdict::Decided(decision));
-            }
-        }
-    }
-    let verdict = evaluate(&grant, &facts);
-    (facts, verdict)
+    decide_reading(&grant(&config(POLICY), profile), request, ("content-encoding", coding), body)
 }
 
 #[track_caller]
@@ -125,10 +114,20 @@ fn no_push_option_merges_past_the_refs() {
         (&*with("merge_request.title=Explain auto_merge"), "forward"),
         (&with("merge_request.auto_merge"), "not_allowed"),
         (&with("mr.merge_when_pipeline_succeeds=1\n"), "not_allowed"),
+        (&with("submit"), "not_allowed"),
+        (&with("--submit=true\n"), "not_allowed"),
+        (&with("topic=submit"), "forward"),
         (&command, "bad_request"),
     ];
     assert_bodies("agent", request, &cases);
     assert_bodies("any-ref", request, &[(cases[1].0, "forward")]);
+    for (name, expected) in [
+        ("refs/for/main%topic=submit,wip", "forward"),
+        ("refs/for/main%submit", "not_allowed"),
+        ("refs/for/main%topic=a,submit", "not_allowed"),
+    ] {
+        assert_bodies("gerrit", request, &[(&push(&[name]), expected)]);
+    }
 }
 
 #[test]
@@ -377,7 +376,7 @@ fn an_mcp_call_is_checked_by_its_tool() {
     let response: serde_json::Value =
         serde_json::from_slice(in_protocol(&facts, &refusal).unwrap().body()).unwrap();
     assert_eq!(response["id"], 7);
-    assert!(response["error"]["message"].as_str().unwrap().contains("add \"drop\" to `mcp_tools`"));
+    assert!(response["error"]["message"].as_str().unwrap().contains("\"drop\" is not allowed"));
 }
 
 #[test]

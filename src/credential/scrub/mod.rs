@@ -3,6 +3,7 @@
 mod blocks;
 mod escapes;
 mod index;
+mod issued;
 mod scrubber;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub use scrubber::Scrubber;
+
+use crate::policy::JsonPointer;
+use issued::IssuedFields;
 
 const MASK: u8 = b'*';
 
@@ -27,6 +31,7 @@ pub struct ScrubStream {
     context: Vec<u8>,
     /// A tail that could begin a secret, unmasked.
     held: Vec<u8>,
+    issued: Option<Box<IssuedFields>>,
 }
 
 impl ScrubStream {
@@ -36,8 +41,26 @@ impl ScrubStream {
         }
     }
 
+    /// Masks these fields of the body too, unless [`Self::set_content_type`] says it is no JSON.
+    pub fn add_fields(&mut self, pointers: Arc<[JsonPointer]>) {
+        self.issued = Some(Box::new(IssuedFields::new(pointers)));
+    }
+
+    pub fn has_fields(&self) -> bool {
+        self.issued.is_some()
+    }
+
+    /// GitHub sends a repository's own file as `application/vnd.github.raw+json`.
+    pub fn set_content_type(&mut self, label: &[u8]) {
+        self.issued.take_if(|_| {
+            let label = String::from_utf8_lossy(label).to_ascii_lowercase();
+            let media = label.split(';').next().unwrap_or_default();
+            media.contains(".raw") || !(media.contains("json") || media.contains("javascript"))
+        });
+    }
+
     pub fn is_idle(&self) -> bool {
-        self.scrubbers.is_empty()
+        self.scrubbers.is_empty() && self.issued.is_none()
     }
 
     /// Masks a text that stands alone, such as a header's value. `None` if it holds no secret.
@@ -68,7 +91,10 @@ impl ScrubStream {
             text = mask(&text, &found).into();
         }
         text.truncate(passed);
-        text
+        match &mut self.issued {
+            Some(fields) => fields.push(text, last),
+            None => text,
+        }
     }
 
     fn find(&self, text: &[u8]) -> Vec<Range<usize>> {

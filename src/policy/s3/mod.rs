@@ -72,6 +72,7 @@ const FORBIDDEN_HEADERS: &[&str] = &[
     "x-minio-",
     "seaweed",
 ];
+const KMS_KEY: &str = "x-amz-server-side-encryption-aws-kms-key-id";
 
 /// The keys that a request reads, writes, deletes or copies from, or the prefix that it lists.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,7 +132,7 @@ pub fn read(
     body: &[u8],
     complete: bool,
 ) -> Result<Option<Access>, Refusal> {
-    check_headers(&head.headers)?;
+    check_headers(bucket, &head.headers)?;
     let key = key_of(bucket, origin, head.uri.path()).ok_or_else(elsewhere)?;
     let query = head.uri.query().unwrap_or("");
     let values = |wanted| pairs(query).filter(move |it| it.0 == wanted).map(|it| it.1);
@@ -179,7 +180,7 @@ fn is_plain(key: &str) -> bool {
     !twice.contains('\0') && twice.split(['/', '\\']).all(|part| !matches!(part.trim(), "." | ".."))
 }
 
-fn check_headers(headers: &HeaderMap) -> Result<(), Refusal> {
+fn check_headers(bucket: &Bucket, headers: &HeaderMap) -> Result<(), Refusal> {
     for (name, value) in headers {
         let is_harmless = name.as_str().starts_with("x-amz-copy-source")
             || (name == "x-amz-acl"
@@ -190,8 +191,20 @@ fn check_headers(headers: &HeaderMap) -> Result<(), Refusal> {
             let message = format!("`{dashed:.64}` could reach beyond this session's own objects");
             return Err(Refusal::new(Code::NotAllowed, message).fix("leave that header out"));
         }
+        if dashed == KMS_KEY && !is_own_kms_key(bucket, value.as_bytes()) {
+            let message = "the request names a KMS key that could be an outsider's";
+            let fix = "name the key by its id or alias, or add its ARN to the service's `kms_keys`";
+            return Err(Refusal::new(Code::NotAllowed, message).fix(fix));
+        }
     }
     Ok(())
+}
+
+/// A key's owner sees each request's encryption context, and can lock its objects away. Only an ARN
+/// can name a key in another account.
+fn is_own_kms_key(bucket: &Bucket, key: &[u8]) -> bool {
+    key.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_/".contains(byte))
+        || bucket.kms_keys.iter().any(|own| own.as_bytes() == key)
 }
 
 /// Empty for the bucket itself.

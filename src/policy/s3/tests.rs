@@ -4,7 +4,8 @@ use super::*;
 fn allowed(line: &str, header: &str, body: &str) -> Option<&'static str> {
     let origin = Origin::of_url(&"https://s3.test".parse().unwrap()).unwrap();
     let (name, endpoint) = ("files".into(), origin.clone());
-    let bucket = Bucket { name, endpoint, path_style: true, prefixes: Vec::new() };
+    let kms_keys = vec!["arn:aws:kms:r:111:key/own".into()];
+    let bucket = Bucket { name, endpoint, path_style: true, prefixes: Vec::new(), kms_keys };
     let (method, target) = line.split_once(' ').unwrap();
     let (name, value) = header.split_once(": ").unwrap_or(("accept", "*/*"));
     let request = http::Request::builder().method(method).uri(target).header(name, value);
@@ -115,4 +116,24 @@ fn a_bulk_delete_is_read_only_as_the_server_will_read_it() {
     assert!(!delete("x-amz-content-sha256: STREAMING-UNSIGNED-PAYLOAD-TRAILER"));
     assert!(!delete("content-encoding: gzip"));
     assert!(allowed("PUT /files/own/a", "content-encoding: br", "").is_some());
+}
+
+#[test]
+fn no_upload_names_an_outsiders_kms_key() {
+    for (key, is_allowed) in [
+        ("1234abcd-12ab-34cd-56ef-1234567890ab", true),
+        ("alias/files", true),
+        ("arn:aws:kms:r:111:key/own", true),
+        ("arn:aws:kms:r:999:key/own", false),
+        ("arn:aws:kms:r:999:alias/files", false),
+        ("arn%3Aaws%3Akms%3Ar%3A999%3Akey/x", false),
+    ] {
+        for name in [KMS_KEY.to_owned(), KMS_KEY.replace('-', "_")] {
+            for line in ["PUT /files/own/a", "POST /files/own/a?uploads"] {
+                let found = allowed(line, &format!("{name}: {key}"), "");
+                assert_eq!(found.is_some(), is_allowed, "{line} {key}");
+            }
+        }
+    }
+    assert_eq!(allowed(&format!("PUT /files/own/a?{KMS_KEY}=arn:x"), "", ""), None);
 }

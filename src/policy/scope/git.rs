@@ -5,7 +5,8 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::{
-    Details, Facts, MAX_NAME, Profile, ScopeKind, Unmet, details, is_post, json, not_listed, unread,
+    Details, Facts, MAX_NAME, Profile, ScopeKind, Unmet, details, is_post, json, not_listed, push,
+    unread,
 };
 use crate::domain::{Auth, Invalid, Refusal};
 use crate::policy::path::Path;
@@ -165,6 +166,9 @@ impl GitLimits {
         match refs.iter().find(|name| !is_ref_name(name) || !is_listed(self.push.as_deref(), name))
         {
             Some(name) => Err(not_listed(profile, "a push to", name, "git.push")),
+            None if self.limits_refs() => {
+                refs.iter().try_for_each(|it| push::check_options_in_ref(it))
+            }
             None => Ok(()),
         }
     }

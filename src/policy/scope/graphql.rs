@@ -1,16 +1,18 @@
 //! The mutations that a GraphQL request could run.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use apollo_parser::Parser;
 use apollo_parser::cst::{
-    CstNode, Definition, Document, Name, ObjectField, Selection, SelectionSet,
+    CstNode, Definition, Document, Field, Name, ObjectField, Selection, SelectionSet, StringValue,
 };
 use http::request::Parts;
 use serde_json::value::RawValue;
 
 use super::{
-    Details, Facts, GitLimits, MAX_NAME, Profile, ScopeKind, Unmet, details, json, unread,
+    BodyCheck, Details, Facts, GitLimits, MAX_NAME, Profile, ScopeKind, Unmet, details, github,
+    json, unread,
 };
 use crate::domain::{Code, Refusal};
 use crate::policy::{Globs, Service};
@@ -27,13 +29,14 @@ const TRASHING: [&str; 3] = ["issueUpdate", "issueBatchUpdate", "projectUpdate"]
 pub fn check(
     allowed: &Globs,
     facts: &Facts,
-    service: &Service,
+    service: &Arc<Service>,
     profile: &Profile,
 ) -> Result<(), Unmet> {
-    let mutations = details(facts, ScopeKind::Graphql { is_optional: false })?
-        .mutations
-        .as_ref()
-        .ok_or_else(|| unread("mutations"))?;
+    let mutations =
+        details(facts, ScopeKind::Graphql { service: service.clone(), is_optional: false })?
+            .mutations
+            .as_ref()
+            .ok_or_else(|| unread("mutations"))?;
     let Some(mutation) = allowed.first_missing(mutations) else { return Ok(()) };
     let message = format!("the GraphQL mutation `{mutation}` is not allowed");
     Err(Unmet::not_allowed(message, advice(mutations, service, profile)))
@@ -66,9 +69,9 @@ fn advice(mutations: &[String], service: &Service, profile: &Profile) -> String 
     }
 }
 
-pub fn read(head: &Parts, body: &[u8]) -> Result<Details, Refusal> {
+pub fn read(service: &Service, head: &Parts, body: &[u8]) -> Result<Details, Refusal> {
     json::check_only_source(head, body, &["query", "variables"])?;
-    let mut mutations = BTreeSet::new();
+    let (mut mutations, mut starts_agent) = (BTreeSet::new(), false);
     let mut remaining = MAX_DOCUMENT;
     for request in json::batch(json::parse(body)?) {
         let [query, variables] = json::fields(request, ["query", "variables"])?;
@@ -87,10 +90,19 @@ pub fn read(head: &Parts, body: &[u8]) -> Result<Details, Refusal> {
                 mutations.insert(format!("{update}.{TRASHED}"));
             }
         }
+        check_aliases(service, &document)?;
+        if service.body_check == Some(BodyCheck::Github) && !found.is_empty() {
+            starts_agent |= found.iter().any(|name| github::is_in_graphql(name))
+                || has_input(&document, variables, github::is_in_graphql)?;
+        }
         mutations.extend(found);
         json::check_count(mutations.len())?;
     }
-    Ok(Details { mutations: Some(mutations.into_iter().collect()), ..Details::default() })
+    Ok(Details {
+        mutations: Some(mutations.into_iter().collect()),
+        starts_agent,
+        ..Details::default()
+    })
 }
 
 fn parse(query: &str) -> Result<Document, Refusal> {
@@ -143,6 +155,46 @@ fn find_mutations(document: &Document) -> Result<BTreeSet<String>, Refusal> {
         }
     }
     Ok(mutations)
+}
+
+/// A secret in a response is found by its field's name, which an alias would change.
+fn check_aliases(service: &Service, document: &Document) -> Result<(), Refusal> {
+    let operations = service.operations.iter().filter(|it| it.mutations.is_some());
+    let issued = operations.flat_map(|it| it.issues.iter()).flat_map(|it| it.names());
+    let issued = BTreeSet::from_iter(issued);
+    let fields = document.syntax().descendants().filter_map(Field::cast);
+    let mut renamed = fields.filter(|it| it.alias().is_some()).map(|it| text(it.name()));
+    match renamed.find(|name| issued.contains(name.as_str())) {
+        Some(name) => {
+            Err(Refusal::bad_request(format!("`{name}` is masked, so it takes no alias"))
+                .fix("ask for it under its own name"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Whether the name of an input field, or a string, `is_wanted`: in the document or its variables.
+fn has_input(
+    document: &Document,
+    variables: Option<&RawValue>,
+    is_wanted: fn(&str) -> bool,
+) -> Result<bool, Refusal> {
+    let nodes = || document.syntax().descendants();
+    let mut is_found = nodes().filter_map(ObjectField::cast).any(|it| is_wanted(&text(it.name())));
+    for literal in nodes().filter_map(StringValue::cast) {
+        let literal = literal.syntax().text().to_string();
+        is_found |= is_wanted(&match literal.strip_prefix("\"\"\"") {
+            Some(block) => block.trim_end().trim_end_matches('"').to_owned(),
+            None => serde_json::from_str(&literal.replace('\t', " ")).map_err(json::unreadable)?,
+        });
+    }
+    // Some servers parse variables that come as a string.
+    let inner = variables.and_then(|it| serde_json::from_str::<String>(it.get()).ok());
+    let inner = inner.as_ref().filter(|it| !it.is_empty()).map(|it| json::parse(it.as_bytes()));
+    for string in inner.transpose()?.or(variables).into_iter().flat_map(json::strings) {
+        is_found |= is_wanted(&string?.0);
+    }
+    Ok(is_found)
 }
 
 fn sets_trashed(document: &Document, variables: Option<&RawValue>) -> bool {

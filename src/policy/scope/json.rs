@@ -68,16 +68,20 @@ pub fn is_object(value: &RawValue) -> bool {
 
 /// Whether `key` is a key at any depth. Some servers parse a value that is a string once more.
 pub fn might_have_key(value: &RawValue, key: &str) -> bool {
+    value.get().starts_with('"')
+        || strings(value).any(|string| !string.is_ok_and(|(text, is_key)| !is_key || text != key))
+}
+
+/// Every string in a value, in order, and whether it is a key. A repeated key comes each time.
+pub fn strings(value: &RawValue) -> impl Iterator<Item = Result<(String, bool), Refusal>> {
     let mut rest = value.get();
-    while let Some(start) = rest.find('"') {
-        let mut strings = serde_json::Deserializer::from_str(&rest[start..]).into_iter::<String>();
-        let Some(Ok(string)) = strings.next() else { return true };
-        rest = rest[start + strings.byte_offset()..].trim_start();
-        if rest.is_empty() || (string == key && rest.starts_with(':')) {
-            return true;
-        }
-    }
-    false
+    std::iter::from_fn(move || {
+        let from = &rest[rest.find('"')?..];
+        let mut strings = serde_json::Deserializer::from_str(from).into_iter::<String>();
+        let string = strings.next()?;
+        rest = if string.is_ok() { from[strings.byte_offset()..].trim_start() } else { "" };
+        Some(string.map(|text| (text, rest.starts_with(':'))).map_err(unreadable))
+    })
 }
 
 pub fn parse(body: &[u8]) -> Result<&RawValue, Refusal> {

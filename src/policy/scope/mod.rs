@@ -1,20 +1,27 @@
 //! The limits that narrow a grant, and reading from a request what they check.
 
+mod body;
 mod git;
+mod github;
 mod graphql;
 mod json;
 mod mcp;
 mod push;
+mod slack;
+
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::request::Parts;
 use http::{Method, Response, StatusCode};
 
+pub use body::BodyCheck;
+pub(super) use body::{check_body, foreign_credential};
 pub use git::GitLimits;
 
 use super::advice::is_plain_name;
 use super::service::Candidate;
-use super::{Cost, Details, Facts, Grant, Inspection, Inspector, Profile, s3};
+use super::{Cost, Details, Facts, Grant, Inspection, Inspector, Profile, Service, s3};
 use crate::domain::{Bucket, Code, Origin, Refusal};
 
 /// The longest name of a ref, tool or mutation. Such names go in the audit log.
@@ -28,7 +35,9 @@ pub struct Scope(ScopeKind);
 enum ScopeKind {
     Push { limits_refs: bool },
     RefInBody { prefix: String, field: String },
-    Graphql { is_optional: bool },
+    Graphql { service: Arc<Service>, is_optional: bool },
+    Agents,
+    SlackToken,
     Mcp,
     S3(Box<(Bucket, Origin)>),
 }
@@ -47,6 +56,7 @@ impl Scope {
         match self.0 {
             ScopeKind::Push { .. } | ScopeKind::RefInBody { .. } => Inspector::Git,
             ScopeKind::Graphql { .. } => Inspector::Graphql,
+            ScopeKind::Agents | ScopeKind::SlackToken => Inspector::Fields,
             ScopeKind::Mcp => Inspector::Mcp,
             ScopeKind::S3(_) => Inspector::S3,
         }
@@ -54,7 +64,7 @@ impl Scope {
 
     /// Whether the request is refused whatever this finds, which only improves the advice.
     pub fn is_optional(&self) -> bool {
-        matches!(self.0, ScopeKind::Graphql { is_optional: true })
+        matches!(self.0, ScopeKind::Graphql { is_optional: true, .. })
     }
 
     /// The most of a body that is read before the request is refused as too large.
@@ -63,6 +73,8 @@ impl Scope {
             ScopeKind::Push { .. } => push::BODY_LIMIT,
             ScopeKind::RefInBody { .. } => git::BODY_LIMIT,
             ScopeKind::Graphql { .. } => graphql::BODY_LIMIT,
+            ScopeKind::Agents => github::BODY_LIMIT,
+            ScopeKind::SlackToken => slack::BODY_LIMIT,
             ScopeKind::Mcp => mcp::BODY_LIMIT,
             ScopeKind::S3(..) => s3::BODY_LIMIT,
         }
@@ -91,7 +103,9 @@ impl Scope {
             ScopeKind::RefInBody { prefix, field } => {
                 git::read_ref(head, body, prefix, field).map(Some)
             }
-            ScopeKind::Graphql { .. } => graphql::read(head, body).map(Some),
+            ScopeKind::Graphql { service, .. } => graphql::read(service, head, body).map(Some),
+            ScopeKind::Agents => github::read(head, body).map(Some),
+            ScopeKind::SlackToken => slack::read(head, body).map(Some),
         }
     }
 }
@@ -106,7 +120,7 @@ fn is_brotli(head: &Parts) -> bool {
 
 /// A refusal in a form that git or an MCP client shows to its user, if the request came from one.
 pub fn in_protocol(facts: &Facts, refusal: &Refusal) -> Option<Response<Bytes>> {
-    let text = match &refusal.fix {
+    let text = match refusal.fix_for_sandbox() {
         Some(fix) => format!("Postern: {}. To allow it, {fix}.", refusal.message),
         None => format!("Postern: {}.", refusal.message),
     };
@@ -139,10 +153,12 @@ pub(super) fn for_refusal(
     facts: &Facts,
     limited: Option<Candidate<'_>>,
 ) -> Option<Inspection> {
-    let is_graphql = limited.is_some_and(|found| found.operation.mutations.is_some());
+    let graphql = limited.filter(|found| found.operation.mutations.is_some());
     let kind = match facts.inspections.is_empty() {
         true if git::is_push(facts) => ScopeKind::Push { limits_refs: false },
-        true if is_graphql && profile.git.is_some() => ScopeKind::Graphql { is_optional: true },
+        true if profile.git.is_some() => {
+            ScopeKind::Graphql { service: graphql?.service.clone(), is_optional: true }
+        }
         _ => return None,
     };
     Some(Inspection::Scope(Scope(kind)))

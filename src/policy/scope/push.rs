@@ -10,6 +10,8 @@ const MAX_COMMANDS: usize = 10_000;
 pub const REPORT_TYPE: &str = "application/x-git-receive-pack-result";
 /// With these, GitLab merges the branch into another.
 const MERGING_OPTIONS: [&str; 2] = ["auto_merge", "merge_when_pipeline_succeeds"];
+/// With this, Gerrit merges the change at once.
+const SUBMIT: &str = "submit";
 const FLUSH: &[u8] = b"0000";
 /// Fits the smaller of the two side-band packet sizes.
 const MAX_BAND: usize = 995;
@@ -59,10 +61,19 @@ pub fn read(
     Ok(Some(Details { refs: Some(refs), reply: Reply::Push(capabilities), ..Details::default() }))
 }
 
+/// Gerrit also takes options from the end of a ref, as in `refs/for/main%topic=x,submit`.
+pub fn check_options_in_ref(name: &str) -> Result<(), Refusal> {
+    let options = name.split_once('%').filter(|_| !name.starts_with("refs/heads/"));
+    let mut options = options.into_iter().flat_map(|(_, options)| options.split([',', '%']));
+    options.try_for_each(|option| check_option(option.as_bytes()))
+}
+
 fn check_option(option: &[u8]) -> Result<(), Refusal> {
     let option = String::from_utf8_lossy(option).to_ascii_lowercase();
     let name = option.split('=').next().unwrap_or_default();
-    let Some(merging) = MERGING_OPTIONS.iter().find(|it| name.contains(*it)) else { return Ok(()) };
+    let merging = MERGING_OPTIONS.into_iter().find(|it| name.contains(it));
+    let is_submit = name.trim().trim_start_matches('-') == SUBMIT;
+    let Some(merging) = merging.or(is_submit.then_some(SUBMIT)) else { return Ok(()) };
     let message = format!("the push option `{merging}` could move a ref outside `git.push`");
     Err(Refusal::new(Code::NotAllowed, message).fix("push without that option"))
 }

@@ -28,6 +28,6 @@ def test_a_refused_tool_is_an_error_that_the_client_shows(new_sandbox, tools_tha
     sandbox = new_sandbox(profile="mcp")
     listed, first, refused, last = sandbox.run(f"python {HERE}/notes_client.py {mode}").splitlines()
     assert (listed, first, last) == ("delete_notes search_notes", "found 1", "found 1000000")
-    assert 'add "delete_notes" to `mcp_tools`' in refused
+    assert 'the MCP tool "delete_notes" is not allowed' in refused
     assert tools_that_ran() == {"search_notes"}
     sandbox.record(decision="deny", mcp_tools=["delete_notes"])

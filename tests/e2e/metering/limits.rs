@@ -25,10 +25,10 @@ fn models_and_provider_tools_are_held_to_the_profile() {
             ("tools", json!([{"type": "web_fetch_20250910"}]), "\"web_fetch\" to `provider_tools`"),
             ("mcp_servers", json!([{"url": "https://a.test"}]), "\"mcp\" to `provider_tools`"),
         ] {
-            assert_eq!(
-                fix(with(key, value).await, "not_allowed"),
-                format!("add {line} in [profile.default]")
-            );
+            let id =
+                with(key, value).await.expect_refusal("not_allowed").json()["request_id"].clone();
+            let audited = postern.audited(json!({ "request_id": id })).await;
+            assert_eq!(audited["fix"], format!("add {line} in [profile.default]"));
         }
     });
 }

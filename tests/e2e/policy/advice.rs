@@ -3,7 +3,7 @@
 use crate::support::*;
 
 #[test]
-fn the_response_explain_and_the_admin_api_name_the_method_and_path() {
+fn the_audit_log_explain_and_the_admin_api_name_the_method_and_path() {
     in_world(async |world| {
         world.origin(&["a.test"], ok).await;
         let postern = world.postern("[profile.default]").await;
@@ -14,7 +14,8 @@ fn the_response_explain_and_the_admin_api_name_the_method_and_path() {
 
         let rule = "POST a.test/v1/%2A/audit";
         let fix = format!("add \"{rule}\" to `allow` in [profile.default]");
-        assert_eq!(send(&format!("POST {url}")).await.expect(403).json()["fix"], fix);
+        assert!(!send(&format!("POST {url}")).await.expect(403).text().contains("profile"));
+        postern.audited(json!({ "fix": fix })).await;
         let explained = postern.cli(&["explain", "--json", "POST", url]).await.stdout;
         assert_eq!(explained.parse::<Value>().unwrap()["fix"], fix);
 
@@ -29,5 +30,34 @@ fn the_response_explain_and_the_admin_api_name_the_method_and_path() {
         postern.reload(&format!("profile.default.allow = [\"{rule}\"]")).await.expect(200);
         send(&format!("POST {url}")).await.expect(200);
         send("POST https://a.test/v1/other/audit").await.expect(403);
+    });
+}
+
+#[test]
+fn a_sandbox_is_told_the_reason_and_no_rule() {
+    in_world(async |world| {
+        let config = "deny = ['**.acquisition-*.test', 'a.test/hidden-*/**']
+            profile.default = { allow = '*', tunnel = '**.acquisition-x.test:22' }";
+        let postern = world.postern(config).await;
+        let session = postern.session(json!({ "profile": "default" })).await;
+        let client = postern.client(Way::Connect).session(&session);
+        let mut seen = Vec::new();
+        for url in [
+            "https://www.acquisition-x.test/",
+            "https://a.test/hidden-1/x",
+            "https://a.test/hidden-1/info/refs?service=git-upload-pack",
+            "https://www.acquisition-x.test:22/",
+        ] {
+            seen.push(client.get(url).await.expect_refusal("denied").text());
+        }
+        let about = format!("http://{}/api/session", postern.address("proxy"));
+        let bearer = format!("Authorization: Bearer {}", session.token);
+        let about = world.command("curl").args(["-sf", "-H", &bearer, &about]).ok().await;
+        assert!(seen.iter().all(|text| text.contains("is denied by the policy")), "{seen:?}");
+        for text in seen.iter().chain([&about]) {
+            assert!(!text.contains("-*") && !text.contains("`deny`"), "{text}");
+        }
+        let line = postern.audited(json!({ "path": "/hidden-1/x" })).await;
+        assert!(line["fix"].as_str().unwrap().contains("a.test/hidden-*/**"), "{line}");
     });
 }

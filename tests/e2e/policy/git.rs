@@ -97,7 +97,7 @@ fn git_cannot_move_main_and_is_told_why() {
         assert_eq!(agent.forge.refs().await, before);
         for command in ["git ls-remote URL", "git push URL agent/x"] {
             let command = command.replace("URL", "https://github.com/other/app.git");
-            agent.refused(&command, "add \"other/app\" to `git.repos`").await;
+            agent.refused(&command, "the repository \"other/app\" is not allowed").await;
         }
     });
 }
@@ -129,6 +129,7 @@ fn gh_opens_a_pull_request_and_moves_no_ref() {
                 "\"refs/heads/main\" is not allowed",
             ),
             ("gh api -X PUT repos/acme/app/pulls/1/merge", "github.mergePull"),
+            ("gh api repos/acme/app/issues -f 'assignees[]=Copilot'", "github.startAgent"),
             ("GH_TOKEN=ghp_AnOutsidersTokenForTheirOwnRepo012345 gh api user", "was not given"),
         ] {
             agent.refused(command, reason).await;

@@ -5,6 +5,8 @@ mod base_url;
 mod forge;
 mod git;
 mod manual;
+mod presets;
 mod replay;
 mod scale;
 mod tools;
+mod variables;

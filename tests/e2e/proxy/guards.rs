@@ -73,7 +73,7 @@ fn nothing_is_allowed_without_a_session_or_a_rule() {
         let origin = world.origin(&["open.test", "api.test"], ok).await;
         let scene = Scene::new(world, "allow = []").await;
         let reply = scene.client(Way::Transparent).get("https://open.test/").await.expect(403);
-        assert!(reply.json()["fix"].as_str().unwrap().contains("\"GET open.test\" to `allow`"));
+        assert!(reply.text().contains("no rule allows GET https://open.test/"));
 
         let unknown = world.sandbox().await;
         for (way, status) in EVERY_WAY.into_iter().zip([403, 407, 401]) {

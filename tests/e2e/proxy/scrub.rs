@@ -88,6 +88,28 @@ fn the_secret_is_masked_however_it_is_spelled_split_or_compressed() {
 }
 
 #[test]
+fn a_key_that_is_cut_unprefixed_or_wrapped_is_masked() {
+    const KEY: &str = "sk-ant-api03-Zq7wK2mVd9XbR4tLc8NfJ3hYp6GsA1uE5oTiB0xD_4kPz8QeW1rYu7IaS3dFg9HjK5lZx2CvB6nM0-qT8wEr4tYu2iOAA";
+    in_world(async |world| {
+        let encoded = BASE64_STANDARD.encode(&KEY[..105]);
+        let quotes = [&KEY[..100], &KEY[13..], &encoded[..76], &encoded[76..]].map(str::to_owned);
+        let text = |[cut, bare, first, second]: [String; 4]| {
+            format!(
+                "keys start with sk-ant-api03-, unlike {cut}... or '{bare}':\n{first}\n{second}\n"
+            )
+        };
+        let (body, header) = (text(quotes.clone()), quotes[0].clone());
+        let answer = move |_: &Seen| respond(401, &[("x-seen", &header)], body.clone());
+        world.origin(&["api.test"], answer).await;
+        let config = format!("{CONFIG}sources = [\"10.200.0.0/16\"]");
+        let _postern = world.postern_with(&config, &[("API_KEY", KEY)]).await;
+        let reply = world.sandbox().await.client(Way::Transparent).get("https://api.test/").await;
+        assert_eq!(reply.header("x-seen"), Some(&*"*".repeat(100)));
+        assert_eq!(reply.text(), text(quotes.map(|quote| "*".repeat(quote.len()))));
+    });
+}
+
+#[test]
 fn an_innocent_response_is_unchanged_and_only_gzip_is_asked_for() {
     in_world(async |world| {
         let text = format!("{} and at the very end {}", &SECRET[..20], &SECRET[..20]).repeat(5000);

@@ -90,8 +90,10 @@ fn a_tunnel_needs_its_rule_for_as_long_as_it_lasts() {
         for way in INTERCEPTING {
             let stream = scene.client(way).stream("tcp://db.test:5432").await.unwrap();
             let answer = raw(stream, "SSH-2.0-client\r\n").await;
-            assert!(answer.contains("add \"db.test:5432\" to `tunnel`"), "{answer}");
+            assert!(answer.contains("no rule allows a connection to db.test:5432"), "{answer}");
         }
+        let fix = "add \"db.test:5432\" to `tunnel` in [profile.default]";
+        scene.postern.audited(json!({ "fix": fix })).await;
         assert_eq!(origin.connections(), 2);
         scene.postern.audited(json!({ "host": "db.test", "error": "revoked" })).await;
     });
