@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from .attacks import SOURCE, SOURCES
+from .attacks import MULTIPLEXED, SOURCE, SOURCES
 from .lab import HOST, ORIGIN, PLACEHOLDER, SMALL
 from .postern import Postern
 from .process import Process, expect
@@ -105,6 +105,9 @@ def suffer(bench: Bench, postern: Postern, name: str) -> tuple[int, float, float
         busy = round(100 * (postern.cpu_seconds() - before) / seconds)
         bench.profile(name, postern, lambda: timed(lambda: time.sleep(2)))
         attacker.check_alive()
+        if name in MULTIPLEXED or name == "messages":
+            held = postern.metric("postern_memory_largest_session_bytes")
+            expect("the load makes Postern hold 16 MiB", held > 16 << 20, True)
     return busy, percentile(times, 0.99), slowest * 1000
 
 

@@ -82,9 +82,10 @@ class Lab:
     def _make_files(self) -> None:
         request = "openssl req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
         root = "-subj /CN=bench -addext keyUsage=critical,keyCertSign -keyout ca.key -out ca.crt"
+        names = (HOST, "s3.test", "tunnel.test", "off.test", "*.names.test")
         leaf = f"""-subj /CN={HOST} -CA ca.crt -CAkey ca.key -keyout origin.key -out origin.crt
             -addext basicConstraints=CA:FALSE
-            -addext subjectAltName=DNS:{HOST},DNS:s3.test,DNS:tunnel.test,DNS:off.test,DNS:*.names.test"""
+            -addext subjectAltName={",".join(f"DNS:{name}" for name in names)}"""
         for options in (root, leaf):
             run(*request.split(), *options.split(), cwd=self.scratch)
         for name in ("origin", "ca"):
