@@ -58,7 +58,10 @@ fn fail(check: &'static str, found: impl ToString, fix: impl ToString) -> Findin
 }
 
 pub async fn run(global: &Global, args: Args) -> CommandResult {
-    let mut findings = match Config::load(global.config.as_deref()) {
+    let config = Config::load(global.config.as_deref());
+    let all_profiles = config.iter().flat_map(|config| config.policy.profiles());
+    let max_connections = all_profiles.map(|profile| profile.max_connections).max().unwrap_or(0);
+    let mut findings = match config {
         Ok(config) => vec![profiles(&config), state_folder(&config.state_dir)],
         Err(_) => vec![fail("config", "it cannot be loaded", "run `postern check` to see why")],
     };
@@ -72,7 +75,7 @@ pub async fn run(global: &Global, args: Args) -> CommandResult {
             findings.extend([ca(&status), descriptors(&status)]);
             findings.extend(admin.get("prices").await.ok().as_ref().map(price_table));
             findings.extend(secrets(&admin).await);
-            findings.extend(firewall(&status));
+            findings.extend(firewall(&status, max_connections));
         }
         Err(error) => {
             let fix = "the other checks need a running Postern and its admin token";
@@ -212,13 +215,15 @@ async fn secrets(admin: &AdminClient) -> Vec<Finding> {
     }
 }
 
-fn firewall(status: &Status) -> Vec<Finding> {
+fn firewall(status: &Status, max_connections: u32) -> Vec<Finding> {
     let apply = "run `postern firewall --interface 'tap*' --apply`, with the sandboxes' interfaces";
     if let Some(problem) = &status.firewall_problem {
         return vec![fail(
             "firewall",
             problem,
-            format!("start postern-firewall.service, or {apply}"),
+            format!(
+                "start postern-firewall.service, or {apply}. With no sandboxes here, add --remove"
+            ),
         )];
     }
     if !status.listeners.contains_key("transparent") {
@@ -227,7 +232,8 @@ fn firewall(status: &Status) -> Vec<Finding> {
     let Some(tables) = firewall::loaded() else {
         return vec![warn("firewall", "the rules cannot be read", "run this as root, with `nft`")];
     };
-    let mut findings = Vec::from_iter(tables.iter().map(|table| table_finding(table, status)));
+    let mut findings =
+        Vec::from_iter(tables.iter().map(|table| table_finding(table, status, max_connections)));
     let Some(helper) = FirewallStatus::read() else {
         let found = match tables.is_empty() {
             true => "no rules are loaded, so nothing here makes a sandbox use Postern",
@@ -245,7 +251,7 @@ fn firewall(status: &Status) -> Vec<Finding> {
     findings
 }
 
-fn table_finding(table: &str, status: &Status) -> Finding {
+fn table_finding(table: &str, status: &Status, max_connections: u32) -> Finding {
     let name = table.split_whitespace().next().unwrap_or_default();
     let targets =
         table.lines().filter(|rule| rule.contains(" redirect ") || rule.contains(" dnat ip"));
@@ -253,12 +259,18 @@ fn table_finding(table: &str, status: &Status) -> Finding {
     let missed = ["transparent", "dns"].into_iter().find(|listener| {
         status.listeners.get(*listener).is_some_and(|at| !ports.contains(&at.port()))
     });
+    let limit = table.split("ct count over ").nth(1).and_then(|rest| rest.split(' ').next());
+    let again = "run `postern firewall --apply` again for those interfaces, with this config";
     match missed {
+        None if limit
+            .and_then(|it| it.parse().ok())
+            .is_some_and(|it: u32| it < max_connections) =>
+        {
+            fail("firewall", format!("{name} allows fewer than `max_connections`"), again)
+        }
         None => ok("firewall", format!("{name} sends its interfaces to this Postern")),
-        Some(listener) => fail(
-            "firewall",
-            format!("{name} sends nothing to the `{listener}` listener"),
-            "run `postern firewall --apply` again for those interfaces, with this config",
-        ),
+        Some(listener) => {
+            fail("firewall", format!("{name} sends nothing to the `{listener}` listener"), again)
+        }
     }
 }

@@ -10,6 +10,7 @@ use sd_notify::NotifyState;
 
 use crate::cli::{CommandResult, Global};
 use crate::config::Config;
+use crate::files::WRITER_TIMEOUT;
 use crate::sandbox::firewall::helper::{self, Change};
 use crate::sandbox::firewall::{
     Firewall, Guest, Interface, InterfacePattern, Links, SandboxListeners,
@@ -52,8 +53,15 @@ pub fn run(args: &Args, global: &Global) -> CommandResult {
         helper::run_in_background()?;
     } else if args.watch {
         crate::telemetry::init_logging("info");
-        let change = args.change(global).and_then(Change::apply_without_helper);
-        change.inspect_err(helper::report_failure)?;
+        if let Err(error) = args.change(global).and_then(Change::apply_without_helper) {
+            let links =
+                args.patterns().map(|all| all.into_iter().map(|it| args.links(it)).collect());
+            if !links.and_then(helper::keep_or_close).unwrap_or(false) {
+                helper::report_failure(&error);
+                return Err(error);
+            }
+            tracing::error!("the rules stay as they were: {error:#}");
+        }
         helper::run_in_foreground(|| drop(sd_notify::notify(&[NotifyState::Ready])))?;
     } else if args.apply {
         args.change(global)?.apply()?;
@@ -64,29 +72,34 @@ pub fn run(args: &Args, global: &Global) -> CommandResult {
 }
 
 impl Args {
-    fn change(&self, global: &Global) -> anyhow::Result<Change> {
-        // Parsed here and not by clap, so that a service's mistake reaches `postern serve`.
+    /// Parsed here and not by clap, so that a service's mistake reaches `postern serve`.
+    fn patterns(&self) -> anyhow::Result<Vec<InterfacePattern>> {
         let parse = |text: &String| {
             text.parse::<InterfacePattern>().with_context(|| format!("--interface {text:?}"))
         };
-        let patterns = self.interface.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+        self.interface.iter().map(parse).collect()
+    }
+
+    fn links(&self, interfaces: InterfacePattern) -> Links {
+        Links { interfaces, bridges: self.bridge.clone(), is_shared: self.shared }
+    }
+
+    fn change(&self, global: &Global) -> anyhow::Result<Change> {
+        let patterns = self.patterns()?;
         if self.remove {
             return Ok(Change::Remove(patterns));
         }
         self.check(&patterns)?;
-        let Config { listen, policy, .. } = Config::load(global.config.as_deref())?;
-        let listeners = SandboxListeners {
-            transparent: listen.transparent,
-            dns: listen.dns,
-            proxy: listen.proxy,
-        };
+        let Config { listen, policy, .. } =
+            Config::load_whole(global.config.as_deref(), &[], WRITER_TIMEOUT)?;
+        let listeners = SandboxListeners::of(&listen)?;
         let max_connections = policy.profiles().map(|profile| profile.max_connections).max();
         let firewall = |interfaces: InterfacePattern| Firewall {
             listeners,
             max_connections: max_connections.unwrap_or_default(),
             guests: self.guest.iter().filter(|it| interfaces.matches(&it.port)).cloned().collect(),
             forget: self.forget.clone(),
-            links: Links { interfaces, bridges: self.bridge.clone(), is_shared: self.shared },
+            links: self.links(interfaces),
         };
         let change = Change::Load(patterns.into_iter().map(firewall).collect());
         change.script().map(|_| change)

@@ -10,7 +10,7 @@ use anyhow::Context;
 use super::events::{self, Changes, Events};
 use super::guard::Guards;
 use super::state::{Applied, ChangeLock, FirewallStatus, helper_lock};
-use super::{Firewall, InterfacePattern, bridge, nft, removal};
+use super::{Firewall, InterfacePattern, Links, bridge, nft, removal};
 
 const HEARTBEAT_MILLIS: u16 = 500;
 /// How long a command waits for the helper to take up its change.
@@ -90,6 +90,18 @@ impl Change {
         let mut bridges = firewalls.iter().flat_map(|firewall| &firewall.links.bridges);
         bridges.try_for_each(bridge::stop_link_local_learning)
     }
+}
+
+/// For a helper that cannot make its rules, as after a mistake in the config. It gives true if all
+/// the links have rules from before, which can be kept. Any that have none are cut off.
+pub fn keep_or_close(mut links: Vec<Links>) -> anyhow::Result<bool> {
+    let lock = ChangeLock::acquire()?;
+    let applied = lock.applied()?.firewalls;
+    links.retain(|new| !applied.iter().any(|old| old.links.interfaces == new.interfaces));
+    if links.is_empty() {
+        return Ok(true);
+    }
+    Change::Load(links.into_iter().map(Firewall::closed).collect()).load().map(|()| false)
 }
 
 /// Tells `postern serve` that rules were wanted and are not loaded. A running helper knows better.

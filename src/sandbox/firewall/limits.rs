@@ -8,6 +8,8 @@ const ADDRESSES: u32 = 16;
 const SPARE_FLOWS: u32 = 3072;
 /// The limit under the default `max_connections`, for rules that are loaded before any profile.
 const MIN_FLOWS: u32 = 4096;
+/// Up to this, closed connections are tracked for the usual two minutes: 4,600 of them at most.
+const MANY_CONNECTIONS: &str = "30/second burst 1000 packets";
 /// The most elements of a set. The kernel allocates only those in use.
 const SIZE: &str = "size 262144";
 
@@ -55,7 +57,8 @@ pub fn arp_table(links: &Links) -> String {
 
 /// A chain `count` for the first packet of each connection or DNS query. TCP and UDP are counted
 /// apart, by link where a link is one sandbox, and else by address. The kernel does not count a
-/// closed connection, so those are forgotten soon.
+/// closed connection, so a link that opens many has them forgotten soon. That is not done for all,
+/// since a port that is then used again can meet the host's old socket, and wait for a retry.
 pub fn flows(firewall: &Firewall) -> String {
     let most =
         firewall.max_connections.saturating_mul(2).saturating_add(SPARE_FLOWS).max(MIN_FLOWS);
@@ -75,13 +78,14 @@ pub fn flows(firewall: &Firewall) -> String {
     let sets = sets.join("\n    ");
     format!(
         r#"    {sets}
+    set pace-flows {{ type iface_index; {SIZE}; flags dynamic, timeout; timeout 2m; }}
     ct timeout brief-tcp {{ protocol tcp; policy = {{ time_wait: 1, close: 1 }}; }}
     ct timeout brief-udp {{ protocol udp; policy = {{ unreplied: 8, replied: 8 }}; }}
     chain count {{
         {by_link}
         {by_address}{ipv4}
         {by_address}{ipv6}
-        meta l4proto tcp ct timeout set "brief-tcp"
+        meta l4proto tcp update @pace-flows {{ iif limit rate over {MANY_CONNECTIONS} }} ct timeout set "brief-tcp"
         meta l4proto udp ct timeout set "brief-udp"
         accept
     }}

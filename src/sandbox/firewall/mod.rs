@@ -20,7 +20,7 @@ pub use names::{Guest, Interface, InterfacePattern};
 pub use nft::loaded;
 pub use state::FirewallStatus;
 
-use crate::domain::Invalid;
+use crate::domain::{Invalid, Listen};
 
 /// Each pattern has a table in each of these.
 const FAMILIES: [&str; 3] = ["inet", "bridge", "arp"];
@@ -50,7 +50,7 @@ pub struct Links {
 }
 
 /// The listeners that sandboxes may reach.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct SandboxListeners {
     pub transparent: Option<SocketAddr>,
     pub dns: Option<SocketAddr>,
@@ -64,6 +64,12 @@ impl Firewall {
         Ok(tables.concat() + &events::signature(&self.links.interfaces, events::APPLIED))
     }
 
+    /// Rules under which sandboxes reach nothing, not even Postern.
+    pub fn closed(links: Links) -> Self {
+        let (listeners, max_connections, guests, forget) = Default::default();
+        Self { links, listeners, max_connections, guests, forget }
+    }
+
     /// Takes over what loading these rules leaves of `older`, which has the same pattern.
     fn inherit(&mut self, older: Self) {
         let newer = std::mem::replace(&mut self.links.bridges, older.links.bridges);
@@ -74,6 +80,16 @@ impl Firewall {
         };
         let kept = older.guests.into_iter().filter(|guest| !is_replaced(&guest.port));
         self.guests.extend(Vec::from_iter(kept));
+    }
+}
+
+impl SandboxListeners {
+    pub fn of(listen: &Listen) -> Result<Self, Invalid> {
+        let &Listen { transparent, dns, .. } = listen;
+        let proxy = listen.proxy.filter(|at| !at.ip().is_loopback() && at.port() != 0);
+        transparent.or(dns).or(proxy).map(|_| Self { transparent, dns, proxy }).ok_or_else(|| {
+            Invalid::new("sandboxes could reach no listener: set `transparent` in [listen]")
+        })
     }
 }
 

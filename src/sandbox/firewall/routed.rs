@@ -106,7 +106,7 @@ table inet {table} {{
 /// Those that send packets to the listeners, and those that let them in.
 fn listener_rules(listen: &SandboxListeners) -> Result<[Vec<String>; 2], Invalid> {
     let (mut divert, mut admit) = (Vec::new(), Vec::new());
-    if let Some(proxy) = listen.proxy.filter(|at| !at.ip().is_loopback() && at.port() != 0) {
+    if let Some(proxy) = listen.proxy {
         // On 0.0.0.0 it leaves the same port of IPv6 free for another program.
         let family = if proxy.is_ipv4() { "meta nfproto ipv4 " } else { "" };
         let rule = format!("{family}{} tcp dport {}", to_host(proxy.ip()), proxy.port());
@@ -122,11 +122,6 @@ fn listener_rules(listen: &SandboxListeners) -> Result<[Vec<String>; 2], Invalid
         divert.push(format!("{protocols}{ports} {}", send_to(name, at)?));
         let (host, port) = (to_host(at.ip()), at.port());
         admit.push(format!("ct status dnat {host} {protocols} th dport {port} goto enter"));
-    }
-    if admit.is_empty() {
-        return Err(Invalid::new(
-            "sandboxes could reach no listener: set `transparent` in [listen]",
-        ));
     }
     Ok([divert, admit])
 }

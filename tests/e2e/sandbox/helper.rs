@@ -162,6 +162,34 @@ fn rules_that_fail_to_load_are_not_taken_for_health() {
 }
 
 #[test]
+fn a_mistake_in_the_config_leaves_no_sandbox_unconfined() {
+    in_world(async |world| {
+        let origin = world.origin(&["api.test"], ok).await;
+        let sandbox = world.open_sandbox("tap").await;
+        world.write("postern.toml", "alow = [");
+        assert_eq!(firewall(world, "--interface tap* --watch").await.code, 2);
+        soon("a refusal", sandbox.connect((origin.address, 443))).await.unwrap_err();
+
+        // Rules from before the mistake are kept, and watched.
+        let postern = world.postern(POLICY).await;
+        world.write("postern.toml", "");
+        watch(world).await.kill().await;
+        world.write("postern.toml", "alow = [");
+        eventually("no guard", async || !nft(world, "list tables").await.contains("/guard")).await;
+        nft(world, "flush ruleset").await;
+        let _helper = watch(world).await;
+        eventually("health", async || is_well(&postern).await == Some(true)).await;
+        postern.session_for(&sandbox, json!({ "profile": "default" })).await;
+        sandbox.client(Way::Transparent).get("https://api.test/").await.expect(200);
+
+        postern.reload(&format!("{POLICY}max_connections = 9000")).await.expect(200);
+        assert!(postern.cli(&["doctor"]).await.stdout.contains("fewer than `max_connections`"));
+        postern.cli(&["firewall", "--interface", "tap*", "--apply"]).await.ok();
+        assert_eq!(is_well(&postern).await, Some(true));
+    });
+}
+
+#[test]
 fn the_rules_load_without_netbase() {
     in_world(async |world| {
         for file in ["/etc/protocols", "/etc/services"] {
