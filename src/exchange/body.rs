@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Method, Request};
+use http::{HeaderMap, HeaderValue, Method, Request, Version};
 use http_body::{Body, Frame};
 use http_body_util::BodyExt;
 
@@ -23,6 +23,8 @@ use crate::upstream::{Polled, RequestBody, compact, with_guard};
 
 /// A body up to this size goes in one write with its head, and can be sent again.
 const SMALL: u64 = SMALL_BUFFER as u64;
+/// The same over HTTP/2, where a server that renews its connections declines some requests.
+const SMALL_HTTP2: u64 = 64 << 10;
 /// What a body that is still arriving is counted as: a chunk, and the buffer that it comes from.
 const UPLOAD_MEMORY: usize = 2 * SMALL_BUFFER;
 /// The longest silence inside a body that is being read.
@@ -204,13 +206,14 @@ impl BufferedBody {
         (self.rest, self.ended, self.buffered) = (RequestBody::Whole(body), true, BytesMut::new());
     }
 
-    pub async fn take_if_small(&mut self) -> Result<(), Refusal> {
+    pub async fn take_if_small(&mut self, version: Version) -> Result<(), Refusal> {
+        let small = if version == Version::HTTP_2 { SMALL_HTTP2 } else { SMALL };
         self.decoded = None;
         if !self.ended
             && self.buffered.is_empty()
-            && self.rest.size_hint().exact().is_some_and(|n| n <= SMALL)
+            && self.rest.size_hint().exact().is_some_and(|n| n <= small)
         {
-            Box::pin(self.read_all(SMALL as usize)).await?;
+            Box::pin(self.read_all(small as usize)).await?;
         }
         Ok(())
     }

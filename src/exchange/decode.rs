@@ -5,7 +5,9 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use compression_codecs::zstd::params::DParameter;
-use compression_codecs::{BrotliDecoder, DecodeV2, GzipDecoder, ZlibDecoder, ZstdDecoder};
+use compression_codecs::{
+    BrotliDecoder, DecodeV2, DeflateDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder,
+};
 use compression_core::util::{PartialBuffer, WriteBuffer};
 use futures_util::future::{BoxFuture, FutureExt};
 use http::HeaderMap;
@@ -24,6 +26,9 @@ const DEFLATE_WINDOW: usize = 48 << 10;
 /// 8 MiB, the most that RFC 9659 lets a sender use.
 const ZSTD_WINDOW_LOG: u32 = 23;
 const BROTLI_WINDOW: usize = 16 << 20;
+/// What servers put in `Content-Encoding` by mistake. None changes the text, and clients ignore them.
+const NOT_CODINGS: &str =
+    "identity none binary 7bit 8bit chunked aws-chunked text plain utf-8 utf8 us-ascii iso-8859-1";
 
 pub struct Decoder {
     /// The most that it remembers of the text, in bytes.
@@ -31,6 +36,8 @@ pub struct Decoder {
     /// `None` while `job` has it.
     stream: Option<CodedStream>,
     job: Option<BoxFuture<'static, Option<(CodedStream, Step)>>>,
+    /// That of a coding which was applied after this one.
+    outer: Option<Box<Decoder>>,
 }
 
 type Step = io::Result<Option<Bytes>>;
@@ -39,6 +46,16 @@ struct CodedStream {
     codec: Box<dyn DecodeV2 + Send>,
     input: Bytes,
     state: DecoderState,
+    quirk: Option<Quirk>,
+}
+
+/// A fault in a response that clients forgive.
+#[derive(Clone, Copy)]
+enum Quirk {
+    /// `deflate` without zlib's header.
+    RawDeflate,
+    /// Padding or a line break after gzip's last member.
+    TrailingBytes,
 }
 
 #[derive(PartialEq, Eq)]
@@ -49,6 +66,8 @@ enum DecoderState {
     OutputFull,
     /// Another member may follow.
     Between,
+    /// The rest is ignored.
+    Trailing,
 }
 
 impl Decoder {
@@ -57,9 +76,35 @@ impl Decoder {
         let codings = headers::items(headers, &CONTENT_ENCODING);
         let mut codings = codings.filter(|coding| !coding.eq_ignore_ascii_case(b"identity"));
         let Some(coding) = codings.next() else { return Ok(None) };
+        match codings.next() {
+            None => Self::new(coding, None).map(Some),
+            Some(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    /// The same, but as forgiving as clients are, and for up to two codings.
+    pub fn for_response(headers: &HeaderMap) -> io::Result<Option<Self>> {
+        let is_coding = |coding: &&[u8]| {
+            !NOT_CODINGS.split(' ').any(|name| coding.eq_ignore_ascii_case(name.as_bytes()))
+        };
+        let forgiving = |coding: &[u8]| {
+            let quirk = match &coding.to_ascii_lowercase()[..] {
+                b"deflate" => Some(Quirk::RawDeflate),
+                b"gzip" | b"x-gzip" => Some(Quirk::TrailingBytes),
+                _ => None,
+            };
+            Self::new(coding, quirk)
+        };
+        let mut codings = headers::items(headers, &CONTENT_ENCODING).filter(is_coding);
+        let Some(mut decoder) = codings.next().map(forgiving).transpose()? else { return Ok(None) };
+        decoder.outer = codings.next().map(forgiving).transpose()?.map(Box::new);
+        decoder.window += decoder.outer.as_ref().map_or(0, |outer| outer.window);
+        codings.next().map_or(Ok(Some(decoder)), |_| Err(io::ErrorKind::Unsupported.into()))
+    }
+
+    fn new(coding: &[u8], quirk: Option<Quirk>) -> io::Result<Self> {
         let (codec, window): (Box<dyn DecodeV2 + Send>, _) = match &coding.to_ascii_lowercase()[..]
         {
-            _ if codings.next().is_some() => return Err(io::ErrorKind::Unsupported.into()),
             b"gzip" | b"x-gzip" => (Box::new(GzipDecoder::new()), DEFLATE_WINDOW),
             b"deflate" => (Box::new(ZlibDecoder::new()), DEFLATE_WINDOW),
             b"br" => (Box::new(BrotliDecoder::new()), BROTLI_WINDOW),
@@ -69,13 +114,20 @@ impl Decoder {
             }
             _ => return Err(io::ErrorKind::Unsupported.into()),
         };
-        let stream = CodedStream { codec, input: Bytes::new(), state: DecoderState::Fresh };
-        Ok(Some(Self { window, stream: Some(stream), job: None }))
+        let stream = CodedStream { codec, input: Bytes::new(), state: DecoderState::Fresh, quirk };
+        Ok(Self { window, stream: Some(stream), job: None, outer: None })
+    }
+
+    /// Whether it may take in bytes, and give their text only with that of later ones.
+    pub fn works_in_blocks(&self) -> bool {
+        self.window > 2 * DEFLATE_WINDOW
     }
 
     /// Only once [`Self::poll_chunk`] has given `None`.
     pub fn feed(&mut self, input: Bytes) {
-        if let Some(stream) = &mut self.stream {
+        if let Some(outer) = &mut self.outer {
+            outer.feed(input);
+        } else if let Some(stream) = &mut self.stream {
             stream.input = input;
         }
     }
@@ -93,10 +145,16 @@ impl Decoder {
                 }
             }
             if !self.stream.as_ref().is_some_and(CodedStream::has_work) {
-                return Poll::Ready(Ok(None));
+                let (Some(outer), Some(stream)) = (&mut self.outer, &mut self.stream) else {
+                    return Poll::Ready(Ok(None));
+                };
+                let Some(input) = ready!(outer.poll_chunk(cx))? else {
+                    return Poll::Ready(Ok(None));
+                };
+                stream.input = input;
             }
             // Brotli fills its whole window in one call, which can take tens of milliseconds.
-            if self.window == BROTLI_WINDOW
+            if self.window >= BROTLI_WINDOW
                 && let Some(quota) = resources::current()
                 && let Some(mut stream) = self.stream.take()
             {
@@ -121,8 +179,9 @@ impl Decoder {
 
     /// Fails if the input stopped short.
     pub fn finish(&self) -> io::Result<()> {
+        self.outer.as_ref().map_or(Ok(()), |outer| outer.finish())?;
         match self.stream.as_ref().map(|stream| &stream.state) {
-            Some(DecoderState::Fresh | DecoderState::Between) => Ok(()),
+            Some(DecoderState::Fresh | DecoderState::Between | DecoderState::Trailing) => Ok(()),
             _ => Err(io::ErrorKind::UnexpectedEof.into()),
         }
     }
@@ -138,8 +197,17 @@ impl CodedStream {
         let mut output = WriteBuffer::new_uninitialized(&mut space);
         let mut allowed = INPUT_STEP;
         while !output.has_no_spare_space() && self.has_work() && allowed > 0 {
-            if self.state == DecoderState::Between {
-                self.codec.reinit()?;
+            match (&self.state, self.quirk, self.input.first()) {
+                (DecoderState::Fresh, Some(Quirk::RawDeflate), Some(first)) if first & 0xf != 8 => {
+                    self.codec = Box::new(DeflateDecoder::new());
+                }
+                (DecoderState::Between, Some(Quirk::TrailingBytes), Some(..=0x1e | 0x20..))
+                | (DecoderState::Trailing, ..) => {
+                    (self.state, self.input) = (DecoderState::Trailing, Bytes::new());
+                    break;
+                }
+                (DecoderState::Between, ..) => self.codec.reinit()?,
+                _ => {}
             }
             let input = &self.input[..self.input.len().min(allowed)];
             let (mut input, before) = (PartialBuffer::new(input), output.written_len());

@@ -4,7 +4,7 @@ use http::header::{
     ACCEPT_ENCODING, ALT_SVC, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, EXPECT, HOST,
     RANGE, SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
 };
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Version, request, response};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version, request, response};
 use hyper::ext::ReasonPhrase;
 
 use super::{overrides, refusal};
@@ -116,6 +116,10 @@ pub fn normalize_response(head: &mut response::Parts, scrub: &ScrubStream) -> Re
             return Err(unreadable("transfer coding"));
         }
         remove_hop_headers(headers, is_not_relayed);
+    }
+    // HTTP/1 clients ignore it there, and HTTP/2 clients fail.
+    if head.status == StatusCode::NO_CONTENT {
+        headers.remove(CONTENT_LENGTH);
     }
     head.version = Version::HTTP_11;
     if !scrub.is_idle() {

@@ -17,6 +17,7 @@ mod request;
 mod response;
 mod state;
 pub mod tunnel;
+mod verbatim;
 mod websocket;
 
 pub use admission::Admission;
@@ -27,7 +28,7 @@ pub use decode::Decoder;
 pub use headers::{content_length, lists, normalize_request, normalize_response};
 pub use inspect::parse;
 pub use record::{RecordSubject, RequestRecord};
-pub use refusal::{Refused, no_service};
+pub use refusal::{Declined, Refused, no_service};
 pub use request::{Destination, handle, reject};
 pub use response::{DownstreamBody, Upgrade};
 pub use state::ProxyState;

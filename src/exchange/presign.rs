@@ -113,7 +113,7 @@ fn full_key(
     };
     let prefix = prefixes.iter().find(is_wanted).ok_or_else(|| {
         Refusal::new(Code::NotAllowed, "the session has no such prefix in the bucket")
-            .fix(format!("name one of {prefixes:?} as `prefix`"))
+            .fix(format!("name `{}` as `prefix`", prefixes.join("` or `")))
     })?;
     match request.key.trim_start_matches('/') {
         key if key.is_empty() || prefix.len() + key.len() > s3::MAX_KEY => {

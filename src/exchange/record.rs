@@ -24,6 +24,8 @@ pub struct RequestRecord {
     pub started: Instant,
     pub source: IpAddr,
     pub via: Via,
+    /// Tells the client's connection from others.
+    pub connection: u64,
     /// The client knows that it has reached a proxy, and can be asked for its credentials.
     pub is_proxy_request: bool,
     pub subject: RecordSubject,
@@ -58,6 +60,7 @@ impl RequestRecord {
             started: Instant::now(),
             source,
             via,
+            connection: 0,
             is_proxy_request: false,
             subject: RecordSubject::Unreadable,
             session: None,

@@ -21,9 +21,21 @@ pub struct Refused {
     pub refusal: Refusal,
 }
 
+/// The extension of a refusal for a request that the upstream did nothing with. An HTTP/2 client
+/// is told so in the same way as Postern was, and then sends it again.
+#[derive(Clone, Copy)]
+pub struct Declined;
+
 impl Refused {
     pub fn respond(mut self, proxy: &ProxyState) -> Response<DownstreamBody> {
         respond(proxy, &mut self.record, self.refusal).map(DownstreamBody::Whole)
+    }
+
+    /// With another status than its code's.
+    pub fn respond_with(mut self, proxy: &ProxyState, status: StatusCode) -> Response<Bytes> {
+        let mut response = respond(proxy, &mut self.record, self.refusal);
+        (*response.status_mut(), self.record.status) = (status, Some(status));
+        response
     }
 
     /// For where no HTTP response can carry it.

@@ -15,16 +15,17 @@ use super::authorize::{Payload, Permit, authorize};
 use super::body::BufferedBody;
 use super::metering::{self, Meter, Resend};
 use super::record::{RecordSubject, RequestRecord};
-use super::refusal::Refused;
-use super::response::{self, DownstreamBody, EarlyResponse};
+use super::refusal::{Declined, Refused};
+use super::response::{self, Coding, DownstreamBody, EarlyResponse};
 use super::state::ProxyState;
+use super::verbatim::{self, Expectation};
 use super::{credentials, headers, websocket};
 use crate::credential::ScrubStream;
 use crate::domain::{Code, Origin, Refusal};
 use crate::policy::{Facts, Intent};
 use crate::resources::Allocation;
 use crate::session::Caller;
-use crate::upstream::{RequestBody, SendOptions, UpstreamFailure, VersionPreference};
+use crate::upstream::{self, RequestBody, SendOptions, UpstreamFailure, VersionPreference};
 
 #[derive(Clone)]
 pub struct Destination {
@@ -132,9 +133,8 @@ async fn prepare(
         permit.meter = None;
         permit.admission.refuse(refusal)
     })?;
-    let owner = permit.admission.counter.session.number;
-    let options = send_options(&head, &facts, found.needs_http2, owner);
     let (request, _buffer) = body.into_request(head, kept);
+    let options = send_options(&request, &facts, found.needs_http2, &permit.admission);
     Ok((permit, Prepared { request, facts, options, scrub, decode, resend, _buffer }))
 }
 
@@ -146,7 +146,7 @@ async fn inject(
     body: &mut BufferedBody,
 ) -> Result<(ScrubStream, bool), Refusal> {
     let secrets = credentials::secrets(permit).await?;
-    body.take_if_small().await?;
+    body.take_if_small(head.version).await?;
     let decode = secrets.are_echoable || permit.meter.is_some();
     if decode {
         headers::limit_codings(&mut head.headers);
@@ -165,6 +165,9 @@ async fn inject(
 async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamBody> {
     let Prepared { request, facts, options, mut scrub, decode, _buffer, .. } = prepared;
     permit.begin();
+    // A meter and masked fields change the text, so it has to be decoded.
+    let expectation = (decode && permit.meter.is_none() && !scrub.has_fields())
+        .then(|| Expectation::of(&request));
     let (origin, Permit { admission, meter, .. }) = (&facts.origin, &mut permit);
     let (upstream, counter) = (&admission.proxy.upstream, &admission.counter);
     let timeout = upstream.response_timeout();
@@ -176,7 +179,7 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
     };
     let mut response = match outcome {
         Some(Ok(response)) => response,
-        Some(Err(UpstreamFailure { mut refusal, sent })) => {
+        Some(Err(UpstreamFailure { mut refusal, sent, is_declined })) => {
             if let Some(meter) = meter.as_mut().filter(|_| !sent) {
                 meter.costs_nothing();
             }
@@ -184,7 +187,11 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
             if let Some(masked) = scrub.masked(refusal.message.as_bytes()) {
                 refusal.message = String::from_utf8_lossy(&masked).into();
             }
-            return permit.refuse(refusal);
+            let mut response = permit.refuse(refusal);
+            if is_declined {
+                response.extensions_mut().insert(Declined);
+            }
+            return response;
         }
         None => {
             let timeout = humantime::format_duration(timeout);
@@ -205,17 +212,36 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
     if let Some(label) = response.headers().get(CONTENT_TYPE) {
         scrub.set_content_type(label.as_bytes());
     }
-    response::relay(permit, response, scrub, decode)
+    let coding = match expectation {
+        _ if !decode || response.body().is_end_stream() => Ok(Coding::Unread),
+        Some(it) if it.is_download(&response) => {
+            Box::pin(verbatim::choose(&permit, it, options, &mut response, &scrub)).await
+        }
+        _ => Ok(Coding::Decode),
+    };
+    match coding {
+        Ok(coding) => response::relay(permit, response, scrub, coding),
+        Err(refusal) => permit.refuse(refusal),
+    }
 }
 
-fn send_options(head: &Parts, facts: &Facts, needs_http2: bool, owner: u64) -> SendOptions {
-    let preference = match head.version {
+fn send_options(
+    request: &Request<RequestBody>,
+    facts: &Facts,
+    needs_http2: bool,
+    admission: &Admission,
+) -> SendOptions {
+    let preference = match request.version() {
         _ if needs_http2 => VersionPreference::Http2,
         // Nothing says whether a server in the clear has HTTP/2.
         _ if facts.websocket || !facts.origin.tls => VersionPreference::Http1Only,
+        _ if upstream::authenticates_connection(request.headers()) => VersionPreference::Http1Only,
         http::Version::HTTP_2 => VersionPreference::Http2,
+        // HTTP/2 may decline it, and neither Postern nor an HTTP/1 client could send it again.
+        _ if matches!(request.body(), RequestBody::Stream(_)) => VersionPreference::Http1Only,
         _ => VersionPreference::Either,
     };
-    let is_safe = head.method.is_safe() && facts.method_override.iter().all(http::Method::is_safe);
-    SendOptions { owner, preference, is_safe }
+    let is_safe = facts.method.is_safe() && facts.method_override.iter().all(http::Method::is_safe);
+    let (owner, client) = (admission.counter.session.number, admission.record.connection);
+    SendOptions { owner, client, preference, is_safe }
 }

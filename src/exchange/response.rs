@@ -18,13 +18,14 @@ use super::counter::{ByteCounter, IdleTimeout};
 use super::decode::Decoder;
 use super::headers;
 use super::metering::{Detachable, Meter};
+use super::verbatim::Verbatim;
 use crate::credential::ScrubStream;
-use crate::domain::Refusal;
+use crate::domain::{Origin, Refusal};
 use crate::framing::Framing;
 use crate::resources::{Allocation, Fill};
 use crate::socket::{LINGER_SILENCE, Socket};
 use crate::telemetry::Interruption;
-use crate::upstream::{BoxError, Polled, ResponseBody, compact, with_guard};
+use crate::upstream::{BoxError, Polled, ResponseBody, bypass_advice, compact, with_guard};
 
 const SMALL_RESPONSE: u64 = 4 << 10;
 
@@ -40,6 +41,13 @@ pub enum DownstreamBody {
 
 pub type Upgrade = Box<dyn FnOnce(Socket) -> BoxFuture<'static, ()> + Send>;
 
+/// What becomes of a body's `Content-Encoding`.
+pub enum Coding {
+    Unread,
+    Decode,
+    Verbatim(Box<Verbatim>),
+}
+
 pub struct Relay {
     source: ResponseBody,
     /// What is still to come of an announced length.
@@ -49,6 +57,7 @@ pub struct Relay {
     trailers: Option<HeaderMap>,
     /// With its window's share of the memory quota.
     decoder: Option<Box<(Decoder, Allocation)>>,
+    verbatim: Option<Box<Verbatim>>,
     may_be_early: bool,
     scrub: ScrubStream,
     /// The scrub holds back a tail that could begin a secret. A text event ends in a line break,
@@ -96,15 +105,21 @@ pub fn relay(
     mut permit: Permit,
     response: Response<ResponseBody>,
     scrub: ScrubStream,
-    decode: bool,
+    coding: Coding,
 ) -> Response<DownstreamBody> {
     let (mut head, source) = response.into_parts();
     let remaining = headers::content_length(&head.headers);
+    let (decode, verbatim, remaining) = match coding {
+        Coding::Unread => (false, None, remaining),
+        Coding::Decode => (true, None, remaining),
+        // The length may be that of a range, and the source that of the whole.
+        Coding::Verbatim(verbatim) => (false, Some(verbatim), None),
+    };
     let drained = source.is_end_stream();
     if let Some(meter) = permit.meter.as_mut() {
         meter.responded(&mut head);
     }
-    let decoder = match prepare(&mut head, &scrub, decode && !drained, &permit.admission) {
+    let decoder = match prepare(&mut head, &scrub, decode, &permit.admission, permit.origin()) {
         Ok(decoder) => decoder,
         Err(refusal) => return permit.refuse(refusal),
     };
@@ -121,6 +136,7 @@ pub fn relay(
         drained,
         trailers: None,
         decoder,
+        verbatim,
         may_be_early: EarlyResponse::may_be(head.status, &head.headers),
         scrub,
         framing,
@@ -135,8 +151,10 @@ fn prepare(
     scrub: &ScrubStream,
     decode: bool,
     admission: &Admission,
+    origin: &Origin,
 ) -> Result<Option<Box<(Decoder, Allocation)>>, Refusal> {
-    headers::normalize_response(head, scrub)?;
+    headers::normalize_response(head, scrub)
+        .map_err(|it| it.fix(bypass_advice(&origin.authority())))?;
     admission.count_head(&head.headers, 0)?;
     if !decode {
         return Ok(None);
@@ -146,11 +164,14 @@ fn prepare(
             headers::unreadable("gRPC compression").fix("turn compression off in the client")
         );
     }
-    let decoder =
-        Decoder::for_body(&head.headers).map_err(|_| headers::unreadable("content coding"))?;
+    let unreadable =
+        |what| headers::unreadable(what).fix("have the server send it plain, or as gzip");
+    let decoder = Decoder::for_response(&head.headers).map_err(|_| unreadable("content coding"))?;
     let Some(decoder) = decoder else { return Ok(None) };
     if head.headers.contains_key(CONTENT_RANGE) {
-        return Err(headers::unreadable("compressed range"));
+        return Err(
+            headers::unreadable("compressed range").fix("download it whole, without `Range`")
+        );
     }
     let mut buffer = admission.counter.session.quota.memory();
     buffer.reserve(decoder.window, Fill::All)?;
@@ -238,7 +259,17 @@ impl Relay {
     /// The next chunk, and whether it is the last.
     fn poll_decoded(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Bytes, bool), BoxError>> {
         loop {
-            if let Some((decoder, _)) = self.decoder.as_deref_mut() {
+            if let Some(verbatim) = &mut self.verbatim {
+                match ready!(verbatim.poll_chunk(cx))? {
+                    Some(chunk) if verbatim.is_done() => {
+                        self.source.stop();
+                        return Poll::Ready(Ok((chunk, true)));
+                    }
+                    Some(chunk) => return Poll::Ready(Ok((chunk, false))),
+                    None if self.drained => return Poll::Ready(Ok((verbatim.finish()?, true))),
+                    None => {}
+                }
+            } else if let Some((decoder, _)) = self.decoder.as_deref_mut() {
                 match ready!(decoder.poll_chunk(cx))? {
                     Some(chunk) => return Poll::Ready(Ok((chunk, false))),
                     None if self.drained => {
@@ -258,9 +289,10 @@ impl Relay {
             self.remaining = self.remaining.map(|left| left.saturating_sub(data.len() as u64));
             // A server that has written the announced length asks for no more.
             self.drained = self.source.is_end_stream() || self.remaining == Some(0);
-            match self.decoder.as_deref_mut() {
-                Some((decoder, _)) => decoder.feed(data),
-                None => return Poll::Ready(Ok((data, self.drained))),
+            match (&mut self.verbatim, self.decoder.as_deref_mut()) {
+                (Some(verbatim), _) => verbatim.feed(data),
+                (_, Some((decoder, _))) => decoder.feed(data),
+                (None, None) => return Poll::Ready(Ok((data, self.drained))),
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::credential::{ScrubFrames, ScrubStream};
 use crate::domain::Dialect;
 use crate::policy::Facts;
 use crate::socket::Socket;
-use crate::upstream::ResponseBody;
+use crate::upstream::{ResponseBody, bypass_advice};
 
 pub async fn upgrade(
     mut permit: Permit,
@@ -30,7 +30,8 @@ pub async fn upgrade(
     let is_as_asked = facts.websocket && headers::lists(response.headers(), &UPGRADE, "websocket");
     let upgraded = hyper::upgrade::on(&mut response).await;
     let (Ok(upstream), true) = (upgraded, is_as_asked && is_plain) else {
-        return permit.refuse(headers::unreadable("protocol or extension"));
+        let fix = bypass_advice(&facts.origin.authority());
+        return permit.refuse(headers::unreadable("protocol or extension").fix(fix));
     };
     let (mut head, _) = response.into_parts();
     let normalized = headers::normalize_response(&mut head, &scrub);

@@ -1,7 +1,10 @@
 //! Finds the boundaries in a byte stream that arrives in chunks of any size.
 
+pub mod chunked;
 mod events;
+pub mod head;
 pub mod http2;
+pub mod target;
 pub mod websocket;
 
 pub use events::{Event, Events, Framing};

@@ -19,6 +19,7 @@ use super::target::OWN_NAME;
 use super::udp::Datagrams;
 use crate::domain::{Code, HostName, Refusal, Time, Via};
 use crate::exchange::{RecordSubject, RequestRecord};
+use crate::policy::Grant;
 use crate::resources::Fill;
 use crate::session::{Caller, RateLimit, SessionSnapshot};
 use crate::upstream::{DESCRIPTORS_TO_RESOLVE, LOCAL_ANSWER, LOCAL_ANSWER_V6, Unresolved};
@@ -28,6 +29,16 @@ const TTL: u32 = 30;
 /// Keeps any answer inside the 512 bytes of plain DNS.
 const MAX_ANSWERS: usize = 8;
 const MAX_QUERY: usize = 1232;
+/// What a datagram may hold without EDNS, and a TCP message.
+const PLAIN_DATAGRAM: usize = 512;
+const MAX_STREAMED: usize = 16 << 10;
+const MAX_RECORDS: usize = 64;
+/// The services whose SRV records may be asked for under a tunnelled name. With a free choice of
+/// label, a query could carry data out.
+const SERVICES: &str = "amqp amqps autodiscover couchbase couchbases etcd-client etcd-client-ssl \
+    grpc grpclb imap imaps kafka kerberos ldap ldaps matrix minecraft mongodb mqtt mysql mysqlx nats \
+    pop3 pop3s postgres postgresql redis secure-mqtt sip sips smtp ssh submission submissions \
+    xmpp-client xmpp-server xmpps-client";
 const MAX_IN_FLIGHT: usize = 16_384;
 
 /// Serves the UDP socket until Postern exits: sandboxes need names while it drains.
@@ -44,7 +55,8 @@ pub async fn datagrams(shared: Arc<ListenerState>, socket: std::net::UdpSocket) 
         };
         let (shared, socket) = (shared.clone(), socket.clone());
         tokio::spawn(async move {
-            if let Some(response) = respond(&shared, sender.address(), query).await {
+            let limit = usize::from(query.max_payload()).clamp(PLAIN_DATAGRAM, MAX_QUERY);
+            if let Some(response) = respond(&shared, sender.address(), query, limit).await {
                 socket.reply(&response, &sender);
             }
             drop(permit);
@@ -58,7 +70,8 @@ pub async fn stream(shared: Arc<ListenerState>, mut stream: TcpStream, from: Soc
         let mut query = [0; MAX_QUERY];
         let query = query.get_mut(..stream.read_u16().await.ok()?.into())?;
         stream.read_exact(query).await.ok()?;
-        let response = respond(&peer.shared, peer.source, Message::from_vec(query).ok()?).await?;
+        let query = Message::from_vec(query).ok()?;
+        let response = respond(&peer.shared, peer.source, query, MAX_STREAMED).await?;
         let length = u16::try_from(response.len()).ok()?.to_be_bytes();
         stream.write_all(&[&length[..], &response].concat()).await.ok()
     };
@@ -67,21 +80,36 @@ pub async fn stream(shared: Arc<ListenerState>, mut stream: TcpStream, from: Soc
     {}
 }
 
-async fn respond(shared: &ListenerState, source: IpAddr, query: Message) -> Option<Vec<u8>> {
+async fn respond(
+    shared: &ListenerState,
+    source: IpAddr,
+    query: Message,
+    limit: usize,
+) -> Option<Vec<u8>> {
     if query.metadata.message_type != MessageType::Query {
         return None;
     }
     let outcome = match &query.queries[..] {
         _ if query.metadata.op_code != OpCode::Query => Err(ResponseCode::NotImp),
         _ if query.version() > 0 => Err(ResponseCode::BADVERS),
-        [question] => addresses(shared, source, question).await,
+        [question] => answers(shared, source, question).await,
         _ => Err(ResponseCode::FormErr),
     };
-    reply(query, outcome)
+    reply_within(limit, query, outcome)
 }
 
 /// The message that gives `outcome` as the answer to `query`.
 pub fn reply(query: Message, outcome: Result<Vec<IpAddr>, ResponseCode>) -> Option<Vec<u8>> {
+    let outcome = outcome.map(address_records);
+    reply_within(PLAIN_DATAGRAM, query, outcome)
+}
+
+/// One that is longer than `limit` is marked as truncated, and the client asks again over TCP.
+fn reply_within(
+    limit: usize,
+    query: Message,
+    outcome: Result<Vec<RData>, ResponseCode>,
+) -> Option<Vec<u8>> {
     let mut reply = Message::response(query.metadata.id, query.metadata.op_code);
     reply.metadata.recursion_desired = query.metadata.recursion_desired;
     reply.metadata.recursion_available = true;
@@ -93,19 +121,24 @@ pub fn reply(query: Message, outcome: Result<Vec<IpAddr>, ResponseCode>) -> Opti
         reply.set_edns(edns);
     }
     if let Some(question) = query.queries.into_iter().next() {
-        for address in outcome.into_iter().flatten().take(MAX_ANSWERS) {
-            reply.add_answer(Record::from_rdata(question.name.clone(), TTL, RData::from(address)));
+        for data in outcome.into_iter().flatten().take(MAX_RECORDS) {
+            reply.add_answer(Record::from_rdata(question.name.clone(), TTL, data));
         }
         reply.add_query(question);
     }
-    reply.to_vec().ok()
+    let whole = reply.to_vec().ok().filter(|whole| whole.len() <= limit);
+    whole.or_else(|| reply.truncate().to_vec().ok())
 }
 
-async fn addresses(
+fn address_records(addresses: impl IntoIterator<Item = IpAddr>) -> Vec<RData> {
+    addresses.into_iter().take(MAX_ANSWERS).map(RData::from).collect()
+}
+
+async fn answers(
     shared: &ListenerState,
     source: IpAddr,
     question: &Query,
-) -> Result<Vec<IpAddr>, ResponseCode> {
+) -> Result<Vec<RData>, ResponseCode> {
     let caller = shared.proxy.sessions.identify(source, None).await;
     if !shared.throttle(caller.as_ref().ok(), RateLimit::Dns).await {
         return Err(ResponseCode::Refused);
@@ -123,26 +156,33 @@ async fn addresses(
     // One local address is enough, and IPv4 is the one that every firewall setup redirects.
     let local = wanted.filter(|local| local.is_ipv4() || !families.v4);
     if spelled == OWN_NAME {
-        return Ok(Vec::from_iter(local));
+        return Ok(address_records(local));
     }
-    let allowed = name
-        .filter(|name| snapshot.as_ref().is_some_and(|snapshot| snapshot.grant.may_resolve(name)));
+    let grant = snapshot.as_ref().map(|snapshot| &snapshot.grant);
+    let is_for_tunnel =
+        grant.zip(name.as_ref()).is_some_and(|(it, name)| locates_tunnel(it, name, question));
+    let allowed = name.filter(|name| is_for_tunnel || grant.is_some_and(|it| it.may_resolve(name)));
     let (Ok(caller), Some(name), Some(snapshot)) = (&caller, allowed, snapshot) else {
         // Clients ask for these beside A, which would make three records of one name.
         if local.is_some() || !matches!(question.query_type, RecordType::AAAA | RecordType::HTTPS) {
             record_refusal(shared, source, spelled, caller);
         }
-        return Ok(Vec::from_iter(local));
+        return Ok(address_records(local));
     };
-    let Some(wanted) = wanted else { return Ok(Vec::new()) };
+    if wanted.is_none() && !is_for_tunnel {
+        return Ok(Vec::new());
+    }
     shared.proxy.sessions.check_lease(Time::now()).map_err(|_| ResponseCode::ServFail)?;
     let _lookup = caller.session.lookups.try_acquire().map_err(|_| ResponseCode::ServFail)?;
     let mut sockets = caller.session.quota.descriptors();
     sockets.reserve(DESCRIPTORS_TO_RESOLVE, Fill::Most).map_err(|_| ResponseCode::ServFail)?;
-    let mut found = shared.proxy.upstream.addresses(&name).await.map_err(|why| match why {
+    let (upstream, kind) = (&shared.proxy.upstream, question.query_type);
+    let code = |why| match why {
         Unresolved::NoSuchName => ResponseCode::NXDomain,
         Unresolved::Failed => ResponseCode::ServFail,
-    })?;
+    };
+    let Some(wanted) = wanted else { return upstream.records(&name, kind).await.map_err(code) };
+    let mut found = upstream.addresses(&name, kind).await.map_err(code)?;
     found.retain(|address| address.is_ipv4() == wanted.is_ipv4());
     found.truncate(MAX_ANSWERS);
     if found.is_empty() {
@@ -153,7 +193,20 @@ async fn addresses(
     if snapshot.grant.has_tunnels() {
         caller.session.remember(&name, &found);
     }
-    Ok(found)
+    Ok(address_records(found))
+}
+
+/// Whether this is how a client finds the servers of a tunnelled name, as `mongodb+srv` does.
+fn locates_tunnel(grant: &Grant, name: &HostName, question: &Query) -> bool {
+    let parent = || {
+        let (service, parent) = name.as_str().strip_prefix('_')?.split_once("._tcp.")?;
+        SERVICES.split(' ').any(|known| known == service).then(|| parent.parse().ok())?
+    };
+    match (question.query_class, question.query_type) {
+        (DNSClass::IN, RecordType::TXT | RecordType::MX) => grant.may_tunnel_to(name),
+        (DNSClass::IN, RecordType::SRV) => grant.may_tunnel_to(&parent().unwrap_or(name.clone())),
+        _ => false,
+    }
 }
 
 /// A tunnel may be known only by the address that was dialled, so each name needs its own.

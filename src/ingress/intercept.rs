@@ -16,6 +16,7 @@ use crate::exchange::{Permit, RecordSubject, Refused, tunnel};
 use crate::session::{Caller, RateLimit};
 use crate::socket::{self, Socket};
 use crate::telemetry::Interruption;
+use crate::upstream::describe;
 
 /// A client that sends nothing for this long is taken to use a server-first protocol.
 const DETECTION_TIMEOUT: Duration = Duration::from_millis(100);
@@ -113,9 +114,11 @@ async fn handshake(
     let failed = |why: &dyn std::fmt::Display| {
         Refusal::bad_request(format!("the TLS handshake failed: {why}"))
     };
+    let fix = "have the client trust Postern's CA and use TLS 1.2 or later, or use a `tunnel` rule \
+               if it pins certificates";
     let hello = match protocol {
         Protocol::Tls(hello) => hello,
-        Protocol::BrokenTls(why) => return Err(failed(&why)),
+        Protocol::BrokenTls(why) => return Err(failed(&why).fix(fix)),
         Protocol::Http | Protocol::Other => return Err(failed(&"this is not TLS")),
     };
     let ca = peer.proxy().sessions.config().ca.clone();
@@ -124,11 +127,7 @@ async fn handshake(
     }
     let config = ca.server_config(host, &hello.client_hello()).map_err(|why| failed(&why))?;
     drop(hello);
-    socket::tls::accept(socket, config).await.map_err(|why| {
-        failed(&why).fix(
-            "have the client trust Postern's CA, or use a `tunnel` rule if it pins certificates",
-        )
-    })
+    socket::tls::accept(socket, config).await.map_err(|why| failed(&describe(&why)).fix(fix))
 }
 
 /// Serves a tunnel. A ClientHello that opens it must be for the same name, or a shared front end

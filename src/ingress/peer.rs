@@ -1,6 +1,7 @@
 //! The client of a connection, and the session that it counts against.
 
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
 use http::header::PROXY_AUTHORIZATION;
@@ -24,6 +25,7 @@ pub static PROXY_LOGIN: LazyLock<Place> = LazyLock::new(|| Place::Header {
 pub struct Peer {
     pub shared: Arc<ListenerState>,
     pub source: IpAddr,
+    number: u64,
     abort_handle: AbortHandle,
     identity: Mutex<Identity>,
 }
@@ -39,10 +41,12 @@ enum Identity {
 impl Peer {
     /// For the calling task's connection.
     pub fn new(shared: Arc<ListenerState>, source: IpAddr) -> Arc<Self> {
+        static CONNECTIONS: AtomicU64 = AtomicU64::new(1);
+        let number = CONNECTIONS.fetch_add(1, Relaxed);
         let abort_handle = scheduler::current();
         let identity =
             Identity::Unauthenticated(shared.pending.enter(source, abort_handle.clone()));
-        Arc::new(Self { shared, source, abort_handle, identity: identity.into() })
+        Arc::new(Self { shared, source, number, abort_handle, identity: identity.into() })
     }
 
     pub fn proxy(&self) -> &Arc<ProxyState> {
@@ -50,7 +54,9 @@ impl Peer {
     }
 
     pub fn record(&self, via: Via) -> Box<RequestRecord> {
-        RequestRecord::new(&self.proxy().telemetry, self.source, via)
+        let mut record = RequestRecord::new(&self.proxy().telemetry, self.source, via);
+        record.connection = self.number;
+        record
     }
 
     /// Whether it counts against a session that is still active.

@@ -53,7 +53,7 @@ impl Protocol {
             match acceptor.accept() {
                 Ok(Some(hello)) => return Ok(Self::Tls(Box::new(hello))),
                 Ok(None) => {}
-                Err((error, _)) => return Ok(Self::BrokenTls(error.to_string())),
+                Err((error, _)) => return Ok(Self::BrokenTls(crate::tls::explain(&error))),
             }
         }
         Ok(Self::BrokenTls("the ClientHello is too long".into()))

@@ -66,6 +66,11 @@ impl Grant {
             || self.signed_urls().any(|(rules, _)| rules.at(&host).next().is_some())
     }
 
+    /// Whether a `tunnel` rule has this name, on any port.
+    pub fn may_tunnel_to(&self, name: &HostName) -> bool {
+        self.profile.tunnel.at(&Host::Name(name.clone())).next().is_some() && self.may_resolve(name)
+    }
+
     pub fn has_tunnels(&self) -> bool {
         !self.profile.tunnel.rules().is_empty()
     }

@@ -17,11 +17,14 @@ macro_rules! delegate_to_vectored_write {
     };
 }
 
+pub(crate) use delegate_to_vectored_write;
+
 mod buffer_tracking;
 mod coalescing;
 mod tcp;
 pub mod tls;
 
+use std::any::Any;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -39,7 +42,7 @@ pub use buffer_tracking::{BufferState, BufferTracking, HTTP1_BUFFER};
 pub use coalescing::Coalescing;
 pub use tcp::{Tcp, tune};
 
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + Any {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
@@ -130,6 +133,14 @@ impl Socket {
         if self.peeked.is_empty() { self.poll_peek_more(cx) } else { Poll::Ready(Ok(())) }
     }
 
+    /// Ready once the peer has stopped sending. It waits for ever behind bytes that are unread.
+    pub fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match self.peeked.is_empty() && ready!(self.poll_fill(cx))? == 0 {
+            true => Poll::Ready(Ok(())),
+            false => Poll::Pending,
+        }
+    }
+
     /// Advances `bytes` past what it has written.
     fn poll_write_all(
         &mut self,
@@ -161,14 +172,16 @@ impl Socket {
     }
 
     fn poll_peek_more(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let count = ready!(self.poll_fill(cx))?;
+        Poll::Ready(if count == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) })
+    }
+
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         let mut buffer = [MaybeUninit::uninit(); 8192];
         let mut buffer = ReadBuf::uninit(&mut buffer);
         ready!(self.poll_io(cx, &mut buffer))?;
-        if buffer.filled().is_empty() {
-            return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
-        }
         self.peeked = [&self.peeked, buffer.filled()].concat().into();
-        Poll::Ready(Ok(()))
+        Poll::Ready(Ok(buffer.filled().len()))
     }
 
     fn poll_io(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
@@ -185,7 +198,7 @@ impl Socket {
 }
 
 /// Moves what fits from a buffer to its reader, and frees the buffer once it is empty.
-fn copy_to(from: &mut (impl Buf + Default), to: &mut ReadBuf<'_>) {
+pub fn copy_to(from: &mut (impl Buf + Default), to: &mut ReadBuf<'_>) {
     let count = from.remaining().min(to.remaining());
     to.put_slice(&from.chunk()[..count]);
     from.advance(count);

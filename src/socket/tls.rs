@@ -1,5 +1,6 @@
 //! TLS over a socket. Its buffers belong to the thread, so a connection at rest holds only its keys.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice, Write};
@@ -48,6 +49,14 @@ pub async fn connect(
     let tls = Tls::handshake(socket, connection).await?;
     let http2 = tls.connection.alpn_protocol() == Some(b"h2");
     Ok((Socket::new(tls), http2))
+}
+
+/// Has a socket from [`accept`] close without a `close_notify`. Any other socket is left alone.
+pub fn omit_close_notify(socket: &mut Socket) {
+    let io: &mut dyn Any = &mut *socket.io;
+    if let Some(tls) = io.downcast_mut::<Tls<UnbufferedServerConnection>>() {
+        tls.has_closed = true;
+    }
 }
 
 /// What rustls's client and server have in common.

@@ -9,9 +9,10 @@ use rustls::crypto::aws_lc_rs::{Ticketer, default_provider};
 use rustls::pki_types::CertificateDer;
 use rustls::server::{ClientHello, NoServerSessionStorage, ProducesTickets, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{CipherSuite, ClientConfig, NamedGroup, RootCertStore, ServerConfig};
+use rustls::{CipherSuite, ClientConfig, NamedGroup, ServerConfig};
 
 use super::pem;
+use super::verify::Verifier;
 use crate::domain::Secret;
 
 /// rustls keeps up to eight tickets for a host, so this remembers about 1,000 hosts.
@@ -19,23 +20,14 @@ const UPSTREAM_TICKETS: usize = 8192;
 
 /// Towards upstreams, vaults and databases. The caller sets ALPN.
 pub fn client_config(extra_roots: &[CertificateDer<'static>]) -> anyhow::Result<ClientConfig> {
-    static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        roots
-    });
-    let mut roots = SYSTEM_ROOTS.clone();
-    for root in extra_roots {
-        roots.add(root.clone()).context("one of `extra_roots` is not a certificate")?;
-    }
-    if roots.is_empty() {
-        tracing::warn!(
-            "no upstream can be verified: install ca-certificates, or set `extra_roots`"
-        );
-    }
+    client_config_with(Arc::new(Verifier::new(extra_roots)?))
+}
+
+pub fn client_config_with(verifier: Arc<Verifier>) -> anyhow::Result<ClientConfig> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
+        .dangerous()
+        .with_custom_certificate_verifier(verifier)
         .with_no_client_auth();
     config.resumption = Resumption::in_memory_sessions(UPSTREAM_TICKETS);
     Ok(config)

@@ -2,6 +2,7 @@
 
 mod ca;
 mod chain;
+mod explain;
 mod handshake;
 mod java;
 mod pem;
@@ -9,9 +10,12 @@ mod signer;
 mod state;
 #[cfg(test)]
 mod tests;
+mod verify;
 
 pub use ca::Ca;
-pub use handshake::{client_config, listener_config};
+pub use explain::{cause, explain, is_untrusted};
+pub use handshake::{client_config, client_config_with, listener_config};
 pub use java::java_trust_store;
 pub use pem::private_key;
 pub use state::{create_private_dir, write_private};
+pub use verify::{MAX_MISSING_ISSUERS, MissingIssuer, Verifier};

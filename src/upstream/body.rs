@@ -1,7 +1,9 @@
 //! The bodies that go to an upstream and come back from it.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
@@ -61,9 +63,11 @@ impl Body for RequestBody {
 
 /// Dropping it returns the connection to the pool, or aborts the request if it is unfinished.
 pub struct ResponseBody {
-    pub(super) kind: BodyKind,
-    pub(super) checkout: Checkout,
-    pub(super) ended: bool,
+    kind: BodyKind,
+    checkout: Checkout,
+    ended: bool,
+    /// What has been read ahead, last first.
+    peeked: Vec<Result<Frame<Bytes>, BoxError>>,
 }
 
 pub(super) enum BodyKind {
@@ -72,6 +76,39 @@ pub(super) enum BodyKind {
 }
 
 impl ResponseBody {
+    pub(super) fn new(kind: BodyKind, checkout: Checkout) -> Self {
+        Self { kind, checkout, ended: false, peeked: Vec::new() }
+    }
+
+    /// Gives what arrives within these limits, and leaves it to be read again. Call it only once.
+    pub async fn peek(&mut self, length: usize, time: Duration) -> Bytes {
+        let (mut start, mut last) = (Vec::new(), None);
+        let reading = async {
+            while start.len() < length && last.is_none() && !self.is_end_stream() {
+                match poll_fn(|cx| Pin::new(&mut *self).poll_frame(cx)).await {
+                    Some(Ok(frame)) if frame.is_data() => {
+                        start.extend_from_slice(&frame.into_data().unwrap_or_default());
+                    }
+                    other => last = other,
+                }
+            }
+        };
+        let _ = tokio::time::timeout(time, reading).await;
+        let start = Bytes::from(start);
+        self.peeked.extend(last.into_iter().chain([Ok(Frame::data(start.clone()))]));
+        start
+    }
+
+    /// Gives up the rest.
+    pub fn stop(&mut self) {
+        if !self.is_end_stream()
+            && let BodyKind::Http1(response) = &mut self.kind
+        {
+            response.connection = None;
+        }
+        (self.ended, self.peeked) = (true, Vec::new());
+    }
+
     /// Waits until the request body is sent or has failed. Call it after reading the response.
     pub fn poll_request_sent(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         match &mut self.kind {
@@ -86,6 +123,9 @@ impl Body for ResponseBody {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        if self.ended || !self.peeked.is_empty() {
+            return Poll::Ready(self.peeked.pop());
+        }
         let frame = ready!(match &mut self.kind {
             BodyKind::Http1(response) => response.poll_frame(cx),
             BodyKind::Http2(response) => response.body.poll_frame(cx),
@@ -96,11 +136,11 @@ impl Body for ResponseBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.ended
-            || match &self.kind {
-                BodyKind::Http1(response) => response.body.is_end_stream(),
-                BodyKind::Http2(response) => response.body.is_end_stream(),
-            }
+        let is_drained = || match &self.kind {
+            BodyKind::Http1(response) => response.body.is_end_stream(),
+            BodyKind::Http2(response) => response.body.is_end_stream(),
+        };
+        self.peeked.is_empty() && (self.ended || is_drained())
     }
 }
 

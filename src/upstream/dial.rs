@@ -1,29 +1,38 @@
 //! From a name to a verified connection: DNS, the address check, TCP and the TLS handshake.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use futures_util::stream::{FuturesUnordered, StreamExt};
-use http::HeaderValue;
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, FusedFuture, FutureExt};
+use futures_util::stream::{self, FuturesUnordered, StreamExt};
+use http::header::HOST;
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Limited, StreamBody};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tracing::debug;
 
+use super::failure::{describe, handshake_failure, no_response, unreachable};
 use super::guard::{AddressClass, classify};
 use super::pool::Connection;
-use super::resolve::Resolver;
-use super::{CorporateProxy, UpstreamSettings, corporate, http1, http2};
+use super::resolve::{Addresses, Resolver};
+use super::{CorporateProxy, RequestBody, SendError, UpstreamSettings, corporate, http1, http2};
 use crate::credential::Scrubber;
 use crate::domain::{Authority, Code, Host, Origin, Refusal, Secret};
 use crate::resources::{Allocation, Fill};
 use crate::socket::{self, Socket, Tcp};
+use crate::tls::{self, MAX_MISSING_ISSUERS, MissingIssuer, Verifier};
 
 /// How long an attempt runs before the next address is tried in parallel (RFC 8305).
 const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
+const ISSUER_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_ISSUER: usize = 16 << 10;
 
 /// The `[upstream]` settings, with the resolver and the TLS configs that are built from them.
 pub struct Dialer {
@@ -34,6 +43,7 @@ pub struct Dialer {
     pub(super) login_scrubber: Option<Arc<Scrubber>>,
     proxy_login: Option<HeaderValue>,
     own_listeners: Vec<SocketAddr>,
+    verifier: Arc<Verifier>,
     http1_only: Arc<ClientConfig>,
     either_version: Arc<ClientConfig>,
 }
@@ -53,7 +63,8 @@ impl Dialer {
         own_listeners: Vec<SocketAddr>,
     ) -> anyhow::Result<Self> {
         static GENERATIONS: AtomicU64 = AtomicU64::new(0);
-        let tls = crate::tls::client_config(&settings.extra_roots)?;
+        let verifier = Arc::new(Verifier::new(&settings.extra_roots)?.asking_for_issuers());
+        let tls = tls::client_config_with(verifier.clone())?;
         let with_alpn = |protocols: &[&[u8]]| {
             let mut tls = tls.clone();
             tls.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
@@ -67,6 +78,7 @@ impl Dialer {
             proxy_login: proxy_credentials.map(corporate::login).transpose()?,
             login_scrubber: proxy_credentials.map(scrubber),
             own_listeners,
+            verifier,
             http1_only: with_alpn(&[b"http/1.1"]),
             either_version: with_alpn(&[b"h2", b"http/1.1"]),
         })
@@ -83,28 +95,88 @@ impl Dialer {
         let proxy = self.proxy_that_resolves(&to).filter(|_| !origin.tls && !offer_http2);
         let (socket, http2) = match proxy {
             Some(proxy) => (self.dial_proxy(proxy, purpose).await?, false),
-            None if origin.tls => {
-                let name = match &origin.host {
-                    Host::Ip(address) => ServerName::from(*address),
-                    Host::Name(name) => ServerName::try_from(name.to_string())
-                        .map_err(|_| unreachable(&to, "no certificate can hold that name"))?,
-                };
-                let config = if offer_http2 { &self.either_version } else { &self.http1_only };
-                let socket = self.connect(&to, purpose).await?;
-                let handshake = socket::tls::connect(socket, config.clone(), name);
-                handshake.await.map_err(|error| handshake_failure(&to, &error))?
-            }
+            None if origin.tls => self.connect_tls(&to, offer_http2, purpose).await?,
             None => (self.connect(&to, purpose).await?, offer_http2),
         };
         debug!(%origin, http2, "opened a new connection");
         if http2 {
             let connection = http2::Connection::new(socket, origin).await;
-            return connection.map(Connection::Http2).map_err(|why| unreachable(&to, why));
+            return connection.map(Connection::Http2).map_err(|why| no_response(origin, &why));
         }
         let login = self.proxy_login.clone();
         let proxy = proxy.map(|_| http1::ForwardProxy { origin: origin.clone(), login });
-        let connection = http1::Connection::new(socket, proxy).await;
-        Ok(Connection::Http1(Box::new(connection.map_err(|why| unreachable(&to, why))?)))
+        let connection = http1::Connection::new(socket, origin.tls, proxy).await;
+        Ok(Connection::Http1(Box::new(connection.map_err(|why| no_response(origin, &why))?)))
+    }
+
+    /// Says whether the server chose HTTP/2.
+    async fn connect_tls(
+        &self,
+        to: &Authority,
+        offer_http2: bool,
+        purpose: Purpose,
+    ) -> Result<(Socket, bool), Refusal> {
+        let name = match &to.host {
+            Host::Ip(address) => ServerName::from(*address),
+            Host::Name(name) => ServerName::try_from(name.to_string())
+                .map_err(|_| unreachable(to, "no certificate can hold that name"))?,
+        };
+        let config = if offer_http2 { &self.either_version } else { &self.http1_only };
+        let mut downloads = 0..MAX_MISSING_ISSUERS;
+        loop {
+            let socket = self.connect(to, purpose).await?;
+            let error = match socket::tls::connect(socket, config.clone(), name.clone()).await {
+                Ok(connected) => return Ok(connected),
+                Err(error) => error,
+            };
+            let url = downloads.next().and(MissingIssuer::url_in(&error));
+            let Some(url) = url else { return Err(handshake_failure(to, &error)) };
+            let issuer = self.download_issuer(url).await;
+            self.verifier.add_issuer(url, &issuer.ok_or_else(|| handshake_failure(to, &error))?);
+        }
+    }
+
+    /// As browsers do, for a server that leaves an intermediate out of its chain. That server chose
+    /// the URL, so its address is checked as a sandbox's would be.
+    fn download_issuer<'a>(&'a self, url: &'a str) -> BoxFuture<'a, Option<Bytes>> {
+        Box::pin(async move {
+            let request = Request::get(url).body(Bytes::new()).ok()?;
+            Origin::of_url(request.uri()).ok().filter(|it| it.port == 80 && !it.tls)?;
+            debug!(uri = %request.uri(), "downloading a missing intermediate certificate");
+            let download = self.fetch(request, MAX_ISSUER, Purpose::Requests);
+            let response = tokio::time::timeout(ISSUER_TIMEOUT, download).await.ok()?.ok()?;
+            (response.status() == StatusCode::OK).then(|| response.into_body())
+        })
+    }
+
+    /// One call to an absolute URL. It is not pooled: a sandbox must not reuse a connection that
+    /// skipped its address check.
+    pub(super) async fn fetch(
+        &self,
+        request: Request<Bytes>,
+        limit: usize,
+        purpose: Purpose,
+    ) -> Result<Response<Bytes>, Refusal> {
+        let origin = Origin::of_url(request.uri())?;
+        let to = origin.authority();
+        let (mut head, body) = request.into_parts();
+        let host = HeaderValue::try_from(origin.host_header());
+        head.headers.insert(HOST, host.map_err(|why| unreachable(&to, why))?);
+        head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
+        let Connection::Http1(http1) = self.open(&origin, false, purpose).await? else {
+            return Err(unreachable(&to, "it chose HTTP/2, which was not offered"));
+        };
+        let response = http1.send(Request::from_parts(head, RequestBody::Whole(body))).await;
+        let response = response.map_err(|error| match error {
+            SendError::Lost(why) => no_response(&origin, &*why),
+            _ => unreachable(&to, "it closed the connection"),
+        });
+        let (head, mut body) = response?.into_parts();
+        let frames =
+            futures_util::stream::poll_fn(|cx| body.poll_frame(cx).map_err(io::Error::other));
+        let body = Limited::new(StreamBody::new(frames), limit).collect().await;
+        let body = body.map_err(|why| unreachable(&to, describe(&*why)))?;
+        Ok(Response::from_parts(head, body.to_bytes()))
     }
 
     pub(super) async fn connect(
@@ -115,20 +187,18 @@ impl Dialer {
         let Some(proxy) = self.proxy_for(to) else {
             return connect_to_any(to, self.allowed_addresses(to, purpose).await?, purpose).await;
         };
-        let targets = match self.proxy_that_resolves(to) {
-            Some(_) => vec![to.to_string()],
-            None => self
-                .allowed_addresses(to, purpose)
-                .await?
-                .iter()
-                .map(SocketAddr::to_string)
-                .collect(),
+        let Addresses { first, later } = match self.proxy_that_resolves(to) {
+            Some(_) => Addresses::only(vec![to.to_string()]),
+            None => {
+                self.allowed_addresses(to, purpose).await?.filter_map(|it| Some(it.to_string()))
+            }
         };
+        let mut targets = stream::iter(first).chain(later.map(stream::iter).flatten_stream());
         let mut outcome = Err(unreachable(to, "the name has no address"));
-        for target in targets {
+        while let Some(target) = targets.next().await {
             let socket = self.dial_proxy(proxy, purpose).await?;
             let tunnel = corporate::connect(socket, &target, self.proxy_login.as_ref()).await;
-            outcome = tunnel.map_err(|why| unreachable(to, why));
+            outcome = tunnel.map_err(|why| unreachable(to, describe(&*why)));
             if outcome.is_ok() {
                 break;
             }
@@ -161,17 +231,17 @@ impl Dialer {
         })
     }
 
-    async fn allowed_addresses(
-        &self,
-        to: &Authority,
+    async fn allowed_addresses<'a>(
+        &'a self,
+        to: &'a Authority,
         purpose: Purpose,
-    ) -> Result<Vec<SocketAddr>, Refusal> {
+    ) -> Result<Addresses<'a, SocketAddr>, Refusal> {
         let pinned = self.settings.connect_to.get(to);
         let private = purpose == Purpose::Internal
             || pinned.is_some()
             || self.settings.private_hosts.contains(&to.host);
         let limit = if private { AddressClass::Private } else { AddressClass::Public };
-        let class_of = |address: &SocketAddr| {
+        let class_of = move |address: &SocketAddr| {
             if self.is_own_listener(*address) {
                 AddressClass::Never
             } else {
@@ -179,25 +249,33 @@ impl Dialer {
             }
         };
         let mut addresses = self.addresses(pinned.unwrap_or(to)).await?;
-        let least_restricted = addresses.iter().map(class_of).min();
-        addresses.retain(|address| class_of(address) <= limit);
+        let mut least_restricted = addresses.first.iter().map(class_of).min();
+        if least_restricted > Some(limit) {
+            addresses.first.extend(addresses.later.await);
+            addresses = Addresses::only(addresses.first);
+            least_restricted = addresses.first.iter().map(class_of).min();
+        }
+        let addresses = addresses.filter_map(move |it| (class_of(&it) <= limit).then_some(it));
         let refusal = |what| Refusal::new(Code::PrivateAddress, format!("{to} is at {what}"));
         match least_restricted {
-            _ if !addresses.is_empty() => Ok(addresses),
+            _ if !addresses.first.is_empty() => Ok(addresses),
             Some(AddressClass::Private) => Err(refusal("a private address")
                 .fix(format!("add \"{}\" to `private_hosts` under [upstream]", to.host))),
             _ => Err(refusal("an address that is never dialled for a sandbox")),
         }
     }
 
-    async fn addresses(&self, at: &Authority) -> Result<Vec<SocketAddr>, Refusal> {
+    async fn addresses<'a>(
+        &'a self,
+        at: &'a Authority,
+    ) -> Result<Addresses<'a, SocketAddr>, Refusal> {
         let addresses = match &at.host {
-            Host::Ip(address) => vec![*address],
+            Host::Ip(address) => Addresses::only(vec![*address]),
             Host::Name(name) => {
                 self.resolver.addresses(name).await.map_err(|why| unreachable(at, why))?
             }
         };
-        Ok(addresses.into_iter().map(|address| SocketAddr::new(address, at.port)).collect())
+        Ok(addresses.filter_map(|address| Some(SocketAddr::new(address, at.port))))
     }
 
     fn is_own_listener(&self, address: SocketAddr) -> bool {
@@ -215,17 +293,17 @@ impl Dialer {
 
 async fn connect_to_any(
     to: &Authority,
-    addresses: Vec<SocketAddr>,
+    addresses: Addresses<'_, SocketAddr>,
     purpose: Purpose,
 ) -> Result<Socket, Refusal> {
-    let mut untried = addresses.into_iter();
+    let (mut untried, mut later) = (VecDeque::from(addresses.first), addresses.later.fuse());
     let mut attempts = FuturesUnordered::new();
     let mut failure = io::ErrorKind::NotFound;
     let mut more_descriptors = Allocation::descriptors();
     let stream = loop {
         // The caller has counted two attempts.
         let may_try = more_descriptors.try_set(attempts.len().saturating_sub(1), Fill::All);
-        let next = may_try.then(|| untried.next()).flatten();
+        let next = may_try.then(|| untried.pop_front()).flatten();
         let next = next.inspect(|address| debug!(%to, %address, "dialling"));
         attempts.extend(next.map(TcpStream::connect));
         match tokio::time::timeout(CONNECTION_ATTEMPT_DELAY, attempts.next()).await {
@@ -237,8 +315,13 @@ async fn connect_to_any(
                 debug!(%to, %error, "a connection attempt failed");
                 failure = error.kind();
             }
-            Ok(None) => return Err(unreachable(to, failure)),
+            Ok(None) if later.is_terminated() => return Err(unreachable(to, failure)),
+            Ok(None) => untried.extend((&mut later).await),
             Err(_) => {}
+        }
+        // The two families take turns.
+        for (turn, address) in (&mut later).now_or_never().into_iter().flatten().enumerate() {
+            untried.insert((2 * turn).min(untried.len()), address);
         }
     };
     debug!(%to, peer = ?stream.peer_addr().ok(), "connected");
@@ -247,18 +330,4 @@ async fn connect_to_any(
         Purpose::Tunnel => Tcp::new(stream),
         Purpose::Requests | Purpose::Internal => Tcp::for_requests(stream),
     }))
-}
-
-fn handshake_failure(to: &Authority, error: &io::Error) -> Refusal {
-    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(why)) => {
-            Refusal::new(Code::UpstreamCertificate, format!("{to} has a bad certificate: {why}"))
-                .fix("if a private CA issued it, add that CA to `extra_roots` under [upstream]")
-        }
-        _ => unreachable(to, format_args!("the TLS handshake failed: {error}")),
-    }
-}
-
-pub fn unreachable(to: &Authority, why: impl std::fmt::Display) -> Refusal {
-    Refusal::new(Code::UpstreamUnreachable, format!("{to} cannot be reached: {why}"))
 }

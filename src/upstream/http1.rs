@@ -3,12 +3,14 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
 
 use futures_util::future::{BoxFuture, Fuse, FusedFuture, FutureExt};
 use futures_util::task::AtomicWaker;
-use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
-use http::{HeaderValue, Request, Response, StatusCode, Uri, Version};
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, PROXY_AUTHORIZATION, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, Version};
 use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -17,10 +19,15 @@ use hyper_util::rt::TokioIo;
 use tokio::task::coop;
 
 use super::body::{Polled, RequestBody};
+use super::lenient::{CloseDelimited, Lenient, WireState};
 use super::{Backlogged, MAX_RESPONSE_HEAD, SendError};
 use crate::domain::Origin;
 use crate::resources::{Allocation, Fill, ResourceQuota};
 use crate::socket::{BufferState, BufferTracking, HTTP1_BUFFER, Socket};
+
+/// hyper reserves room for this many, which stays untouched.
+const MAX_HEADERS: usize = 2000;
+static KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 
 pub struct Connection {
     sender: SendRequest<RequestBody>,
@@ -32,7 +39,12 @@ pub struct Connection {
     /// Wakes `driver_waker`.
     waker: Waker,
     forward_proxy: Option<ForwardProxy>,
-    is_authenticated: bool,
+    wire: Arc<WireState>,
+    is_tls: bool,
+    /// A client has logged in on it, so it is that client's alone.
+    pub is_authenticated: bool,
+    /// How long it may rest, if the server has said when it will close it.
+    idle_limit: Option<Duration>,
 }
 
 /// Forwards to the task that waits on the driver, if one does. hyper keeps the last waker that it
@@ -62,10 +74,22 @@ pub struct Http1Body {
 }
 
 impl Connection {
-    pub async fn new(socket: Socket, forward_proxy: Option<ForwardProxy>) -> hyper::Result<Self> {
+    pub async fn new(
+        socket: Socket,
+        is_tls: bool,
+        forward_proxy: Option<ForwardProxy>,
+    ) -> hyper::Result<Self> {
         let buffers = Arc::<BufferState>::default();
+        let wire = Arc::<WireState>::default();
+        let socket = Lenient::new(socket, wire.clone());
         let (sender, connection) = Builder::new()
             .preserve_header_case(true)
+            // For the names that came over HTTP/2. Some servers know only this spelling.
+            .title_case_headers(true)
+            .allow_spaces_after_header_name_in_responses(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .ignore_invalid_headers_in_responses(true)
+            .max_headers(MAX_HEADERS)
             .max_header_size(MAX_RESPONSE_HEAD as usize)
             .max_buf_size(HTTP1_BUFFER)
             .handshake(TokioIo::new(BufferTracking { socket, state: buffers.clone() }))
@@ -82,13 +106,21 @@ impl Connection {
             driver_waker,
             waker,
             forward_proxy,
+            wire,
+            is_tls,
             is_authenticated: false,
+            idle_limit: None,
         })
     }
 
     /// Whether it is open and has no request, or part of one, left in it.
     pub fn is_idle(&self) -> bool {
-        !self.driver.is_terminated() && !self.is_busy() && !self.is_authenticated
+        !self.driver.is_terminated() && !self.is_busy() && !self.wire.was_repaired.load(Relaxed)
+    }
+
+    /// Whether the server may close it before a request that is sent now arrives.
+    pub fn is_expiring(&self, idle_since: Instant) -> bool {
+        self.idle_limit.is_some_and(|limit| idle_since.elapsed() >= limit)
     }
 
     /// hyper is ready for the next request while the end of the last is still in its buffer.
@@ -125,8 +157,8 @@ impl Connection {
                 Uri::try_from(format!("{origin}{target}")).map_err(SendError::lost)?;
             request.headers_mut().extend(login.clone().map(|login| (PROXY_AUTHORIZATION, login)));
         }
-        self.is_authenticated =
-            request.headers().get(AUTHORIZATION).is_some_and(authenticates_connection);
+        self.is_authenticated |= authenticates_connection(request.headers());
+        self.wire.has_new_request.store(true, Relaxed);
         let request = request.map(|body| match body {
             RequestBody::Stream(body) => RequestBody::Stream(Backlogged::new(body).boxed_unsync()),
             whole => whole,
@@ -144,7 +176,7 @@ impl Connection {
             }
             polled.map(Ok)
         });
-        let response = response.await?.map_err(|mut failure| match failure.take_message() {
+        let mut response = response.await?.map_err(|mut failure| match failure.take_message() {
             Some(request) => SendError::Unsent(Box::new(request)),
             None => SendError::lost(failure.into_error()),
         })?;
@@ -152,6 +184,15 @@ impl Connection {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS && !self.driver.is_terminated() {
             // The driver must finish, because that is when hyper hands over the upgraded socket.
             (&mut self.driver).await.map_err(SendError::lost)?;
+        }
+        let headers = response.headers();
+        self.idle_limit = idle_limit(headers);
+        if self.is_tls
+            && !response.body().is_end_stream()
+            && !headers.contains_key(CONTENT_LENGTH)
+            && !headers.contains_key(TRANSFER_ENCODING)
+        {
+            response.extensions_mut().insert(CloseDelimited(self.wire.clone()));
         }
         Ok(response.map(|body| Http1Body { body, connection: Some(self) }))
     }
@@ -203,8 +244,17 @@ fn noop_context() -> Context<'static> {
     Context::from_waker(Waker::noop())
 }
 
-/// These schemes authenticate the connection itself, so it must not pass to another session.
-fn authenticates_connection(authorization: &HeaderValue) -> bool {
-    let scheme = authorization.as_bytes().split(|byte| *byte == b' ').next().unwrap_or_default();
+/// A second short of `Keep-Alive: timeout=5`, which Node and Apache send.
+fn idle_limit(headers: &HeaderMap) -> Option<Duration> {
+    let mut parameters = headers.get(&KEEP_ALIVE)?.to_str().ok()?.split(',');
+    let seconds = parameters.find_map(|it| it.trim().strip_prefix("timeout="))?.parse().ok()?;
+    let timeout = Duration::from_secs(seconds);
+    Some(timeout.saturating_sub(Duration::from_secs(1)).max(timeout / 2))
+}
+
+/// These schemes log in the connection itself, in several requests that must all use it.
+pub fn authenticates_connection(headers: &HeaderMap) -> bool {
+    let authorization = headers.get(AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes);
+    let scheme = authorization.split(|byte| *byte == b' ').next().unwrap_or_default();
     scheme.eq_ignore_ascii_case(b"ntlm") || scheme.eq_ignore_ascii_case(b"negotiate")
 }

@@ -117,6 +117,9 @@ impl Connection {
             }
             Err(error) => error,
         };
+        if error.is_remote() && error.reason() == Some(Reason::HTTP_1_1_REQUIRED) {
+            return Err(SendError::NeedsHttp1);
+        }
         // RFC 9113, section 8.7: the server has promised that it did nothing with these.
         let refused = error.reason() == Some(Reason::REFUSED_STREAM);
         if error.is_remote() && (error.is_go_away() || refused) {

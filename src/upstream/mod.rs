@@ -4,26 +4,26 @@ mod backlog;
 mod body;
 mod corporate;
 mod dial;
+mod failure;
 mod flow;
 mod guard;
 mod http1;
 mod http2;
+mod lenient;
 mod pool;
 mod receive;
 mod resolve;
 mod settings;
 pub mod streams;
 
-use std::error::Error;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http::header::HOST;
-use http::{HeaderValue, Request, Response};
-use http_body_util::{BodyExt, Limited};
+use hickory_proto::rr::{RData, RecordType};
+use http::{Request, Response};
 use tokio::time::timeout;
 use tracing::debug;
 
@@ -35,13 +35,18 @@ pub use backlog::{Backlogged, compact};
 use body::BodyKind;
 pub use body::{BoxError, Polled, RequestBody, ResponseBody, with_guard};
 pub use dial::Dialer;
-use dial::{Purpose, unreachable};
+use dial::Purpose;
+pub use failure::{bypass_advice, describe};
+use failure::{no_response, unreachable};
 pub use flow::{Flow, MAX_CLIENT_STREAMS};
 pub use guard::{AddressClass, LOCAL_ANSWER, LOCAL_ANSWER_V6, classify};
+pub use http1::authenticates_connection;
+pub use lenient::CloseDelimited;
 use pool::{Checkout, Connection};
 pub use pool::{IDLE_CONNECTIONS, OwnerId, VersionPreference};
 pub use receive::StreamReader;
 pub use resolve::Unresolved;
+use resolve::{Addresses, RESOLUTION_DELAY};
 pub use settings::{CorporateProxy, UpstreamSettings};
 
 const MAX_RESPONSE_HEAD: u32 = 128 << 10;
@@ -60,6 +65,8 @@ pub struct Upstream {
 #[derive(Clone, Copy)]
 pub struct SendOptions {
     pub owner: OwnerId,
+    /// Tells the client's connection from the owner's others.
+    pub client: u64,
     pub preference: VersionPreference,
     /// Its method is safe (RFC 9110), so it may be retried even if the upstream may have seen it.
     pub is_safe: bool,
@@ -69,6 +76,8 @@ pub struct UpstreamFailure {
     pub refusal: Refusal,
     /// The upstream may have acted on the request.
     pub sent: bool,
+    /// It has promised that it did not, and the client may send the request again.
+    pub is_declined: bool,
 }
 
 /// Why a request got no response.
@@ -76,6 +85,8 @@ enum SendError {
     Unsent(Box<Request<RequestBody>>),
     /// The request was consumed, but the server guarantees that it did not process it.
     Declined,
+    /// The same, because it serves this request only over HTTP/1.1.
+    NeedsHttp1,
     Lost(BoxError),
 }
 
@@ -88,6 +99,7 @@ impl SendError {
         match self {
             Self::Unsent(_) => "unsent",
             Self::Declined => "declined",
+            Self::NeedsHttp1 => "needs HTTP/1.1",
             Self::Lost(_) => "lost",
         }
     }
@@ -122,13 +134,13 @@ impl Upstream {
     pub async fn send(
         &self,
         origin: &Origin,
-        SendOptions { owner, preference, is_safe }: SendOptions,
+        SendOptions { owner, client, preference, is_safe }: SendOptions,
         mut request: Request<RequestBody>,
         mut on_send: impl FnMut(),
     ) -> Result<Response<ResponseBody>, UpstreamFailure> {
         let mut sent = false;
         for attempt in 0..MAX_ATTEMPTS {
-            let mut checkout = Checkout::new(self.current.load().generation, origin, owner);
+            let mut checkout = Checkout::new(self.current.load().generation, origin, owner, client);
             let pooled = checkout.take(preference).ok();
             // A server may close a pooled connection just as we use it.
             let may_repeat = pooled.is_some() && is_safe;
@@ -136,7 +148,7 @@ impl Upstream {
                 Some(connection) => connection,
                 None => Box::pin(self.dial(origin, preference, &mut checkout))
                     .await
-                    .map_err(|refusal| UpstreamFailure { refusal, sent })?,
+                    .map_err(|refusal| UpstreamFailure { refusal, sent, is_declined: false })?,
             };
             let may_retry = may_repeat || matches!(connection, Connection::Http2(_));
             let copy = if may_retry { duplicate(&request) } else { None };
@@ -147,28 +159,34 @@ impl Upstream {
             };
             let error = match response {
                 Ok(response) => {
-                    return Ok(response.map(|kind| ResponseBody { kind, checkout, ended: false }));
+                    return Ok(response.map(|kind| ResponseBody::new(kind, checkout)));
                 }
                 Err(error) => error,
             };
             debug!(%origin, attempt = attempt + 1, cause = error.as_str(), "no response");
             // The other idle connections are older than this one, so they are probably stale too.
             checkout.close_idle();
+            if let SendError::NeedsHttp1 = error {
+                checkout.avoid_http2();
+            }
             sent |= matches!(error, SendError::Lost(_));
             request = match (error, copy) {
                 (SendError::Unsent(request), _) => *request,
-                (SendError::Declined, Some(copy)) => copy,
+                (SendError::Declined | SendError::NeedsHttp1, Some(copy)) => copy,
                 (SendError::Lost(_), Some(copy)) if may_repeat => copy,
-                (SendError::Declined, None) => break,
+                (SendError::Declined | SendError::NeedsHttp1, None) => break,
                 (SendError::Lost(why), _) => {
-                    return Err(UpstreamFailure { refusal: no_response(origin, &*why), sent });
+                    let refusal = no_response(origin, &*why);
+                    return Err(UpstreamFailure { refusal, sent, is_declined: false });
                 }
             };
             debug!(%origin, "the request is safe to retry");
         }
         Err(UpstreamFailure {
-            refusal: unreachable(&origin.authority(), "it declined every attempt"),
+            refusal: unreachable(&origin.authority(), "it declined the request")
+                .fix("send it again"),
             sent,
+            is_declined: !sent,
         })
     }
 
@@ -215,7 +233,11 @@ impl Upstream {
 
     /// The addresses of a name that a sandbox may be told. Empty if it must not learn any, or if
     /// they would not lead it back to Postern.
-    pub async fn addresses(&self, name: &HostName) -> Result<Vec<IpAddr>, Unresolved> {
+    pub async fn addresses(
+        &self,
+        name: &HostName,
+        kind: RecordType,
+    ) -> Result<Vec<IpAddr>, Unresolved> {
         let dialer = self.current.load_full();
         let (settings, host) = (&dialer.settings, Host::Name(name.clone()));
         if settings.connect_to.keys().any(|pinned| pinned.host == host)
@@ -223,7 +245,16 @@ impl Upstream {
         {
             return Ok(Vec::new());
         }
-        let mut addresses = dialer.resolver.addresses(name).await?;
+        let mut addresses = if kind == RecordType::A {
+            dialer.resolver.family(name, kind).await?
+        } else {
+            // Postern dials by name, so a sandbox loses nothing by not learning a late address.
+            let Addresses { mut first, later } = dialer.resolver.addresses(name).await?;
+            if first.iter().all(IpAddr::is_ipv4) {
+                first = timeout(RESOLUTION_DELAY, later).await.unwrap_or_default();
+            }
+            first
+        };
         addresses.retain(|address| match classify(*address) {
             AddressClass::Public => true,
             AddressClass::Private => {
@@ -232,6 +263,15 @@ impl Upstream {
             AddressClass::Never => false,
         });
         Ok(addresses)
+    }
+
+    /// Records other than addresses.
+    pub async fn records(
+        &self,
+        name: &HostName,
+        kind: RecordType,
+    ) -> Result<Vec<RData>, Unresolved> {
+        self.current.load_full().resolver.records(name, kind).await
     }
 
     /// Makes a call of Postern's own, such as a token exchange, to an absolute URL.
@@ -245,29 +285,8 @@ impl Upstream {
         limit: usize,
         request: Request<Bytes>,
     ) -> Result<Response<Bytes>, Refusal> {
-        let origin = Origin::of_url(request.uri())?;
-        let to = origin.authority();
-        let (mut head, body) = request.into_parts();
-        let host = HeaderValue::try_from(origin.host_header());
-        head.headers.insert(HOST, host.map_err(|why| unreachable(&to, why))?);
-        head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
-        let call = async {
-            // Not pooled: a sandbox must not reuse a connection that skipped its address check.
-            let dialer = self.current.load_full();
-            let Connection::Http1(http1) = dialer.open(&origin, false, Purpose::Internal).await?
-            else {
-                return Err(unreachable(&to, "it chose HTTP/2, which was not offered"));
-            };
-            let response = http1.send(Request::from_parts(head, RequestBody::Whole(body))).await;
-            let (head, mut body) =
-                response.map_err(|_| unreachable(&to, "it sent no response"))?.into_parts();
-            let frames = futures_util::stream::poll_fn(|cx| {
-                body.poll_frame(cx).map_err(std::io::Error::other)
-            });
-            let body = Limited::new(http_body_util::StreamBody::new(frames), limit);
-            let body = body.collect().await.map_err(|why| unreachable(&to, why))?;
-            Ok(Response::from_parts(head, body.to_bytes()))
-        };
+        let (to, dialer) = (Origin::of_url(request.uri())?.authority(), self.current.load_full());
+        let call = dialer.fetch(request, limit, Purpose::Internal);
         with_timeout(INTERNAL_CALL_TIMEOUT, &to, call).await
     }
 }
@@ -294,15 +313,8 @@ async fn wait_to_dial(
     descriptors.reserve(DESCRIPTORS_TO_RESOLVE, Fill::All).map(|()| None)
 }
 
-/// If the failure was Postern refusing the request body as it streamed, returns that refusal.
-fn no_response(origin: &Origin, why: &(dyn Error + 'static)) -> Refusal {
-    let mut causes = std::iter::successors(Some(why), |why| (*why).source());
-    causes.find_map(|cause| cause.downcast_ref().cloned()).unwrap_or_else(|| {
-        Refusal::new(Code::UpstreamUnreachable, format!("{origin} sent no response: {why}"))
-    })
-}
-
-fn duplicate(request: &Request<RequestBody>) -> Option<Request<RequestBody>> {
+/// `None` if its body streams.
+pub fn duplicate(request: &Request<RequestBody>) -> Option<Request<RequestBody>> {
     let RequestBody::Whole(body) = request.body() else { return None };
     let mut copy = Request::new(RequestBody::Whole(body.clone()));
     *copy.method_mut() = request.method().clone();

@@ -46,6 +46,8 @@ struct ConnectionPool {
 struct Connections {
     idle_http1: Vec<(Box<http1::Connection>, Instant)>,
     idle_http2: Vec<(http2::Connection, Instant)>,
+    /// Idle, and each kept for the client's connection that logged in on it.
+    authenticated: Vec<((OwnerId, u64), Box<http1::Connection>, Instant)>,
     in_use: HashMap<OwnerId, OwnerState>,
     http1_only: bool,
     last_id: u64,
@@ -91,11 +93,12 @@ pub enum VersionPreference {
 pub struct Checkout {
     connections: Arc<Mutex<Connections>>,
     owner: OwnerId,
+    client: u64,
     multiplexed: Option<u64>,
 }
 
 impl Checkout {
-    pub fn new(generation: u64, origin: &Origin, owner: OwnerId) -> Self {
+    pub fn new(generation: u64, origin: &Origin, owner: OwnerId, client: u64) -> Self {
         let connections = POOL.with_borrow_mut(|pool| {
             if pool.generation != Some(generation) {
                 debug!(generation, "starting an empty pool for new upstream settings");
@@ -110,7 +113,7 @@ impl Checkout {
             }
         });
         connections.lock().in_use.entry(owner).or_default().requests += 1;
-        Self { connections, owner, multiplexed: None }
+        Self { connections, owner, client, multiplexed: None }
     }
 
     /// Takes a pooled connection. If there is none and the caller should dial HTTP/2, the error
@@ -120,11 +123,20 @@ impl Checkout {
         preference: VersionPreference,
     ) -> Result<Connection, Option<Arc<tokio::sync::Mutex<()>>>> {
         let connections = &mut *self.connections.lock();
+        let client = (self.owner, self.client);
+        if let Some(at) = connections.authenticated.iter().position(|it| it.0 == client)
+            && resources::current()
+                .is_none_or(|it| connections.authenticated[at].1.try_move_to(&it))
+        {
+            debug!("reusing the connection on which this client logged in");
+            return Ok(Connection::Http1(connections.authenticated.remove(at).1));
+        }
         let owned = connections.in_use.entry(self.owner).or_default();
         let is_concurrent = owned.requests > MULTIPLEX_FROM || !owned.http2.is_empty();
         let http2 = preference == VersionPreference::Http2
             || (preference == VersionPreference::Either && is_concurrent);
         if !http2 || connections.http1_only {
+            while connections.idle_http1.pop_if(|(it, since)| it.is_expiring(*since)).is_some() {}
             let quota = resources::current();
             let (connection, _) = (connections.idle_http1)
                 .pop_if(|(idle, _)| quota.is_none_or(|quota| idle.try_move_to(&quota)))
@@ -170,6 +182,10 @@ impl Checkout {
         }
     }
 
+    pub fn avoid_http2(&self) {
+        self.connections.lock().http1_only = true;
+    }
+
     pub fn close_idle(&self) {
         let connections = &mut *self.connections.lock();
         debug!(count = connections.idle(), "closing the origin's idle connections after a failure");
@@ -178,10 +194,17 @@ impl Checkout {
     }
 
     pub fn keep_http1(&self, mut connection: Box<http1::Connection>) {
-        if connection.is_idle() && connection.try_move_to(&IDLE_CONNECTIONS) {
-            keep(&mut self.connections.lock().idle_http1, connection);
-        } else {
+        let connections = &mut *self.connections.lock();
+        if !connection.is_idle() || !connection.try_move_to(&IDLE_CONNECTIONS) {
             debug!("closing an HTTP/1 connection that cannot be reused");
+        } else if connection.is_authenticated {
+            // The oldest gives way, as its client may be long gone.
+            if connections.authenticated.len() == MAX_IDLE {
+                connections.authenticated.remove(0);
+            }
+            connections.authenticated.push(((self.owner, self.client), connection, Instant::now()));
+        } else {
+            keep(&mut connections.idle_http1, connection);
         }
     }
 }
@@ -233,7 +256,7 @@ async fn sweep(generation: u64) {
 
 impl Connections {
     fn idle(&self) -> usize {
-        self.idle_http1.len() + self.idle_http2.len()
+        self.idle_http1.len() + self.idle_http2.len() + self.authenticated.len()
     }
 }
 
@@ -251,6 +274,9 @@ impl ConnectionPool {
             connections
                 .idle_http2
                 .retain_mut(|(connection, since)| fresh(since) && connection.is_open());
+            connections
+                .authenticated
+                .retain_mut(|(_, connection, since)| fresh(since) && connection.is_still_idle());
             let idle = connections.idle();
             if idle < before {
                 debug!(%origin, count = before - idle, "closed stale idle connections");

@@ -1,8 +1,10 @@
 //! Serving HTTP on a connection, in whichever version the client speaks.
 
+mod progress;
 mod route;
 mod v1;
 mod v2;
+mod wire;
 
 use std::sync::Arc;
 

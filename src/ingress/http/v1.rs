@@ -4,42 +4,41 @@ use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
+use std::task::Poll;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::header::CONNECTION;
-use http::{HeaderValue, Request, Response};
-use http_body::{Body, SizeHint};
+use http::{HeaderValue, Request, Response, StatusCode, Version};
+use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::io::AsyncWriteExt;
+use tokio::time::{Instant, sleep, timeout};
 
+use super::progress::{Departure, Ending, Progress, TrackedBody};
 use super::route::{DRAIN_TICK, IDLE_TICK, MAX_HEAD, Route};
+use super::wire::Http1Wire;
 use crate::domain::{Code, Refusal};
-use crate::exchange::{DownstreamBody, Upgrade};
+use crate::exchange::{DownstreamBody, Refused};
 use crate::resources::{Allocation, Fill};
-use crate::socket::{BufferState, BufferTracking, HTTP1_BUFFER, Socket};
-use crate::upstream::{Backlogged, BoxError, Polled, RequestBody};
+use crate::socket::{self, BufferTracking, HTTP1_BUFFER, LINGER_SILENCE, Socket};
+use crate::upstream::{Backlogged, RequestBody, describe};
 
-/// Requests are numbered from one. Each field is the number of the last to reach that stage.
-#[derive(Default)]
-struct Progress {
-    started: AtomicU64,
-    uploaded: AtomicU64,
-    responded: AtomicU64,
-    buffers: BufferState,
-    upgrade: Mutex<Option<Upgrade>>,
-}
+/// hyper parses up to this many headers without an allocation.
+const FEW_HEADERS: usize = 100;
+const MAX_HEADERS: usize = 2000;
 
 enum Exit {
     BetweenRequests,
-    Closed(hyper::Result<()>),
+    Closed,
+    /// With the status to give, unless hyper has responded.
+    Unreadable(hyper::Error, Option<StatusCode>),
+    Failed,
     IdleTimeout,
     NoMemory(Box<Refusal>),
 }
@@ -65,18 +64,21 @@ pub async fn serve(route: Arc<impl Route>, mut socket: Socket) {
     Box::pin(finish(&*route, &progress, socket, outcome)).await;
 }
 
-async fn finish(route: &impl Route, progress: &Progress, socket: Socket, outcome: Exit) {
-    let upgrade = progress.upgrade.lock().take();
-    match (outcome, upgrade) {
-        (Exit::Closed(Ok(())), Some(upgrade)) => upgrade(socket).await,
-        (Exit::Closed(Err(error)), _) if error.is_parse() => {
-            // hyper has already responded to it.
-            record_unread(route, unreadable(&error)).await;
+async fn finish(route: &impl Route, progress: &Progress, mut socket: Socket, outcome: Exit) {
+    let ending = progress.ending.lock().take();
+    if matches!(&ending, Some(Ending::Close(upstream)) if upstream.lacked_close_notify()) {
+        socket::tls::omit_close_notify(&mut socket);
+    }
+    match (outcome, ending) {
+        (Exit::Closed, Some(Ending::Upgrade(upgrade))) => upgrade(socket).await,
+        (Exit::Unreadable(error, status), _) => {
+            let response = refuse_unreadable(route, &error, status).await;
+            let _ = timeout(LINGER_SILENCE, socket.write_all(&response)).await;
             socket.linger().await;
         }
-        (Exit::NoMemory(refusal), _) => record_unread(route, *refusal).await,
+        (Exit::NoMemory(refusal), _) => attribute(route, *refusal).await.record_only(),
         // Dropping the socket resets it, so that a broken response cannot pass for a whole one.
-        (Exit::Closed(Err(_)), _) => {}
+        (Exit::Failed, _) => {}
         _ if progress.buffers.is_unflushed() => {}
         _ if progress.is_uploading() => socket.linger().await,
         _ => socket.close().await,
@@ -90,50 +92,73 @@ async fn serve_requests(
     socket: &mut Socket,
     mut idle: Pin<&mut impl Future<Output = ()>>,
 ) -> Exit {
-    let before = progress.started.load(Relaxed);
-    let service = service_fn(|request| respond(route, progress, request).boxed());
+    let before = progress.started();
+    let service = service_fn(|request: Request<Incoming>| {
+        let number = progress.start(!request.body().is_end_stream());
+        respond(route, progress, number, request).boxed()
+    });
+    let mut builder = Builder::new();
+    if !has_few_headers(socket.peeked()) {
+        builder.max_headers(MAX_HEADERS);
+    }
+    let socket = Mutex::new(socket);
+    let wire = Http1Wire::new(&socket, progress);
     progress.buffers.reset();
-    let io = TokioIo::new(BufferTracking { socket, state: &progress.buffers });
-    let mut connection = Builder::new()
+    let io = TokioIo::new(BufferTracking { socket: wire, state: &progress.buffers });
+    let mut connection = builder
         .preserve_header_case(true)
         .auto_date_header(false)
+        // `Departure` watches the client in hyper's place.
+        .half_close(true)
         .header_read_timeout(None)
         .max_header_size(MAX_HEAD)
         .max_buf_size(HTTP1_BUFFER)
         .serve_connection(io, service);
-    let mut memory = Allocation::memory();
+    let (mut departure, mut memory) = (Departure::default(), Allocation::memory());
     // A head that has no end yet is not counted as a request, so only this can refuse it.
     let mut count_buffer = || {
-        let is_in_head = progress.started.load(Relaxed) == before;
+        let is_in_head = progress.started() == before;
         let size = progress.buffers.excess(is_in_head);
         let reserved = if is_in_head { memory.reserve(size, Fill::All) } else { Ok(()) };
         reserved.map(|()| memory.set(size))
     };
     let exit = poll_fn(|cx| match connection.poll_without_shutdown(cx) {
-        Poll::Ready(outcome) => Poll::Ready(Exit::Closed(outcome)),
+        Poll::Ready(Ok(())) => Poll::Ready(Exit::Closed),
+        Poll::Ready(Err(error)) if error.is_parse() => Poll::Ready(Exit::Unreadable(error, None)),
+        Poll::Ready(Err(_)) => Poll::Ready(Exit::Failed),
         Poll::Pending if progress.is_between_requests_after(before) => {
             Poll::Ready(Exit::BetweenRequests)
+        }
+        Poll::Pending if departure.poll(cx, &mut socket.lock(), progress).is_ready() => {
+            Poll::Ready(Exit::Failed)
         }
         Poll::Pending => match count_buffer() {
             Ok(()) => idle.as_mut().poll(cx).map(|()| Exit::IdleTimeout),
             Err(refusal) => Poll::Ready(Exit::NoMemory(Box::new(refusal))),
         },
     });
-    let exit = exit.await;
+    let mut exit = exit.await;
     let parts = connection.into_parts();
-    parts.io.into_inner().socket.put_back(&parts.read_buf);
+    socket.lock().put_back(&parts.read_buf);
+    if let Exit::Unreadable(_, status) = &mut exit {
+        *status = parts.io.inner().socket.rejection;
+    }
     exit
+}
+
+fn has_few_headers(start: &[u8]) -> bool {
+    let mut lines = memchr::memchr_iter(b'\n', start).take(FEW_HEADERS);
+    lines.any(|end| start[end + 1..].starts_with(b"\r\n"))
 }
 
 async fn respond(
     route: &impl Route,
     progress: &Arc<Progress>,
+    number: u64,
     request: Request<Incoming>,
 ) -> Result<Response<TrackedBody<Backlogged<DownstreamBody>>>, Infallible> {
-    let number = progress.started.fetch_add(1, Relaxed) + 1;
     let request = request.map(|body| {
         if body.is_end_stream() {
-            progress.uploaded.store(number, Relaxed);
             return RequestBody::Whole(Bytes::new());
         }
         let body = TrackedBody { body, progress: progress.clone(), number, is_response: false };
@@ -142,8 +167,13 @@ async fn respond(
     let (mut head, mut body) = route.respond(request).await.into_parts();
     let is_local = matches!(body, DownstreamBody::Whole(_));
     if let DownstreamBody::Upgrade(upgrade) = body {
-        *progress.upgrade.lock() = Some(upgrade);
+        *progress.ending.lock() = Some(Ending::Upgrade(upgrade));
         body = DownstreamBody::Whole(Bytes::new());
+    } else if let Some(upstream) = head.extensions.remove() {
+        // The client gets the same ending. In HTTP/1.1, hyper would chunk the body.
+        *progress.ending.lock() = Some(Ending::Close(upstream));
+        head.version = Version::HTTP_10;
+        head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
     } else if route.peer().shared.stop.is_triggered() || (is_local && progress.is_uploading()) {
         head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
     }
@@ -164,80 +194,49 @@ async fn idle(route: &impl Route, progress: &Progress) {
             () = &mut timer => {
                 // A client may take its time over the last of a response, while its session lasts.
                 let has_unsent = progress.buffers.is_unflushed() && route.peer().has_session();
-                if progress.started.load(Relaxed) == responded && !has_unsent {
+                if progress.started() == responded && !has_unsent {
                     return;
                 }
             }
         }
-        responded = progress.responded.load(Relaxed);
+        responded = progress.responded();
         timer.as_mut().reset(Instant::now() + tick);
     }
 }
 
-async fn record_unread(route: &impl Route, refusal: Refusal) {
+async fn attribute(route: &impl Route, refusal: Refusal) -> Refused {
     let mut record = route.peer().record(route.via());
     if let Ok(caller) = route.peer().identify(None).await {
         record.attribute_to(&caller.session);
     }
-    record.refused(refusal);
+    Refused { record, refusal }
 }
 
-fn unreadable(error: &hyper::Error) -> Refusal {
+/// Records the refusal. Gives the response to send, which is empty without a `status`.
+async fn refuse_unreadable(
+    route: &impl Route,
+    error: &hyper::Error,
+    status: Option<StatusCode>,
+) -> Vec<u8> {
     let code = if error.is_parse_too_large() { Code::TooLarge } else { Code::BadRequest };
-    Refusal::new(code, format!("the request cannot be read: {error}"))
-}
-
-impl Progress {
-    fn is_uploading(&self) -> bool {
-        self.uploaded.load(Relaxed) != self.started.load(Relaxed)
-    }
-
-    fn is_between_requests_after(&self, before: u64) -> bool {
-        let started = self.started.load(Relaxed);
-        started > before
-            && self.responded.load(Relaxed) == started
-            && !self.is_uploading()
-            && !self.buffers.is_unflushed()
-            && self.upgrade.lock().is_none()
-    }
-}
-
-/// A body that notes its end: for a request, being read to it; for a response, being dropped.
-struct TrackedBody<B> {
-    body: B,
-    progress: Arc<Progress>,
-    number: u64,
-    is_response: bool,
-}
-
-impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for TrackedBody<B> {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let frame =
-            ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose().map_err(Into::into)?;
-        if !self.is_response
-            && (frame.as_ref().is_none_or(|it| it.is_trailers()) || self.body.is_end_stream())
-        {
-            self.progress.uploaded.fetch_max(self.number, Relaxed);
-        }
-        Poll::Ready(frame.map(Ok))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
-}
-
-impl<B> Drop for TrackedBody<B> {
-    fn drop(&mut self) {
-        if self.is_response {
-            self.progress.responded.store(self.number, Relaxed);
-        }
-    }
+    let refusal = Refusal::new(code, format!("the request cannot be read: {}", describe(error)))
+        .fix("send valid HTTP/1.1, or add the host to `tunnel` in the profile");
+    let refused = attribute(route, refusal).await;
+    let Some(status) = status else {
+        refused.record_only();
+        return Vec::new();
+    };
+    let (head, body) = refused.respond_with(route.peer().proxy(), status).into_parts();
+    let length = body.len();
+    let start = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\n");
+    let fields = head.headers.iter();
+    let fields = fields
+        .flat_map(|(name, value)| [name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"]);
+    [start.as_bytes()]
+        .into_iter()
+        .chain(fields)
+        .chain([b"\r\n", &body[..]])
+        .flatten()
+        .copied()
+        .collect()
 }

@@ -18,7 +18,9 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use super::route::{DRAIN_TICK, IDLE_TICK, MAX_HEAD, Route};
-use crate::exchange::{DownstreamBody, content_length, lists};
+use super::wire::Http2Wire;
+use crate::exchange::{Declined, DownstreamBody, content_length, lists};
+use crate::framing::target::HEADER_TABLE_SIZE;
 use crate::ingress::protocol::READ_TIMEOUT;
 use crate::resources;
 use crate::scheduler::child;
@@ -40,6 +42,7 @@ pub async fn serve(route: Arc<impl Route>, socket: Socket) {
     if has_no_space && route.peer().quota().is_none() {
         return;
     }
+    let socket = Socket::new(Http2Wire::new(socket));
     let (socket, flow) = (Coalescing::new(socket), Flow::to_client(STREAM_WINDOW));
     flow.drive(socket.clone(), accept(route, socket, &flow)).await;
 }
@@ -52,6 +55,7 @@ async fn accept(route: Arc<impl Route>, socket: Coalescing, flow: &Arc<Flow>) ->
         .initial_connection_window_size(CONNECTION_WINDOW)
         .data_frame_budget(FRAME_OVERHEAD)
         .max_send_buffer_size(SEND_BUFFER)
+        .header_table_size(HEADER_TABLE_SIZE)
         .handshake(flow.wrap(&socket));
     let mut connection = Box::pin(timeout(READ_TIMEOUT, handshake)).await.ok()?.ok()?;
     let stop = &route.peer().shared.stop;
@@ -142,6 +146,10 @@ fn send_head(
     is_head: bool,
 ) -> Option<(DownstreamBody, SendStream<Bytes>)> {
     let (mut head, mut body) = response.into_parts();
+    if head.extensions.get::<Declined>().is_some() {
+        reply.send_reset(Reason::REFUSED_STREAM);
+        return None;
+    }
     if let Some(length @ 1..) = body.size_hint().exact() {
         head.headers.insert(CONTENT_LENGTH, length.into());
         if is_head {

@@ -169,7 +169,10 @@ pub fn check(access: &Access, prefixes: &[String], may_read: bool) -> Result<(),
             Code::NotAllowed,
             format!("{key:?} is outside this session's part of the bucket"),
         )
-        .fix(format!("use a key that starts with one of {prefixes:?}, with no `.` or `..` in it"))),
+        .fix(format!(
+            "use a key that starts with `{}`, with no `.` or `..` in it",
+            prefixes.join("` or `")
+        ))),
         None => Ok(()),
     }
 }

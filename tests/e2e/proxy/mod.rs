@@ -1,6 +1,7 @@
 //! The request path, through each way in.
 
 mod api;
+mod compat;
 mod dns;
 mod guards;
 mod lifecycle;

@@ -203,7 +203,8 @@ fn a_decoded_response_loses_what_described_its_coding() {
         world.origin(&["api.test"], answer).await;
         let scene = Scene::new(world, "").await;
         let client = scene.client(Way::Transparent);
-        let reply = client.get("https://api.test/").await.expect(200);
+        let get = request("GET https://api.test/", &[("accept-encoding", "gzip")], "");
+        let reply = client.send(get).await.expect(200);
         assert_eq!((reply.header("content-digest"), &*reply.text()), (None, "text"));
         client.get("https://api.test/range").await.expect(502);
     });
@@ -215,7 +216,8 @@ fn decoders_with_large_windows_count_against_the_sessions_memory() {
         let answer = |_| async {
             let (sender, body) = channel();
             tokio::spawn(async move { sender.closed().await });
-            respond(200, &[("content-encoding", "br")], "").map(|_| body)
+            respond(200, &[("content-encoding", "br"), ("content-type", "text/event-stream")], "")
+                .map(|_| body)
         };
         world.streaming_origin(&["api.test"], answer).await;
         let scene = Scene::new(world, "").await;

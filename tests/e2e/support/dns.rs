@@ -15,10 +15,11 @@ pub struct Resolver(Arc<Mutex<Zone>>);
 
 #[derive(Default)]
 struct Zone {
-    names: HashMap<String, Vec<IpAddr>>,
+    names: HashMap<String, Vec<RData>>,
     queries: Vec<String>,
     ttl: u32,
     silent: bool,
+    ignored: Option<RecordType>,
 }
 
 impl Resolver {
@@ -42,7 +43,17 @@ impl Resolver {
 
     /// Sets the A and AAAA records of a name, or of all below it with `*.name`.
     pub fn set(&self, name: &str, addresses: &[IpAddr]) {
-        self.0.lock().names.insert(name.into(), addresses.into());
+        let records = addresses.iter().map(|&address| RData::from(address));
+        self.0.lock().names.insert(name.into(), records.collect());
+    }
+
+    pub fn add(&self, name: &str, record: RData) {
+        self.0.lock().names.entry(name.into()).or_default().push(record);
+    }
+
+    /// From now on, queries of this one kind get no answer.
+    pub fn ignore(&self, kind: RecordType) {
+        self.0.lock().ignored = Some(kind);
     }
 
     pub fn set_ttl(&self, seconds: u32) {
@@ -74,14 +85,14 @@ impl Zone {
         let wildcards = name.match_indices('.').map(|(at, _)| format!("*{}", &name[at..]));
         match [name.clone()].into_iter().chain(wildcards).find_map(|key| self.names.get(&key)) {
             None => response.metadata.response_code = ResponseCode::NXDomain,
-            Some(addresses) => {
-                let data = addresses.iter().map(|&address| RData::from(address));
+            Some(records) => {
+                let data = records.iter().cloned();
                 let data = data.filter(|data| data.record_type() == query.query_type);
                 let record = |data| Record::from_rdata(query.name.clone(), self.ttl, data);
                 response.add_answers(data.map(record));
             }
         }
-        response.to_vec().ok().filter(|_| !self.silent)
+        response.to_vec().ok().filter(|_| !self.silent && self.ignored != Some(query.query_type))
     }
 }
 
