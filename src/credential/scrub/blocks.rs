@@ -14,6 +14,9 @@ const BLOCK_BITS: u32 = 64;
 const MAX_BLOCKS: usize = 256;
 /// What every key of Google, OpenAI, Azure or Bedrock has.
 const CONSTANTS: [&str; 5] = ["AIzaSy", "T3BlbkFJ", "JQQJ99", "XJ3w3AAA", "ABSKQmVkcm9ja0FQSUtleS"];
+const MAX_ID: usize = 40;
+/// A Stripe key starts with its account's id, as the publishable key does.
+const STRIPE_ACCOUNT_END: usize = 25;
 /// From the start of an AWS session token. These have long parts in common, and stand in presigned
 /// URLs.
 const SESSION_TOKENS: [&str; 2] = ["b3JpZ2lu", "ZXIvYXdz"];
@@ -58,15 +61,23 @@ fn randomness(secret: &[u8]) -> Vec<u8> {
             bits[at..at + constant.len()].fill(0);
         }
     }
-    // The header and the claims of a JWT. Only its signature is secret.
-    let mut start = 0;
-    for part in secret.split_inclusive(|byte| *byte == b'.').filter(|it| it.ends_with(b".")) {
-        if let Some(at) = memmem::find(part, b"eyJ") {
-            bits[start + at..start + part.len()].fill(0);
-        }
-        start += part.len();
-    }
+    identifiers(secret).for_each(|part| bits[part].fill(0));
     bits
+}
+
+/// The parts that name a key or an account, which a service's ordinary responses hold too.
+fn identifiers(secret: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let parts = || secret.split(|byte| matches!(byte, b'.' | b':'));
+    let (last, mut start) = (parts().next_back().map_or(0, <[u8]>::len), 0);
+    let before_last = parts().filter_map(move |part| {
+        let place = start..start + part.len();
+        start = place.end + 1;
+        // As in `ID.SECRET` and `USER:PASSWORD`, or the header and the claims of a JWT.
+        let is_public = part.len() < last.min(MAX_ID) || memmem::find(part, b"eyJ").is_some();
+        (is_public && place.end < secret.len()).then_some(place)
+    });
+    let is_stripe = matches!(secret.get(2..10), Some(b"_live_51" | b"_test_51"));
+    before_last.chain(is_stripe.then(|| 0..secret.len().min(STRIPE_ACCOUNT_END)))
 }
 
 /// `word` is a run of letters and digits, or one other character.

@@ -11,11 +11,12 @@ use crate::domain::random_bytes;
 const SAMPLE: usize = MIN_BLOCK / 2;
 /// Wherever a block starts, one sample then lies inside its first [`MIN_BLOCK`] bytes.
 const STRIDE: usize = MIN_BLOCK - SAMPLE + 1;
+const SAMPLE_BITS: u64 = (1 << (8 * SAMPLE)) - 1;
 /// The high bit of each byte of a sample.
 const NOT_ASCII: u64 = 0x8080_8080_8080;
 const LOWER_CASE: u64 = 0x2020_2020_2020;
 /// So that about one innocent sample in this many gets past the filter.
-const FILTER_BITS_PER_ENTRY: usize = 64;
+const FILTER_BITS_PER_ENTRY: usize = 128;
 
 pub struct Index {
     key: u64,
@@ -45,18 +46,31 @@ impl Index {
 
     /// Calls `visit` with the number and the start of each block that might be there, in any case.
     pub fn candidates(&self, text: &[u8], mut visit: impl FnMut(usize, usize)) {
-        let mut at = 0;
-        while let Some(bytes) = text.get(at..at + SAMPLE) {
-            let hash = hash(self.key, sample(bytes));
-            if self.filter[(hash / 64) as usize & (self.filter.len() - 1)] >> (hash % 64) & 1 == 1 {
-                let from = &self.entries[self.entries.partition_point(|entry| entry.0 < hash)..];
-                for (_, number, offset) in from.iter().take_while(|entry| entry.0 == hash) {
-                    if let Some(start) = at.checked_sub(usize::from(*offset)) {
-                        visit(*number as usize, start);
-                    }
-                }
+        let mask = self.filter.len() - 1;
+        let mut look_up = |sample: u64, at: usize| {
+            let hash = hash(self.key, sample);
+            if self.filter[(hash / 64) as usize & mask] >> (hash % 64) & 1 == 1 {
+                self.visit_entries(hash, at, &mut visit);
             }
+        };
+        let mut at = 0;
+        // Eight bytes are quicker to load than six.
+        while let Some(word) = text[at..].first_chunk::<8>() {
+            look_up(u64::from_le_bytes(*word) & SAMPLE_BITS, at);
             at += STRIDE;
+        }
+        if let Some(bytes) = text.get(at..at + SAMPLE) {
+            look_up(sample(bytes), at);
+        }
+    }
+
+    #[cold]
+    fn visit_entries(&self, hash: u32, at: usize, visit: &mut dyn FnMut(usize, usize)) {
+        let from = &self.entries[self.entries.partition_point(|entry| entry.0 < hash)..];
+        for (_, number, offset) in from.iter().take_while(|entry| entry.0 == hash) {
+            if let Some(start) = at.checked_sub(usize::from(*offset)) {
+                visit(*number as usize, start);
+            }
         }
     }
 }
@@ -90,14 +104,8 @@ fn ascii_sample(text: &[u8]) -> Option<usize> {
 }
 
 fn ascii_length(text: &[u8]) -> usize {
-    let (words, rest) = text.as_chunks::<8>();
-    for (number, word) in words.iter().enumerate() {
-        let high = u64::from_le_bytes(*word) & 0x8080_8080_8080_8080;
-        if high != 0 {
-            return 8 * number + high.trailing_zeros() as usize / 8;
-        }
-    }
-    8 * words.len() + rest.iter().take_while(|byte| byte.is_ascii()).count()
+    let whole = text.as_chunks::<64>().0.iter().take_while(|group| group.is_ascii()).count() * 64;
+    whole + text[whole..].iter().take_while(|byte| byte.is_ascii()).count()
 }
 
 fn sample(bytes: &[u8]) -> u64 {

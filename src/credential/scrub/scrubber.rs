@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
-use memchr::{memchr3, memmem};
+use memchr::{memchr3_iter, memmem};
 use zeroize::Zeroizing;
 
 use super::blocks::{self, MIN_BLOCK};
@@ -14,6 +14,8 @@ use crate::domain::Secret;
 
 /// Shorter base64 would turn up in ordinary responses by chance.
 const MIN_BASE64: usize = 8;
+/// A line that ends in a shorter word is prose, not a part of wrapped base64.
+const MIN_LINE: usize = 8;
 /// How much of a secret's start decides whether a tail is held back. As a rule it is public: `sk-a`.
 const STEM: usize = 4;
 
@@ -30,6 +32,8 @@ pub struct Scrubber {
     longest: usize,
     /// The bytes that keys and their escapes are made of, and any others that a secret has.
     alphabet: Box<[bool; 256]>,
+    /// The bytes that a secret's spellings start with.
+    starts: Box<[bool; 256]>,
 }
 
 /// A secret as it is, or in base64 at one alignment.
@@ -55,18 +59,15 @@ impl Scrubber {
             }
         }
         let texts = || encodings.iter().map(|encoding| &encoding.text);
-        let mut alphabet = Box::new([false; 256]);
         let usual =
             (0..=u8::MAX).filter(|b| b.is_ascii_alphanumeric() || b"-_.~+/=%\\".contains(b));
-        for byte in usual.chain(texts().flat_map(|text| text.iter().copied())) {
-            alphabet[usize::from(byte)] = true;
-        }
         Self {
             index: Index::new(blocks.iter().map(|(of, part)| &encodings[*of].text[part.clone()])),
             short: (0..blocks.len()).filter(|it| blocks[*it].1.len() < MIN_BLOCK).collect(),
             is_ascii: texts().all(|text| text.is_ascii()),
             longest: LONGEST_SPELLING * texts().map(|text| text.len()).max().unwrap_or(0),
-            alphabet,
+            alphabet: byte_set(usual.chain(texts().flat_map(|text| text.iter().copied()))),
+            starts: byte_set(texts().map(|text| text[0]).chain(*b"%\\")),
             encodings,
             blocks,
         }
@@ -108,7 +109,10 @@ impl Scrubber {
             })
         };
         let run = self.count_last(&text[..end], |byte| self.is_in_keys(byte));
-        (end - run..end).find(has_stem).unwrap_or(end)
+        (end - run..end)
+            .filter(|at| self.starts[usize::from(text[*at])])
+            .find(has_stem)
+            .unwrap_or(end)
     }
 
     /// How many of the last bytes of `text` could be part of a secret that goes on after it.
@@ -131,30 +135,41 @@ impl Scrubber {
 
     /// Decodes only the words that have an escape or a line break in them.
     fn has_escaped_block(&self, text: &[u8]) -> bool {
-        let (mut rest, mut word) = (text, Vec::new());
-        while let Some(at) = memchr3(b'%', b'\\', b'\n', rest) {
-            let before = &rest[..at];
+        let (mut word, mut done) = (Vec::new(), 0);
+        for at in memchr3_iter(b'%', b'\\', b'\n', text) {
+            let Some(before) = text.get(done..at) else { continue };
             let before = before.strip_suffix(b"\r").unwrap_or(before);
             let run = self.count_last(before, |byte| self.is_in_keys(byte));
-            let mut after = escapes::read(&rest[at..]);
-            let mut length = 0;
+            done = at + 1;
+            if run < MIN_LINE && text[at] == b'\n' {
+                continue;
+            }
             word.clear();
             word.extend_from_slice(&before[before.len() - run..]);
-            for (byte, place) in &mut after {
-                length = place.end;
-                match byte {
-                    Some(byte) if self.is_in_keys(byte) => word.push(byte),
-                    // The next line is searched as it stands.
-                    None if !word.is_empty() => {}
-                    _ => break,
-                }
-            }
+            done = at + self.decode_word(&text[at..], &mut word);
             if self.has_block(&word) {
                 return true;
             }
-            rest = &rest[at + length..];
         }
         false
+    }
+
+    /// Adds what `text` spells to `word`, up to a byte that no key has. Gives how much it read.
+    fn decode_word(&self, text: &[u8], word: &mut Vec<u8>) -> usize {
+        let mut at = 0;
+        while let Some((byte, place)) = escapes::read(&text[at..]).next() {
+            at += place.end;
+            match byte {
+                Some(byte) if self.is_in_keys(byte) => word.push(byte),
+                None if !word.is_empty() => {}
+                _ => break,
+            }
+            let is_plain = |byte: &&u8| self.is_in_keys(**byte) && !matches!(byte, b'%' | b'\\');
+            let plain = text[at..].iter().take_while(is_plain).count();
+            word.extend_from_slice(&text[at..at + plain]);
+            at += plain;
+        }
+        at
     }
 
     /// The slow search, for a text that is known to hold a block.
@@ -242,6 +257,12 @@ impl Encoding {
             (end..reach.end).take_while(|at| fits(*at) && (self.is_base64 || !is_after_break(*at)));
         start - before.count()..end + after.count()
     }
+}
+
+fn byte_set(bytes: impl Iterator<Item = u8>) -> Box<[bool; 256]> {
+    let mut set = Box::new([false; 256]);
+    bytes.for_each(|byte| set[usize::from(byte)] = true);
+    set
 }
 
 /// The secret itself, and what it is read as if it has spaces or what look like escapes.

@@ -194,6 +194,8 @@ fn what_is_public_in_a_secret_is_not_masked() {
         "AAAAAAAAAAAAAAAAAAAAA",
         "ABSKQmVkcm9ja0FQSUtleS",
         "jane.doe@corp.example:",
+        "SG.ngeVfQFYQlKU0ufo8x5d1A.",
+        "sk_live_51Hq8ZrK2xWvB7nTd",
         "acme-production-service-key-2026-",
         "MyCompanyProduction",
     ] {
