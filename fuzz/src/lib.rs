@@ -13,6 +13,9 @@ use postern::policy::{Grant, Inspection, Intent, Scope, Verdict};
 /// Short, with characters that have escapes, and with a start that repeats inside it.
 pub const SECRET: &str = "sk/sk%1 k\\9";
 
+/// Long enough to be recognised in part.
+pub const LONG_SECRET: &str = "sk-Zq7wK2mVd9XbR4tLc8NfJ3hYp6GsA1uE5oTiB0xD";
+
 pub const DIALECTS: [Dialect; 7] = [
     Dialect::AnthropicMessages,
     Dialect::OpenaiChat,
@@ -25,17 +28,18 @@ pub const DIALECTS: [Dialect; 7] = [
 
 pub fn scrub() -> ScrubStream {
     static SCRUBBER: LazyLock<Arc<Scrubber>> =
-        LazyLock::new(|| Arc::new(Scrubber::new(&[Secret::new(SECRET)])));
+        LazyLock::new(|| Arc::new(Scrubber::new(&[SECRET, LONG_SECRET].map(Secret::new))));
     let mut stream = ScrubStream::default();
     stream.add(SCRUBBER.clone());
     stream
 }
 
-/// Cuts `data` into pieces of 1 to 16 bytes, whose sizes follow from `seed`.
+/// Cuts `data` into pieces of 1 to 16 bytes, whose sizes follow from `seed`. Those of a long input are
+/// larger.
 pub fn chunks(seed: u8, mut data: &[u8]) -> Vec<Bytes> {
-    let (mut chunks, mut state) = (Vec::new(), seed);
+    let (mut chunks, mut state, scale) = (Vec::new(), seed, 1 + data.len() / 1024);
     while !data.is_empty() {
-        let size = if seed == 0 { 1 } else { 1 + usize::from(state >> 4) };
+        let size = scale * if seed == 0 { 1 } else { 1 + usize::from(state >> 4) };
         chunks.push(Bytes::copy_from_slice(data.split_off(..size.min(data.len())).unwrap()));
         state = state.wrapping_mul(37).wrapping_add(11);
     }
@@ -43,7 +47,7 @@ pub fn chunks(seed: u8, mut data: &[u8]) -> Vec<Bytes> {
 }
 
 pub fn contains(text: &[u8], part: &str) -> bool {
-    text.windows(part.len()).any(|window| window == part.as_bytes())
+    memchr::memmem::find(text, part.as_bytes()).is_some()
 }
 
 pub fn post(path: &str) -> Parts {

@@ -41,9 +41,11 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let passed = scrubbed(&whole);
     assert_eq!(passed, scrubbed(&split));
     let Some(passed) = passed else { return };
+    // An invalid frame stands for the first that cannot be read.
+    let relayed = passed.strip_suffix(&[0x83, 0]).unwrap_or(&passed);
     assert!(
-        passed.len() <= stream.len()
-            && passed.iter().zip(stream).all(|(new, old)| new == old || *new == b'*')
+        relayed.len() <= stream.len()
+            && relayed.iter().zip(stream).all(|(new, old)| new == old || *new == b'*')
     );
     assert!(messages(&[passed.into()]).iter().all(|message| !contains(message, SECRET)));
 });
