@@ -55,6 +55,15 @@ async fn floods_are_bounded(world: &World, from: &Namespace, other: (&Namespace,
     soon("a connection", other.0.connect((target(0), 443))).await.unwrap();
     open.clear();
     eventually("a free slot", async || from.connect((target(0), 443)).await.is_ok()).await;
+
+    // The count lags, and listing the table removes what has expired.
+    let listing = || std::fs::read_to_string("/proc/thread-self/net/nf_conntrack");
+    if let Err(error) = listing() {
+        assert!(std::env::var_os("CI").is_none(), "this kernel has no nf_conntrack file: {error}");
+        return eprintln!("SKIPPED: closed connections, as this kernel has no nf_conntrack file");
+    }
+    let are_forgotten = async || listing().unwrap().matches(" tcp ").count() < MOST_FLOWS * 3 / 4;
+    eventually("closed connections to be forgotten", are_forgotten).await;
 }
 
 #[test]
