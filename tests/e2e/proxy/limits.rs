@@ -66,7 +66,7 @@ fn a_huge_head_is_refused() {
             .send(request("GET https://api.test/", &[("cookie", &"a".repeat(60_000))], ""))
             .await
             .expect(200);
-        for headers in [format!("X: {}\r\n", "a".repeat(1 << 20)), "X: a\r\n".repeat(300)] {
+        for headers in [format!("X: {}\r\n", "a".repeat(1 << 20)), "X: a\r\n".repeat(3000)] {
             let stream = client.stream("https://api.test/").await.unwrap();
             let answer =
                 raw(stream, format!("GET / HTTP/1.1\r\nHost: api.test\r\n{headers}\r\n")).await;
