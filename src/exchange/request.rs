@@ -170,11 +170,12 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
         .then(|| Expectation::of(&request));
     let (origin, Permit { admission, meter, .. }) = (&facts.origin, &mut permit);
     let (upstream, counter) = (&admission.proxy.upstream, &admission.counter);
+    let denied = &admission.snapshot.grant.denied_addresses;
     let timeout = upstream.response_timeout();
     let on_send = || meter.iter_mut().for_each(|meter| meter.sending());
     let outcome = {
         // Pinned first, so that wrapping it does not copy a large future.
-        let sending = pin!(upstream.send(origin, options, request, on_send));
+        let sending = pin!(upstream.send(origin, denied, options, request, on_send));
         counter.with_idle_timeout(timeout, sending.instrument(admission.record.span.clone())).await
     };
     let mut response = match outcome {

@@ -119,7 +119,8 @@ async fn restart(
     };
     response.body_mut().stop();
     let upstream = &permit.admission.proxy.upstream;
-    let sending = upstream.send(permit.origin(), options, *request, || ());
+    let denied = &permit.admission.snapshot.grant.denied_addresses;
+    let sending = upstream.send(permit.origin(), denied, options, *request, || ());
     let whole = timeout(upstream.response_timeout(), sending).await.ok().and_then(Result::ok);
     let is_same = |whole: &Response<ResponseBody>| {
         let agrees = |name| whole.headers().get_all(&name) == response.headers().get_all(&name);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::host::Ports;
 use super::path::Path;
 use super::{
-    Effect, Facts, Operation, PathPattern, Policy, Profile, Rule, RuleSet, RuleSource, Service,
-    ServiceGlob,
+    DeniedAddresses, Effect, Facts, Operation, PathPattern, Policy, Profile, Rule, RuleSet,
+    RuleSource, Service, ServiceGlob,
 };
 use crate::domain::{Host, HostName, SessionId, Vars};
 
@@ -14,6 +14,7 @@ use crate::domain::{Host, HostName, SessionId, Vars};
 pub struct Grant {
     pub policy: Arc<Policy>,
     pub profile: Arc<Profile>,
+    pub denied_addresses: DeniedAddresses,
     /// An operation must match one of these as well.
     narrowing: Option<Vec<ServiceGlob>>,
     /// For each bucket's service, by its index.
@@ -31,6 +32,7 @@ impl Grant {
         Self {
             policy: policy.clone(),
             profile: profile.clone(),
+            denied_addresses: DeniedAddresses::of(profile),
             narrowing: None,
             prefixes: prefixes.collect(),
             id: id.clone(),

@@ -2,6 +2,7 @@
 //!
 //! Start at [`Grant::evaluate`].
 
+mod addresses;
 mod advice;
 mod call;
 mod decide;
@@ -27,6 +28,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+pub use addresses::DeniedAddresses;
 pub use advice::{site_in_rule, suggest_rule};
 pub use facts::{Action, Credential, Decision, Details, Facts, Inspection, Inspector, Verdict};
 pub use glob::{Globs, ServiceGlob};

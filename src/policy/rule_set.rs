@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use super::addresses::is_whole_range;
 use super::index::HostMap;
 use super::path::{Ambiguity, Path};
 use super::{Facts, PathPattern, Rule};
@@ -14,6 +15,7 @@ const MAX_COMPARED: usize = 32;
 pub struct RuleSet {
     rules: Vec<Rule>,
     hosts: HostMap<AtHost>,
+    has_whole_ranges: bool,
 }
 
 #[derive(Debug, Default)]
@@ -46,7 +48,11 @@ impl RuleSet {
                 paths.by_port.push(index);
             }
         }
-        Self { rules, hosts }
+        Self { has_whole_ranges: rules.iter().any(is_whole_range), rules, hosts }
+    }
+
+    pub(super) fn has_whole_ranges(&self) -> bool {
+        self.has_whole_ranges
     }
 
     pub fn rules(&self) -> &[Rule] {

@@ -25,6 +25,7 @@ use super::resolve::{Addresses, Resolver};
 use super::{CorporateProxy, RequestBody, SendError, UpstreamSettings, corporate, http1, http2};
 use crate::credential::Scrubber;
 use crate::domain::{Authority, Code, Host, Origin, Refusal, Secret};
+use crate::policy::DeniedAddresses;
 use crate::resources::{Allocation, Fill};
 use crate::socket::{self, Socket, Tcp};
 use crate::tls::{self, MAX_MISSING_ISSUERS, MissingIssuer, Verifier};
@@ -49,11 +50,20 @@ pub struct Dialer {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    Requests,
-    Tunnel,
+pub enum Purpose<'a> {
+    Requests(&'a DeniedAddresses),
+    Tunnel(&'a DeniedAddresses),
     /// Postern's own call, to an address that the config chose.
     Internal,
+}
+
+impl<'a> Purpose<'a> {
+    fn denied(self) -> &'a DeniedAddresses {
+        match self {
+            Self::Requests(denied) | Self::Tunnel(denied) => denied,
+            Self::Internal => DeniedAddresses::NONE,
+        }
+    }
 }
 
 impl Dialer {
@@ -88,7 +98,7 @@ impl Dialer {
         &self,
         origin: &Origin,
         offer_http2: bool,
-        purpose: Purpose,
+        purpose: Purpose<'_>,
     ) -> Result<Connection, Refusal> {
         let to = origin.authority();
         // Few corporate proxies allow CONNECT to port 80, so they get plain HTTP in absolute form.
@@ -114,7 +124,7 @@ impl Dialer {
         &self,
         to: &Authority,
         offer_http2: bool,
-        purpose: Purpose,
+        purpose: Purpose<'_>,
     ) -> Result<(Socket, bool), Refusal> {
         let name = match &to.host {
             Host::Ip(address) => ServerName::from(*address),
@@ -131,19 +141,23 @@ impl Dialer {
             };
             let url = downloads.next().and(MissingIssuer::url_in(&error));
             let Some(url) = url else { return Err(handshake_failure(to, &error)) };
-            let issuer = self.download_issuer(url).await;
+            let issuer = self.download_issuer(url, purpose.denied()).await;
             self.verifier.add_issuer(url, &issuer.ok_or_else(|| handshake_failure(to, &error))?);
         }
     }
 
     /// As browsers do, for a server that leaves an intermediate out of its chain. That server chose
     /// the URL, so its address is checked as a sandbox's would be.
-    fn download_issuer<'a>(&'a self, url: &'a str) -> BoxFuture<'a, Option<Bytes>> {
+    fn download_issuer<'a>(
+        &'a self,
+        url: &'a str,
+        denied: &'a DeniedAddresses,
+    ) -> BoxFuture<'a, Option<Bytes>> {
         Box::pin(async move {
             let request = Request::get(url).body(Bytes::new()).ok()?;
             Origin::of_url(request.uri()).ok().filter(|it| it.port == 80 && !it.tls)?;
             debug!(uri = %request.uri(), "downloading a missing intermediate certificate");
-            let download = self.fetch(request, MAX_ISSUER, Purpose::Requests);
+            let download = self.fetch(request, MAX_ISSUER, Purpose::Requests(denied));
             let response = tokio::time::timeout(ISSUER_TIMEOUT, download).await.ok()?.ok()?;
             (response.status() == StatusCode::OK).then(|| response.into_body())
         })
@@ -155,7 +169,7 @@ impl Dialer {
         &self,
         request: Request<Bytes>,
         limit: usize,
-        purpose: Purpose,
+        purpose: Purpose<'_>,
     ) -> Result<Response<Bytes>, Refusal> {
         let origin = Origin::of_url(request.uri())?;
         let to = origin.authority();
@@ -182,7 +196,7 @@ impl Dialer {
     pub(super) async fn connect(
         &self,
         to: &Authority,
-        purpose: Purpose,
+        purpose: Purpose<'_>,
     ) -> Result<Socket, Refusal> {
         let Some(proxy) = self.proxy_for(to) else {
             return connect_to_any(to, self.allowed_addresses(to, purpose).await?, purpose).await;
@@ -220,7 +234,7 @@ impl Dialer {
     async fn dial_proxy(
         &self,
         proxy: &CorporateProxy,
-        purpose: Purpose,
+        purpose: Purpose<'_>,
     ) -> Result<Socket, Refusal> {
         let at = &proxy.address;
         debug!(proxy = %at, "dialling through the corporate proxy");
@@ -234,15 +248,17 @@ impl Dialer {
     async fn allowed_addresses<'a>(
         &'a self,
         to: &'a Authority,
-        purpose: Purpose,
+        purpose: Purpose<'a>,
     ) -> Result<Addresses<'a, SocketAddr>, Refusal> {
         let pinned = self.settings.connect_to.get(to);
         let private = purpose == Purpose::Internal
             || pinned.is_some()
             || self.settings.private_hosts.contains(&to.host);
         let limit = if private { AddressClass::Private } else { AddressClass::Public };
+        // In `connect_to`, the operator chose the address.
+        let denied = if pinned.is_some() { DeniedAddresses::NONE } else { purpose.denied() };
         let class_of = move |address: &SocketAddr| {
-            if self.is_own_listener(*address) {
+            if self.is_own_listener(*address) || denied.contains(*address) {
                 AddressClass::Never
             } else {
                 classify(address.ip())
@@ -255,12 +271,14 @@ impl Dialer {
             addresses = Addresses::only(addresses.first);
             least_restricted = addresses.first.iter().map(class_of).min();
         }
+        let is_denied = addresses.first.iter().any(|address| denied.contains(*address));
         let addresses = addresses.filter_map(move |it| (class_of(&it) <= limit).then_some(it));
         let refusal = |what| Refusal::new(Code::PrivateAddress, format!("{to} is at {what}"));
         match least_restricted {
             _ if !addresses.first.is_empty() => Ok(addresses),
             Some(AddressClass::Private) => Err(refusal("a private address")
                 .fix(format!("add \"{}\" to `private_hosts` under [upstream]", to.host))),
+            _ if is_denied => Err(refusal("an address that the policy denies")),
             _ => Err(refusal("an address that is never dialled for a sandbox")),
         }
     }
@@ -294,7 +312,7 @@ impl Dialer {
 async fn connect_to_any(
     to: &Authority,
     addresses: Addresses<'_, SocketAddr>,
-    purpose: Purpose,
+    purpose: Purpose<'_>,
 ) -> Result<Socket, Refusal> {
     let (mut untried, mut later) = (VecDeque::from(addresses.first), addresses.later.fuse());
     let mut attempts = FuturesUnordered::new();
@@ -327,7 +345,7 @@ async fn connect_to_any(
     debug!(%to, peer = ?stream.peer_addr().ok(), "connected");
     socket::tune((&stream).into()).map_err(|error| unreachable(to, error.kind()))?;
     Ok(Socket::new(match purpose {
-        Purpose::Tunnel => Tcp::new(stream),
-        Purpose::Requests | Purpose::Internal => Tcp::for_requests(stream),
+        Purpose::Tunnel(_) => Tcp::new(stream),
+        Purpose::Requests(_) | Purpose::Internal => Tcp::for_requests(stream),
     }))
 }

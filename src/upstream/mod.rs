@@ -29,6 +29,7 @@ use tracing::debug;
 
 use crate::credential::Scrubber;
 use crate::domain::{Authority, Code, Host, HostName, Origin, Refusal};
+use crate::policy::DeniedAddresses;
 use crate::resources::{Allocation, Fill, NODE, ResourceKind};
 use crate::socket::Socket;
 pub use backlog::{Backlogged, compact};
@@ -134,19 +135,21 @@ impl Upstream {
     pub async fn send(
         &self,
         origin: &Origin,
+        denied: &DeniedAddresses,
         SendOptions { owner, client, preference, is_safe }: SendOptions,
         mut request: Request<RequestBody>,
         mut on_send: impl FnMut(),
     ) -> Result<Response<ResponseBody>, UpstreamFailure> {
         let mut sent = false;
         for attempt in 0..MAX_ATTEMPTS {
-            let mut checkout = Checkout::new(self.current.load().generation, origin, owner, client);
+            let mut checkout =
+                Checkout::new(self.current.load().generation, origin, denied, owner, client);
             let pooled = checkout.take(preference).ok();
             // A server may close a pooled connection just as we use it.
             let may_repeat = pooled.is_some() && is_safe;
             let connection = match pooled {
                 Some(connection) => connection,
-                None => Box::pin(self.dial(origin, preference, &mut checkout))
+                None => Box::pin(self.dial(origin, denied, preference, &mut checkout))
                     .await
                     .map_err(|refusal| UpstreamFailure { refusal, sent, is_declined: false })?,
             };
@@ -193,6 +196,7 @@ impl Upstream {
     async fn dial(
         &self,
         origin: &Origin,
+        denied: &DeniedAddresses,
         preference: VersionPreference,
         checkout: &mut Checkout,
     ) -> Result<Connection, Refusal> {
@@ -215,7 +219,8 @@ impl Upstream {
             {
                 return Ok(freed);
             }
-            let mut connection = dialer.open(origin, offer_http2, Purpose::Requests).await?;
+            let mut connection =
+                dialer.open(origin, offer_http2, Purpose::Requests(denied)).await?;
             descriptors.set(1);
             connection.count_descriptor(descriptors);
             if offer_http2 {
@@ -226,9 +231,18 @@ impl Upstream {
         with_timeout(dialer.settings.connect_timeout, &origin.authority(), dialling).await
     }
 
-    pub async fn tunnel(&self, to: &Authority) -> Result<Socket, Refusal> {
+    pub async fn tunnel(
+        &self,
+        to: &Authority,
+        denied: &DeniedAddresses,
+    ) -> Result<Socket, Refusal> {
         let dialer = self.current.load_full();
-        with_timeout(dialer.settings.connect_timeout, to, dialer.connect(to, Purpose::Tunnel)).await
+        with_timeout(
+            dialer.settings.connect_timeout,
+            to,
+            dialer.connect(to, Purpose::Tunnel(denied)),
+        )
+        .await
     }
 
     /// The addresses of a name that a sandbox may be told. Empty if it must not learn any, or if

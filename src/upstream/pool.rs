@@ -10,6 +10,7 @@ use tracing::debug;
 
 use super::{http1, http2};
 use crate::domain::Origin;
+use crate::policy::DeniedAddresses;
 use crate::resources::{self, Allocation, ResourceQuota};
 use crate::scheduler::Owner;
 
@@ -37,7 +38,8 @@ pub type OwnerId = u64;
 struct ConnectionPool {
     /// That of the `Dialer` which made these connections. A new generation empties the pool.
     generation: Option<u64>,
-    origins: HashMap<Origin, Arc<Mutex<Connections>>>,
+    /// Sessions share only connections whose addresses had the same check.
+    origins: HashMap<(Origin, DeniedAddresses), Arc<Mutex<Connections>>>,
     /// As of the last sweep.
     idle: usize,
 }
@@ -98,7 +100,14 @@ pub struct Checkout {
 }
 
 impl Checkout {
-    pub fn new(generation: u64, origin: &Origin, owner: OwnerId, client: u64) -> Self {
+    pub fn new(
+        generation: u64,
+        origin: &Origin,
+        denied: &DeniedAddresses,
+        owner: OwnerId,
+        client: u64,
+    ) -> Self {
+        let key = (origin.clone(), denied.clone());
         let connections = POOL.with_borrow_mut(|pool| {
             if pool.generation != Some(generation) {
                 debug!(generation, "starting an empty pool for new upstream settings");
@@ -106,10 +115,10 @@ impl Checkout {
                     ConnectionPool { generation: Some(generation), ..ConnectionPool::default() };
                 tokio::spawn(sweep(generation));
             }
-            match pool.origins.get(origin) {
+            match pool.origins.get(&key) {
                 Some(connections) => connections.clone(),
                 None if pool.origins.len() >= MAX_ORIGINS => Arc::default(),
-                None => pool.origins.entry(origin.clone()).or_default().clone(),
+                None => pool.origins.entry(key).or_default().clone(),
             }
         });
         connections.lock().in_use.entry(owner).or_default().requests += 1;
@@ -264,7 +273,7 @@ impl ConnectionPool {
     fn close_stale(&mut self) {
         let idle_timeout = if self.idle > MANY_IDLE { SWEEP_INTERVAL } else { IDLE_TIMEOUT };
         self.idle = 0;
-        self.origins.retain(|origin, entry| {
+        self.origins.retain(|(origin, _), entry| {
             let connections = &mut *entry.lock();
             let before = connections.idle();
             let fresh = |since: &Instant| since.elapsed() < idle_timeout;

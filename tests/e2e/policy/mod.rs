@@ -1,5 +1,6 @@
 //! The policy's scopes with real git and gh, its tools, and the manual's examples.
 
+mod addresses;
 mod advice;
 mod base_url;
 mod forge;
