@@ -30,8 +30,9 @@ fn a_token_that_a_service_issues_is_masked() {
             let headers = [("content-type", kind), ("content-encoding", "gzip")];
             respond(200, &headers, gzip.finish().unwrap())
         };
-        let hosts = ["api.github.com", "api.linear.app", "uploads.linear.app"];
-        let origin = world.origin(&hosts, answer).await;
+        let origin = world.origin(&["api.github.com", "api.linear.app"], answer).await;
+        let file = |_: &Seen| respond(200, &[("content-type", "application/json")], ISSUED);
+        world.origin(&["uploads.linear.app"], file).await;
         let (_postern, session, client) = start(world, "default").await;
         let send = async |line: &str, service: &str, header: (&str, &str), body: &str| {
             let headers = [("authorization", &*session.bearer(service)), header];
