@@ -33,6 +33,11 @@ impl ScrubFrames {
         Self { scrub, ..Self::default() }
     }
 
+    /// At most how many bytes the buffered frames take. A control frame has up to 127.
+    pub fn memory(&self) -> usize {
+        self.waiting.capacity() * size_of::<(u64, Bytes)>() + self.waiting.len() * 128
+    }
+
     /// Returns what can be passed on.
     ///
     /// A frame that cannot be read could hide a secret. Another invalid one takes its place, so that

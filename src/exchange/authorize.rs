@@ -17,6 +17,7 @@ use super::response::DownstreamBody;
 use crate::domain::{Code, Origin, Refusal};
 use crate::meter::ModelCall;
 use crate::policy::{Action, Cost, Decision, Inspection, Intent, Verdict};
+use crate::resources::SMALL_BUFFER;
 use crate::telemetry::{Interruption, Outcome};
 
 /// The permission to send one request, message or connection to `origin`.
@@ -82,6 +83,10 @@ async fn check(
             Inspection::Model(dialect) => (Box::pin(metering::read(dialect, head, body)).await)
                 .map(|read| metering::details(call.insert(read))),
         };
+        // What was found is kept until the request ends.
+        if let Ok(size @ 1..) = result.as_ref().map(|it| it.memory().saturating_sub(SMALL_BUFFER)) {
+            admission.stream.reserve_memory(size)?;
+        }
         // The record lets go of the facts, so that they can change without being copied.
         admission.record.subject = RecordSubject::Unreadable;
         let known = Arc::make_mut(facts);

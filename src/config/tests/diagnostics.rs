@@ -167,3 +167,17 @@ fn a_flood_of_mistakes_on_one_line_gives_a_short_report() {
     let shown = errors(&format!("[profile.p]\nallow = [{}]", "'é..b',".repeat(5000)));
     assert!(shown.ends_with("and 4900 more") && shown.len() < 100_000);
 }
+
+#[test]
+fn a_memory_limit_takes_the_usual_units_and_is_inherited() {
+    for (text, bytes) in [("64 MiB", 64 << 20), ("1.5gib", 3 << 29), ("512Mi", 512 << 20), ("2 GB", 2_000_000_000)] {
+        let profiles = format!("profile.a.max_memory = '{text}'\nprofile.b.extends = 'a'");
+        let config = config(&format!("max_memory = '{text}'\n{profiles}"));
+        let inherited = config.policy.profile("b").unwrap().max_memory;
+        assert_eq!((config.max_memory, inherited), (Some(bytes), bytes));
+    }
+    for wrong in ["256", "'256'", "'1 MiB'", "'-1 GiB'", "'lots'", "'nan GiB'", "'1 TB each'"] {
+        let shown = errors(&format!("profile.a.max_memory = {wrong}"));
+        assert!(shown.contains("a size of at least 8 MiB"), "{shown}");
+    }
+}

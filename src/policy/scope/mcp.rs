@@ -23,6 +23,12 @@ pub struct Calls {
     is_batch: bool,
 }
 
+impl Calls {
+    pub(super) fn memory(&self) -> usize {
+        self.ids.iter().map(|id| size_of::<Value>() + id.as_str().map_or(0, str::len)).sum()
+    }
+}
+
 pub fn read(head: &Parts, body: &[u8], complete: bool) -> Result<Option<Details>, Refusal> {
     let is_labelled = json::content_types(head).any(|label| label.contains("json"));
     let not_utf8 = || Refusal::bad_request("under `mcp_tools`, JSON must be sent in UTF-8");
@@ -87,6 +93,8 @@ fn read_calls(text: &[u8]) -> Result<Details, Refusal> {
             let Some(method) = method else { continue };
             if let [Some(id)] = json::fields(message, ["id"]).unwrap_or_default()
                 && id.get().len() <= MAX_NAME
+                // No client sends these, and as values they would take a hundred times the memory.
+                && !id.get().starts_with(['[', '{'])
                 && ids.len() < json::MAX_BATCH
             {
                 ids.extend(serde_json::from_str::<Value>(id.get()).ok());

@@ -51,6 +51,17 @@ pub enum Reply {
     Mcp(mcp::Calls),
 }
 
+impl Details {
+    /// About how many bytes its lists take.
+    pub fn memory(&self) -> usize {
+        let keys = self.s3.as_ref().map(|access| &access.keys);
+        let lists = [self.refs.as_ref(), self.mutations.as_ref(), Some(&self.mcp_tools), keys];
+        let names = lists.into_iter().flatten().flatten();
+        let ids = if let Reply::Mcp(calls) = &self.reply { calls.memory() } else { 0 };
+        ids + names.map(|name| size_of::<String>() + name.len()).sum::<usize>()
+    }
+}
+
 impl Scope {
     pub fn inspector(&self) -> Inspector {
         match self.0 {

@@ -210,6 +210,22 @@ fn calls_count_against_the_rate() {
 }
 
 #[test]
+fn a_message_counts_against_the_sessions_memory() {
+    in_world(async |world| {
+        let (postern, _, mut socket) = connect(world, "max_memory = '8 MiB'", json!({})).await;
+        let mut call = create(5);
+        call["input"] = "a".repeat(2 << 20).into();
+        for _ in 0..5 {
+            say(&mut socket, call.clone()).await;
+            assert_eq!(outcome(&mut socket).await["type"], "response.completed");
+        }
+        socket.send(Message::text(" ".repeat(8 << 20))).await.ok();
+        let refusal = postern.audited(json!({ "code": "too_large" })).await;
+        assert!(refusal.to_string().contains("max_memory"), "{refusal}");
+    });
+}
+
+#[test]
 fn a_budget_binds_a_socket_that_was_open_before_it() {
     in_world(async |world| {
         let (postern, agent, mut socket) = connect(world, "", json!({})).await;

@@ -253,3 +253,26 @@ fn a_small_call_that_would_parse_into_a_huge_tree_is_refused() {
         crowd.assert_peak_is_within_twice(32);
     });
 }
+
+#[test]
+fn what_was_found_in_a_body_counts_until_its_request_ends() {
+    in_world(async |world| {
+        endless(world, &["files.test"]).await;
+        let crowd = Crowd::start(world, "", "max_memory = '8 MiB'\nmcp_tools = ['*']", &[]).await;
+        let client = crowd.join(world).await.1.http2(true);
+        let mut connection = client.connect("https://files.test/").await.unwrap();
+        let call = |number| {
+            let name = format!("{number:0>500}");
+            json!({ "jsonrpc": "2.0", "method": "tools/call", "params": { "name": name } })
+        };
+        let (batch, mut open) = (Value::from_iter((0..1000).map(call)).to_string(), Vec::new());
+        let largest = async || crowd.postern.metric("postern_memory_largest_session_bytes", &[]).await;
+        for _ in 0..8 {
+            let headers = [("content-type", "application/json")];
+            let post = request("POST https://files.test/", &headers, batch.clone());
+            open.push(connection.open(post).await.unwrap());
+        }
+        assert!(open.iter().all(|response| response.status() == 200));
+        assert!(largest().await > 8.0 * 500_000.0);
+    });
+}
