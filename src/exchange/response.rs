@@ -28,6 +28,7 @@ use crate::telemetry::Interruption;
 use crate::upstream::{BoxError, Polled, ResponseBody, bypass_advice, compact, with_guard};
 
 const SMALL_RESPONSE: u64 = 4 << 10;
+const SMALL_WINDOW: usize = 64 << 10;
 
 pub enum DownstreamBody {
     Whole(Bytes),
@@ -174,7 +175,11 @@ fn prepare(
         );
     }
     let mut buffer = admission.counter.session.quota.memory();
-    buffer.reserve(decoder.window, Fill::All)?;
+    match decoder.window {
+        // The upstream has acted on the request, so gzip is no reason to lose its response.
+        window @ ..SMALL_WINDOW => buffer.set(window),
+        window => buffer.reserve(window, Fill::All)?,
+    }
     headers::remove_coding(&mut head.headers);
     Ok(Some(Box::new((decoder, buffer))))
 }

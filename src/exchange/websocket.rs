@@ -14,6 +14,7 @@ use super::{headers, metering, tunnel};
 use crate::credential::{ScrubFrames, ScrubStream};
 use crate::domain::Dialect;
 use crate::policy::Facts;
+use crate::resources::{Fill, SMALL_BUFFER};
 use crate::socket::Socket;
 use crate::upstream::{ResponseBody, bypass_advice};
 
@@ -41,9 +42,12 @@ pub async fn upgrade(
     headers::announce_websocket(&mut head.headers);
     let upstream = Socket::new(TokioIo::new(upstream)).allow_missing_close_notify();
     let mut frames = (!scrub.is_idle()).then(|| ScrubFrames::new(scrub));
-    let scrubbed = move |chunk: Bytes| match &mut frames {
-        Some(frames) => frames.push(chunk),
-        None => Ok(chunk),
+    let mut memory = permit.admission.counter.session.quota.memory();
+    let scrubbed = move |chunk: Bytes| {
+        let Some(frames) = &mut frames else { return Ok(chunk) };
+        let passed = frames.push(chunk)?;
+        let held = frames.memory().saturating_sub(SMALL_BUFFER);
+        memory.reserve(held, Fill::All).map(|()| passed).map_err(std::io::Error::other)
     };
     let relay = move |client| match is_metered {
         true => metering::websocket::relay(permit, facts, client, upstream, scrubbed).boxed(),

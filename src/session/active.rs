@@ -4,26 +4,21 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use slab::Slab;
 use tokio::sync::Semaphore;
 
-use super::limits::{Quota, Rate, RateLimit, RateLimiters};
-use super::{Caller, SessionSnapshot};
+use super::SessionSnapshot;
+use super::limits::{Rate, RateLimit, RateLimiters};
 use crate::domain::{Code, HostName, Refusal, SessionRecord, Time, Traffic};
-use crate::policy::{Action, Decision, Intent, Profile, Verdict};
-use crate::resources::ResourceKind::{Descriptors, Memory};
+use crate::policy::{Action, Decision, Intent, Verdict};
+use crate::resources::ResourceKind::Memory;
 use crate::resources::{self, Allocation, Fill, ResourceQuota};
 use crate::scheduler::{self, AbortHandle};
 
-/// HTTP/2 puts many requests on a connection, so those have a limit too.
-const STREAMS_PER_CONNECTION: usize = 4;
 /// What a connection at rest is counted as: its task, its keys and part of a TLS record.
 const CONNECTION_MEMORY: usize = 16 << 10;
-/// What a request is counted as: its state, and one chunk of its response with the buffers for it.
-const REQUEST_MEMORY: usize = 64 << 10;
 const MAX_LOOKUPS: usize = 256;
 const REMEMBERED_ANSWERS: usize = 1024;
 
@@ -36,7 +31,7 @@ pub struct Session {
     pub lookups: Semaphore,
     /// Not yet sent to the store: requests, refusals, bytes sent and bytes received.
     unreported: [AtomicU64; 4],
-    requests: Rate,
+    pub(super) requests: Rate,
     limiters: RateLimiters,
 }
 
@@ -54,9 +49,9 @@ pub(super) struct ActiveState {
 }
 
 pub(super) struct StreamEntry {
-    abort_handle: AbortHandle,
-    token: Option<u32>,
-    intent: Option<Intent>,
+    pub abort_handle: AbortHandle,
+    pub token: Option<u32>,
+    pub intent: Option<Intent>,
 }
 
 /// One of a session's connections.
@@ -64,21 +59,6 @@ pub struct ConnectionPermit {
     pub session: Arc<Session>,
     key: usize,
     _held: [Allocation; 2],
-}
-
-/// Moves a [`Stream`] to another task. It means something only while that stream lives.
-#[derive(Clone)]
-pub struct Handover {
-    session: Arc<Session>,
-    key: usize,
-}
-
-/// One of a session's requests or tunnels.
-pub struct Stream {
-    pub session: Arc<Session>,
-    key: usize,
-    /// Its memory, and the descriptor of an upstream connection that is not the pool's.
-    held: Mutex<[Allocation; 2]>,
 }
 
 impl Session {
@@ -224,132 +204,13 @@ impl ActiveState {
     }
 }
 
-impl Caller {
-    /// Starts a request or a tunnel in the calling task. The inner refusal is for a limit.
-    /// Without `takes_stream`, it is exempt from the limit on streams.
-    pub fn open(
-        self,
-        takes_stream: bool,
-    ) -> Result<(Arc<SessionSnapshot>, Result<Stream, Refusal>), Refusal> {
-        self.session.own_current_task();
-        let mut state = self.session.state.lock();
-        let honoured = |snapshot: &Arc<SessionSnapshot>| {
-            self.token.is_none_or(|token| snapshot.honours(token))
-        };
-        let snapshot = state.snapshot.clone().filter(honoured).ok_or_else(gone)?;
-        let profile = &snapshot.grant.profile;
-        let too_fast = |rate: &u32| {
-            self.session.requests.reserve(Quota::each_second(*rate), Instant::now()).is_none()
-        };
-        // These limits come first, so that a request that they refuse uses none of the rate.
-        let mut memory = self.session.quota.memory();
-        let has_space = match takes_stream {
-            true => (state.check_stream_limit(profile))
-                .and_then(|()| memory.reserve(REQUEST_MEMORY, Fill::All)),
-            false => Ok(()),
-        };
-        let key = has_space.and_then(|()| {
-            let Some(rate) = profile.requests_per_second.filter(too_fast) else {
-                return Ok(state.open_stream(self.token));
-            };
-            Err(over(format!("{rate} requests a second"), "requests_per_second", &profile.name))
-        });
-        drop(state);
-        let held = Mutex::new([memory, Allocation::descriptors()]);
-        Ok((snapshot, key.map(|key| Stream { session: self.session, key, held })))
-    }
-}
-
-impl ActiveState {
-    fn check_stream_limit(&self, profile: &Profile) -> Result<(), Refusal> {
-        let limit = profile.max_connections as usize * STREAMS_PER_CONNECTION;
-        if self.streams.len() >= limit {
-            return Err(over(format!("{limit} requests open"), "max_connections", &profile.name));
-        }
-        Ok(())
-    }
-
-    fn open_stream(&mut self, token: Option<u32>) -> usize {
-        self.streams.insert(StreamEntry { abort_handle: scheduler::current(), token, intent: None })
-    }
-}
-
-impl Stream {
-    /// Counts more memory for as long as the stream lasts.
-    pub fn reserve_memory(&self, bytes: usize) -> Result<(), Refusal> {
-        let memory = &mut self.held.lock()[Memory as usize];
-        memory.reserve(memory.amount() + bytes, Fill::All)
-    }
-
-    /// Counts the upstream connection of a tunnel or a WebSocket.
-    pub fn reserve_descriptor(&self) -> Result<(), Refusal> {
-        let descriptor = &mut self.held.lock()[Descriptors as usize];
-        *descriptor = self.session.quota.descriptors();
-        descriptor.reserve(1, Fill::All)
-    }
-
-    /// Who opened it.
-    pub fn caller(&self) -> Caller {
-        let token = self.session.state.lock().streams[self.key].token;
-        Caller { session: self.session.clone(), token }
-    }
-
-    /// From here on, the stream is aborted if a new snapshot refuses `intent`. `evaluated_by`
-    /// has allowed it.
-    pub fn depend_on(
-        &self,
-        intent: Intent,
-        evaluated_by: &Arc<SessionSnapshot>,
-    ) -> Result<(), Refusal> {
-        let state = &mut *self.session.state.lock();
-        let snapshot = state.snapshot.as_ref().ok_or_else(gone)?;
-        if !Arc::ptr_eq(snapshot, evaluated_by) {
-            check(&intent, snapshot)?;
-        }
-        state.streams[self.key].intent = Some(intent);
-        Ok(())
-    }
-
-    pub fn was_aborted(&self) -> bool {
-        self.handover().was_aborted()
-    }
-
-    pub fn handover(&self) -> Handover {
-        Handover { session: self.session.clone(), key: self.key }
-    }
-}
-
-impl Handover {
-    pub fn was_aborted(&self) -> bool {
-        self.session
-            .state
-            .lock()
-            .streams
-            .get(self.key)
-            .is_none_or(|it| it.abort_handle.is_aborted())
-    }
-
-    /// Makes the calling task the one to abort. False if the stream has been aborted already.
-    pub fn take_over(&self) -> bool {
-        let mut state = self.session.state.lock();
-        let open = state.streams.get_mut(self.key).filter(|open| !open.abort_handle.is_aborted());
-        open.map(|open| open.abort_handle = scheduler::current()).is_some()
-    }
-}
-
 /// Whether an open request is still allowed.
-fn check(intent: &Intent, snapshot: &SessionSnapshot) -> Result<(), Refusal> {
+pub(super) fn check(intent: &Intent, snapshot: &SessionSnapshot) -> Result<(), Refusal> {
     match snapshot.evaluate(intent) {
         Verdict::Decided(Decision { action: Action::Refuse(refusal), .. }) => Err(refusal),
         Verdict::Decided(_) => Ok(()),
         Verdict::Inspect(_) => Err(Refusal::new(Code::NotAllowed, "the policy changed meanwhile")
             .fix("send the request again")),
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        self.session.state.lock().streams.remove(self.key);
     }
 }
 
@@ -359,12 +220,12 @@ impl Drop for ConnectionPermit {
     }
 }
 
-fn gone() -> Refusal {
+pub(super) fn gone() -> Refusal {
     let message = "the session is over, its token was replaced, or its profile is gone";
     Refusal::new(Code::NoSession, message).fix("ask the platform for a new session")
 }
 
-fn over(what: String, key: &str, profile: &str) -> Refusal {
+pub(super) fn over(what: String, key: &str, profile: &str) -> Refusal {
     Refusal::new(Code::RateLimited, format!("this session is at its limit of {what}"))
         .fix(format!("try again shortly, or raise `{key}` in [profile.{profile}]"))
 }

@@ -11,6 +11,7 @@ mod links;
 mod manage;
 mod pending;
 mod snapshot;
+mod stream;
 mod upkeep;
 
 use std::net::IpAddr;
@@ -30,12 +31,13 @@ use crate::resources::ResourceQuota;
 use crate::store::{Store, StoreError};
 use crate::telemetry::Telemetry;
 use crate::tls::Ca;
-pub use active::{ConnectionPermit, Handover, Session, Stream};
+pub use active::{ConnectionPermit, Session};
 pub use identify::Caller;
 pub use limits::RateLimit;
 pub use manage::{NewSession, Update};
 pub use pending::{PendingConnections, PendingSlot};
 pub use snapshot::{ServiceCredential, SessionSnapshot};
+pub use stream::{Handover, Stream};
 
 pub struct Sessions {
     store: Store,

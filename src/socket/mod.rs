@@ -60,7 +60,7 @@ pub async fn next_chunk(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Optio
         Poll::Ready(Ok(match count {
             0 => None,
             // Or it would keep the whole buffer.
-            ..SMALL_BUFFER => Some(Bytes::copy_from_slice(&chunk)),
+            1..SMALL_BUFFER => Some(Bytes::copy_from_slice(&chunk)),
             _ => Some(chunk.freeze()),
         }))
     })
@@ -73,6 +73,22 @@ pub async fn write_chunk(to: &mut (impl AsyncWrite + Unpin), chunk: &[u8]) -> io
     memory.set(if chunk.len() > SMALL_BUFFER { MAX_CHUNK } else { 0 });
     to.write_all(chunk).await?;
     to.flush().await
+}
+
+pub fn poll_read_up_to(
+    most: usize,
+    from: &mut (impl AsyncRead + Unpin),
+    cx: &mut Context<'_>,
+    buf: &mut ReadBuf<'_>,
+) -> Poll<io::Result<()>> {
+    if buf.remaining() <= most {
+        return Pin::new(from).poll_read(cx, buf);
+    }
+    let mut part = ReadBuf::new(buf.initialize_unfilled_to(most));
+    ready!(Pin::new(from).poll_read(cx, &mut part))?;
+    let count = part.filled().len();
+    buf.advance(count);
+    Poll::Ready(Ok(()))
 }
 
 /// Consumes `units` of the 128 in tokio's cooperative budget. Pending if they have run out.

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
@@ -54,16 +54,9 @@ impl AsyncRead for Tcp {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let stream = Pin::new(&mut self.get_mut().stream);
-        if buf.remaining() <= SMALL_BUFFER || !resources::is_short() {
-            return stream.poll_read(cx, buf);
-        }
         // Every buffer between here and the other peer grows with the size of a read.
-        let mut part = ReadBuf::new(buf.initialize_unfilled_to(SMALL_BUFFER));
-        ready!(stream.poll_read(cx, &mut part))?;
-        let count = part.filled().len();
-        buf.advance(count);
-        Poll::Ready(Ok(()))
+        let most = if resources::is_short() { SMALL_BUFFER } else { usize::MAX };
+        super::poll_read_up_to(most, &mut self.get_mut().stream, cx, buf)
     }
 }
 

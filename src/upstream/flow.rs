@@ -21,7 +21,7 @@ use super::receive::{ReaderHandle, StreamReader};
 use crate::framing::http2::{FrameCounter, FrameCounts};
 use crate::resources::{self, Allocation, NODE, ResourceKind, ResourceQuota, SMALL_BUFFER};
 use crate::scheduler::{self, Owner};
-use crate::socket::Coalescing;
+use crate::socket::{Coalescing, poll_read_up_to};
 
 /// h2's read and write buffers and its HPACK tables.
 const CONNECTION: usize = 64 << 10;
@@ -315,20 +315,4 @@ impl AsyncWrite for FlowSocket {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_shutdown(cx)
     }
-}
-
-fn poll_read_up_to(
-    most: usize,
-    from: &mut (impl AsyncRead + Unpin),
-    cx: &mut Context<'_>,
-    buf: &mut ReadBuf<'_>,
-) -> Poll<io::Result<()>> {
-    if buf.remaining() <= most {
-        return Pin::new(from).poll_read(cx, buf);
-    }
-    let mut part = ReadBuf::new(buf.initialize_unfilled_to(most));
-    ready!(Pin::new(from).poll_read(cx, &mut part))?;
-    let count = part.filled().len();
-    buf.advance(count);
-    Poll::Ready(Ok(()))
 }

@@ -13,12 +13,13 @@ use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
 use http::uri::{Authority, Scheme};
 use http::{Request, Response, Uri, Version};
 use http_body::Body;
+use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{BoxError, Flow, MAX_RESPONSE_HEAD, RequestBody, SendError, StreamReader, streams};
 use crate::domain::Origin;
 use crate::resources;
-use crate::socket::{Coalescing, Socket};
+use crate::socket::{Coalescing, LINGER, Socket};
 
 const MAX_STREAMS: usize = 128;
 /// How much an upstream may send ahead of a slow reader, unless memory is short.
@@ -33,6 +34,8 @@ pub struct Connection {
     sender: SendRequest<Bytes>,
     pub(super) flow: Arc<Flow>,
     tls: bool,
+    /// Dropped once neither the pool nor a request has the connection.
+    _in_use: Arc<oneshot::Sender<()>>,
 }
 
 pub struct Http2Body {
@@ -54,16 +57,25 @@ impl Connection {
             .max_send_buffer_size(128 << 10)
             .handshake(flow.wrap(&coalescing))
             .await?;
-        let driven = flow.clone();
+        let (driven, (in_use, unused)) = (flow.clone(), oneshot::channel());
         // It ends once the last sender and the last stream are dropped.
         tokio::spawn(resources::scope(async move {
             let running = poll_fn(|cx| {
                 driven.adjust_window(|window| connection.set_initial_window_size(window));
                 connection.poll_unpin(cx)
             });
-            driven.drive(coalescing, running).await;
+            // A server that does not read the GOAWAY would otherwise keep it open for ever.
+            let abandoned = async {
+                let _ = unused.await;
+                tokio::time::sleep(LINGER).await;
+            };
+            tokio::select! {
+                biased;
+                () = driven.drive(coalescing, running) => {}
+                () = abandoned => {}
+            }
         }));
-        Ok(Self { sender, flow, tls: origin.tls })
+        Ok(Self { sender, flow, tls: origin.tls, _in_use: Arc::new(in_use) })
     }
 
     pub fn is_open(&mut self) -> bool {

@@ -170,7 +170,9 @@ fn a_flood_of_mistakes_on_one_line_gives_a_short_report() {
 
 #[test]
 fn a_memory_limit_takes_the_usual_units_and_is_inherited() {
-    for (text, bytes) in [("64 MiB", 64 << 20), ("1.5gib", 3 << 29), ("512Mi", 512 << 20), ("2 GB", 2_000_000_000)] {
+    for (text, bytes) in
+        [("64 MiB", 64 << 20), ("1.5gib", 3 << 29), ("512Mi", 512 << 20), ("2 GB", 2_000_000_000)]
+    {
         let profiles = format!("profile.a.max_memory = '{text}'\nprofile.b.extends = 'a'");
         let config = config(&format!("max_memory = '{text}'\n{profiles}"));
         let inherited = config.policy.profile("b").unwrap().max_memory;

@@ -22,7 +22,7 @@ use super::wire::Http2Wire;
 use crate::exchange::{Declined, DownstreamBody, content_length, lists};
 use crate::framing::target::HEADER_TABLE_SIZE;
 use crate::ingress::protocol::READ_TIMEOUT;
-use crate::resources;
+use crate::resources::{self, Allocation, Fill};
 use crate::scheduler::child;
 use crate::socket::{Coalescing, LINGER, LINGER_SILENCE, Socket};
 use crate::upstream::{
@@ -36,11 +36,17 @@ const CONNECTION_WINDOW: u32 = MAX_CLIENT_STREAMS * STREAM_WINDOW;
 const FRAME_OVERHEAD: usize = 2 << 20;
 /// What is queued for a stream whose client reads slowly.
 const SEND_BUFFER: usize = 128 << 10;
+/// The memory of a stream that has been refused, and so is no longer counted as a request.
+const DISCARDING_TASK: usize = 2 << 10;
 
 pub async fn serve(route: Arc<impl Route>, socket: Socket) {
-    let has_no_space = resources::current().is_some_and(|quota| quota.is_exceeded());
-    if has_no_space && route.peer().quota().is_none() {
-        return;
+    // Even a refusal would take the connection's buffers and tables.
+    if let Err(refusal) = Allocation::memory().reserve(1, Fill::All) {
+        let mut record = route.peer().record(route.via());
+        if let Ok(caller) = route.peer().identify(None).await {
+            record.attribute_to(&caller.session);
+        }
+        return record.refused(refusal);
     }
     let socket = Socket::new(Http2Wire::new(socket));
     let (socket, flow) = (Coalescing::new(socket), Flow::to_client(STREAM_WINDOW));
@@ -161,6 +167,8 @@ fn send_head(
 }
 
 async fn discard(mut body: StreamReader) {
+    let mut memory = Allocation::memory();
+    memory.set(DISCARDING_TASK);
     while let Ok(Some(Ok(_))) = timeout(LINGER_SILENCE, poll_fn(|cx| body.poll_frame(cx))).await {}
 }
 

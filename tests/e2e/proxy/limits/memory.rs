@@ -266,7 +266,8 @@ fn what_was_found_in_a_body_counts_until_its_request_ends() {
             json!({ "jsonrpc": "2.0", "method": "tools/call", "params": { "name": name } })
         };
         let (batch, mut open) = (Value::from_iter((0..1000).map(call)).to_string(), Vec::new());
-        let largest = async || crowd.postern.metric("postern_memory_largest_session_bytes", &[]).await;
+        let largest =
+            async || crowd.postern.metric("postern_memory_largest_session_bytes", &[]).await;
         for _ in 0..8 {
             let headers = [("content-type", "application/json")];
             let post = request("POST https://files.test/", &headers, batch.clone());
