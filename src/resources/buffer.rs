@@ -37,7 +37,8 @@ impl Buffer {
             return Ok(());
         }
         let limit = self.quota.limit(Memory).min(NODE.largest_share(Memory));
-        if needed > Fill::Most.of(limit) {
+        // Any closer to the limit, it would wait for the memory of its own connection.
+        if needed > limit / 4 * 3 {
             let message = format!(
                 "Postern has to hold this whole, and has {} MiB for the session",
                 limit >> 20
