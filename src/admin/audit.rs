@@ -14,7 +14,7 @@ use utoipa::IntoParams;
 
 use super::Api;
 use super::input::Params;
-use crate::domain::{Code, Host, Segment};
+use crate::domain::{Code, Host, Invalid, Segment};
 use crate::policy::HostPattern;
 use crate::telemetry::Outcome;
 
@@ -67,7 +67,7 @@ pub(super) async fn follow(
     api: Api,
     Params(filter, span): Params<LineFilter, Extent>,
 ) -> Result<impl IntoResponse, super::Problem> {
-    let matcher = LineMatcher { host: filter.host.as_deref().map(str::parse).transpose()?, filter };
+    let matcher = LineMatcher::new(filter)?;
     let (batches, feed) = api.proxy.telemetry.follow();
     let newest_first = batches.iter().rev().flat_map(|batch| matcher.lines(batch).rev());
     let mut recent: Vec<_> = newest_first.take(span.recent.unwrap_or(100)).collect();
@@ -88,7 +88,7 @@ pub(super) async fn follow(
     Ok(([(CONTENT_TYPE, "application/x-ndjson")], body))
 }
 
-struct LineMatcher {
+pub struct LineMatcher {
     filter: LineFilter,
     host: Option<HostPattern>,
 }
@@ -106,7 +106,11 @@ struct FilteredFields<'a> {
 }
 
 impl LineMatcher {
-    fn lines<'a>(&'a self, batch: &'a [u8]) -> impl DoubleEndedIterator<Item = &'a [u8]> {
+    pub fn new(filter: LineFilter) -> Result<Self, Invalid> {
+        Ok(Self { host: filter.host.as_deref().map(str::parse).transpose()?, filter })
+    }
+
+    pub fn lines<'a>(&'a self, batch: &'a [u8]) -> impl DoubleEndedIterator<Item = &'a [u8]> {
         batch.split_inclusive(|&byte| byte == b'\n').filter(|line| self.passes(line))
     }
 

@@ -5,6 +5,7 @@ mod policy;
 mod sandbox;
 mod serve;
 pub mod terminal;
+mod user_files;
 
 use std::collections::BTreeMap;
 use std::io;

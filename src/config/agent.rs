@@ -1,6 +1,7 @@
 //! What each coding agent needs: the files in `agents`, which are compiled into the binary.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use serde::Deserialize;
@@ -38,6 +39,47 @@ pub struct Agent {
     /// Rules for the requests that it works without, whose refusal `postern run` does not report.
     #[serde(default)]
     quiet: Vec<String>,
+    #[serde(default)]
+    pub files: AgentFiles,
+}
+
+/// What `postern run` gives it of the real home folder. A path starts there, or at a variable.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AgentFiles {
+    /// Copied, less their secrets.
+    pub settings: Vec<String>,
+    pub excerpts: Vec<Excerpt>,
+    /// Folders that are shown whole: its program, commands and skills.
+    pub shown: Vec<String>,
+    pub history: Option<Conversations>,
+    pub key_login: Option<KeyLogin>,
+}
+
+/// Of a JSON file that mixes settings with logins and other projects, only some parts are copied.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Excerpt {
+    pub paths: Vec<String>,
+    pub parts: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Conversations {
+    /// `{slug}` is the project's path, with `-` for all but letters and digits.
+    pub folder: String,
+    /// Where projects share the folder: the text near the start of this project's files.
+    pub mark: Option<String>,
+}
+
+/// A JSON file in which it keeps an API key. The sandbox gets one that holds the placeholder.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeyLogin {
+    pub path: String,
+    pub field: String,
+    pub others: BTreeMap<String, String>,
 }
 
 impl Agent {
@@ -59,6 +101,11 @@ impl Agent {
 
     pub fn of(profile: &Profile) -> impl Iterator<Item = &'static Self> {
         profile.agents.iter().filter_map(|name| Self::named(name))
+    }
+
+    /// Whether this is the file of its login, or the folder that holds it.
+    pub fn has_login_at(&self, path: &Path) -> bool {
+        self.login.as_ref().is_some_and(|login| path.ends_with(login) || path.join(login).exists())
     }
 
     /// Whether the service is made from one of its presets.

@@ -72,6 +72,7 @@ pub const TOP: Keys = keys! {
     fleet: Table(FLEET), "What several nodes share";
     upstream: Table(UPSTREAM), "How upstreams are reached";
     vault: Table(VAULT), "HashiCorp Vault or OpenBao, and the caching of all secrets";
+    run: Table(RUN), "The flags of `postern run`";
     prices: Table(PRICES), "Where the price table comes from";
     price: Named(&Table(PRICE)), "Prices by model, in dollars per million tokens";
     service: Named(&Table(SERVICE)), "Outside APIs, by name";
@@ -142,6 +143,29 @@ const LOGIN: Keys = keys! {
     secret_id: Text, "A reference to the AppRole's secret id";
     role: Text, "The Kubernetes role";
     jwt: Text, "A reference to the service account's token";
+};
+
+const RUN: Keys = keys! {
+    profile: Text, "The profile to start from, if not `default`";
+    agents: TEXTS, "The agents that the command starts, if that is not its own name";
+    allow: TEXTS, "Rules that let a request through, with no secret";
+    tunnel: TEXTS, "Hosts and ports that are relayed unread";
+    services: TEXTS, "Services, presets, or globs of service.operation";
+    secrets: Named(&Text), "For a service, a reference to its key";
+    provider_tools: TEXTS, "Globs of the tools that a model provider may run on the network";
+    budget_usd: Dollars, "The most that one run's model calls may cost";
+    pool: Text, "A pool that runs also spend from";
+    observe: Flag, "Lets through what no rule allows, and lists it";
+    ports: List(&ID), "Ports of the sandbox to publish on this machine's loopback";
+    read: TEXTS, "Files and folders to show";
+    write: TEXTS, "Files and folders that the command may change";
+    hide: TEXTS, "Files and folders to hide";
+    reveal: TEXTS, "Logins, settings and sockets to show with their secrets";
+    env: TEXTS, "Variables to pass on, though their names suggest a credential";
+    timeout: Text, "How long the command may run";
+    audit: Text, "A file to append the audit log to";
+    summary: Text, "A file to write the summary to, as JSON";
+    quiet: Flag, "Prints nothing of the summary but what was done to files";
 };
 
 const PRICES: Keys = keys! {
@@ -257,11 +281,14 @@ pub fn home_of(name: &str) -> Option<String> {
     if has(TOP) {
         return Some(format!("`{name}` belongs at the top of the main file, above every [table]"));
     }
-    let home = TOP.iter().rev().find_map(|key| match key.kind {
-        Table(keys) if has(keys) => Some(key.name.to_owned()),
-        Named(&Table(keys)) if has(keys) => Some(format!("{}.NAME", key.name)),
-        _ => None,
-    });
+    let home =
+        TOP.iter().rev().filter(|key| key.name != "run").chain(TOP).find_map(|key| {
+            match key.kind {
+                Table(keys) if has(keys) => Some(key.name.to_owned()),
+                Named(&Table(keys)) if has(keys) => Some(format!("{}.NAME", key.name)),
+                _ => None,
+            }
+        });
     home.map(|table| format!("`{name}` belongs under [{table}]"))
 }
 

@@ -75,6 +75,7 @@ pub struct Config {
     /// Without one, a token made in the state folder.
     pub admin_token: Option<SecretRef<String>>,
     pub admin_read_token: Option<SecretRef<String>>,
+    pub run: run::RunSettings,
     pub tests: Vec<Case>,
     pub warnings: Problems,
 }
@@ -163,6 +164,7 @@ impl Config {
             session_metrics: top.read("session_metrics", Value::flag).unwrap_or(true),
             admin_token: top.read("admin_token", Value::own_secret),
             admin_read_token: top.read("admin_read_token", Value::own_secret),
+            run: run::read(&top),
             tests: tests.collect(),
             warnings: Problems::default(),
             policy,

@@ -1,29 +1,18 @@
 //! The flags of `postern run`, laid over a config.
 
+mod layers;
+mod settings;
+
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Agent, Config, Diagnostic, Problems, preset_names, suggest};
-use crate::domain::{Auth, Invalid, SecretRef, Usd};
+use super::{Config, Diagnostic, Problems, preset_names, suggest};
+use crate::domain::{Auth, Invalid, SecretRef};
 use crate::policy::{Granted, Policy, Profile, RuleSet, RuleSource, Service, ServiceGlob};
+pub use settings::{RunFlags, RunSettings, read};
 
 /// Stands for a file's name in messages and audit lines.
 const FLAGS: &str = "flags";
-
-#[derive(Debug, Clone, Default)]
-pub struct RunFlags {
-    pub profile: Option<String>,
-    /// Their rules and variables. Their services are granted only through `services`.
-    pub agents: Vec<&'static Agent>,
-    pub allow: Vec<String>,
-    pub tunnel: Vec<String>,
-    pub services: Vec<String>,
-    /// A service, and a reference whose path starts at the working folder.
-    pub secrets: Vec<(String, String)>,
-    pub provider_tools: Vec<String>,
-    pub budget: Option<Usd>,
-    pub observe: bool,
-}
 
 impl Config {
     /// The file if one is named, and no other, with the flags laid over it.
@@ -57,19 +46,22 @@ impl Config {
         }
         let mut profile = chosen(&config.policy, flags)?;
         if let Some(added) = added.profile("run") {
-            let both =
-                |a: &RuleSet, b: &RuleSet| Arc::new(RuleSet::new([a.rules(), b.rules()].concat()));
-            profile.allow = both(&profile.allow, &added.allow);
-            profile.tunnel = both(&profile.tunnel, &added.tunnel);
+            profile.allow = both_rule_sets(&profile.allow, &added.allow);
+            profile.tunnel = both_rule_sets(&profile.tunnel, &added.tunnel);
         }
+        let run = RunSettings { max_lifetime: profile.max_lifetime.take(), ..config.run };
         profile.granted =
             Arc::new(Granted::new([&profile.granted.globs[..], &globs].concat(), &services));
         let policy = Policy::new(services, vec![Arc::new(profile)]);
         policy
             .profiles()
             .try_for_each(|profile| policy.check_narrowing(profile, &flags.services))?;
-        Ok(Self { policy: Arc::new(policy), tests: Vec::new(), ..config })
+        Ok(Self { policy: Arc::new(policy), tests: Vec::new(), run, ..config })
     }
+}
+
+fn both_rule_sets(one: &RuleSet, other: &RuleSet) -> Arc<RuleSet> {
+    Arc::new(RuleSet::new([one.rules(), other.rules()].concat()))
 }
 
 /// The flags' rules and presets, checked as a file's would be.
@@ -145,5 +137,6 @@ fn chosen(policy: &Policy, flags: &RunFlags) -> Result<Profile, Problems> {
             agent.allow_in(&mut profile);
         }
     }
-    Ok(Profile { name: "run".into(), sources: Vec::new(), ..profile })
+    // A run lasts as long as its command, however long that waits for its user.
+    Ok(Profile { name: "run".into(), sources: Vec::new(), idle_timeout: None, ..profile })
 }

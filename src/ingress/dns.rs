@@ -159,6 +159,11 @@ async fn answers(
         return Ok(address_records(local));
     }
     let grant = snapshot.as_ref().map(|snapshot| &snapshot.grant);
+    // RFC 6761: these names are the sandbox's own loopback.
+    if spelled.ends_with(".localhost") {
+        let loopback = wanted.filter(IpAddr::is_ipv4).map(|_| Ipv4Addr::LOCALHOST.into());
+        return Ok(address_records(loopback));
+    }
     let is_for_tunnel =
         grant.zip(name.as_ref()).is_some_and(|(it, name)| locates_tunnel(it, name, question));
     let allowed = name.filter(|name| is_for_tunnel || grant.is_some_and(|it| it.may_resolve(name)));

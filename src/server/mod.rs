@@ -9,6 +9,7 @@ mod listeners;
 mod node;
 mod recovery;
 mod reload;
+mod runs;
 mod state;
 mod workers;
 
@@ -24,6 +25,7 @@ use crate::config::Config;
 use listeners::Listeners;
 pub use node::{Embedded, Node, upstream_and_vault};
 pub use reload::needs_prices;
+pub use runs::{RunStore, RunsAdmin};
 
 /// Runs until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
 pub async fn serve(config: Option<&Path>) -> anyhow::Result<()> {

@@ -14,7 +14,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::listeners::Listeners;
 use super::workers::Workers;
-use super::{control, limits, recovery, reload, state};
+use super::{RunStore, control, limits, recovery, reload, state};
 use crate::config::Config;
 use crate::credential::TokenKey;
 use crate::domain::Secret;
@@ -42,9 +42,9 @@ pub struct Node {
     _upkeep: AbortOnDropHandle<()>,
 }
 
-/// A Postern inside another command. It serves one session, and writes only its audit log and the
-/// cache of prices.
-pub struct Embedded {
+/// A Postern inside another command. It serves one session, whichever others are in its store.
+pub struct Embedded<'a> {
+    pub runs: &'a RunStore,
     /// Redirected to, as the transparent listener is.
     pub tcp: TcpListener,
     pub dns_udp: UdpSocket,
@@ -55,6 +55,7 @@ pub struct Embedded {
 
 /// What is set up differently for an embedded Postern.
 struct NodeOptions {
+    is_embedded: bool,
     ca: Arc<Ca>,
     token_key: Secret,
     backend: Backend,
@@ -83,6 +84,7 @@ impl Node {
             },
         };
         let options = NodeOptions {
+            is_embedded: false,
             ca: Arc::new(reload::open_ca(&config, &vault).await?),
             token_key: state::key(&vault, fleet.token_key.as_ref(), &folder.join("token.key"))
                 .await?,
@@ -107,21 +109,23 @@ impl Node {
     /// The calling runtime must go on running until [`Self::stop`] returns.
     pub async fn embedded(
         config: Config,
-        embedded: Embedded,
+        embedded: Embedded<'_>,
     ) -> anyhow::Result<(Self, Arc<SessionSnapshot>)> {
-        let Embedded { tcp, dns_udp, dns_tcp, audit, session } = embedded;
+        let Embedded { runs, tcp, dns_udp, dns_tcp, audit, session } = embedded;
         let (upstream, vault) = upstream_and_vault(&config, &BTreeMap::new()).await?;
         let (ca, token_key) = (Arc::new(Ca::ephemeral()?), state::random_key());
         let options = NodeOptions {
             ca,
             token_key,
-            backend: Backend::Memory,
+            is_embedded: true,
+            backend: Backend::Sqlite(runs.database()),
             audit,
             price_folder: pricing::user_folder(),
             workers: 1,
             stamps: reload::Stamps::of(&[]),
         };
         let node = Self::assemble(config, options, upstream, vault, BTreeMap::new()).await?;
+        runs.end_abandoned(&node.proxy().sessions).await?;
         let (snapshot, _) = node.proxy().sessions.create(session).await?;
         node.proxy().sessions.serve_only(&snapshot.record.id);
         let tcp = BTreeMap::from([("transparent", tcp), ("dns", dns_tcp)]);
@@ -157,12 +161,20 @@ impl Node {
         vault: Arc<Vault>,
         addresses: BTreeMap<String, SocketAddr>,
     ) -> anyhow::Result<Self> {
-        let NodeOptions { ca, token_key, backend, audit, price_folder, workers, stamps } = options;
-        let is_embedded = matches!(backend, Backend::Memory);
+        let NodeOptions {
+            ca,
+            token_key,
+            backend,
+            audit,
+            price_folder,
+            workers,
+            stamps,
+            is_embedded,
+        } = options;
         let lease = matches!(backend, Backend::Postgres { .. }).then_some(config.fleet.lease);
         let telemetry =
             Telemetry::new(audit, config.session_metrics).context("cannot open the audit log")?;
-        let store = Store::open(backend, config.ledger_retention).await?;
+        let store = Store::open(backend, config.ledger_retention.filter(|_| !is_embedded)).await?;
         if !is_embedded {
             let folder = config.state_dir.join("open-requests");
             recovery::recover(&folder, config.audit.as_deref(), &telemetry, &store).await?;

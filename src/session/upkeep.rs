@@ -21,10 +21,13 @@ impl Sessions {
     pub async fn upkeep(&self) {
         let (due, mut to_expire) = tokio::sync::mpsc::channel(1);
         let follow = async {
-            while self.lease.is_some() {
+            loop {
                 sleep(FOLLOW_EVERY).await;
-                // The store logs an outage, and the lease bounds it.
-                let _ = self.refresh().await;
+                // Other nodes change a fleet's sessions, and other commands change a run's.
+                if self.lease.is_some() || self.sole.get().is_some() {
+                    // The store logs an outage, and the lease bounds it.
+                    let _ = self.refresh().await;
+                }
             }
         };
         let report = async {

@@ -42,7 +42,7 @@ impl FailureDetector {
                 Some((last, rounds)) if *last == batch => rounds + 1,
                 _ => 0,
             };
-            if silent >= SILENT_ROUNDS {
+            if silent >= SILENT_ROUNDS && !database.is_alive(node.as_str()) {
                 let holds = holds_of(database, Some(&node))?;
                 tracing::warn!("{node} has gone silent: charging its {} open calls", holds.len());
                 liveness.orphans.extend(holds);

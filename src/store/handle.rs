@@ -13,6 +13,8 @@ use crate::domain::Refusal;
 #[derive(Clone)]
 pub struct Store {
     pub(super) queue: WriteQueue,
+    /// The writer holds this for the length of each transaction.
+    pub(super) writing: SharedDatabase,
     /// Each kind of read has its own connection, so that a slow report delays no revocation or list.
     pub(super) feed: StoreReader,
     pub(super) lookups: StoreReader,
@@ -33,6 +35,13 @@ impl Store {
     /// Holds the whole worst case at once, or nothing.
     pub async fn hold_whole(&self, request: HoldRequest) -> Result<HoldOutcome, Refusal> {
         self.queue.hold(request, true).await
+    }
+
+    /// Blocks, and calls `work` while no transaction is open. A process that is suspended in the
+    /// middle of one would keep every other from writing.
+    pub fn between_writes<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _idle = self.writing.blocking_lock();
+        work()
     }
 
     pub fn health(&self) -> StoreHealth {

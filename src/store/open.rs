@@ -67,6 +67,7 @@ pub async fn start(
     let Opened { connections: [writer, feed, lookups, lists, reports], orphans, process_lock } =
         opened;
     let (queue, inbox) = WriteQueue::new(intervals);
+    let writing = Arc::clone(&writer);
     let writer = StoreWriter::new(writer, inbox, retention, intervals);
     std::thread::Builder::new().name("store".into()).spawn(move || {
         writer.run();
@@ -85,6 +86,7 @@ pub async fn start(
         lists: reader(lists, REPORT_TIMEOUT),
         reports: reader(reports, REPORT_TIMEOUT),
         queue,
+        writing,
     })
 }
 

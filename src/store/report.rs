@@ -161,6 +161,10 @@ impl FromStr for GroupBy {
         if let Some(key) = text.strip_prefix("label:").filter(|key| !key.is_empty()) {
             return Ok(Self::Label(key.to_owned()));
         }
+        // The labels that `postern run` gives its sessions.
+        if ["project", "command"].contains(&text) {
+            return Ok(Self::Label(text.to_owned()));
+        }
         let plain =
             [Self::Session, Self::Profile, Self::Pool, Self::Model, Self::Service, Self::Day];
         plain.into_iter().find(|by| by.to_string().eq_ignore_ascii_case(text)).ok_or_else(|| {

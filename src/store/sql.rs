@@ -23,6 +23,14 @@ pub trait Database: Send {
     /// Selects the database's own time, in milliseconds. It is the same for every node.
     fn clock(&self) -> &'static str;
 
+    /// Marks the node as alive until this connection closes, where the backend can.
+    fn mark_alive(&mut self, _node: &str) {}
+
+    /// True only if the node is known to be alive, however long it has been silent.
+    fn is_alive(&self, _node: &str) -> bool {
+        false
+    }
+
     fn query(&mut self, statement: Statement) -> Result<Vec<Row>> {
         self.run_one(Step::Read, statement)
     }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use nix::fcntl::{FcntlArg, fcntl};
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 
@@ -16,7 +17,8 @@ use super::sql::{Database, Row, RowsMarker, SqlParams, SqlValue, Statement, Step
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const CACHED_STATEMENTS: usize = 64;
 
-pub struct Sqlite(Connection);
+/// The connection, and the lock file once a node is marked alive in it.
+pub struct Sqlite(Connection, Option<File>);
 
 impl Sqlite {
     pub fn open(path: &Path) -> Result<Self> {
@@ -39,7 +41,7 @@ impl Sqlite {
 
     fn over(connection: Connection) -> Self {
         connection.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
-        Self(connection)
+        Self(connection, None)
     }
 
     fn execute(&self, statement: &Statement) -> Result<Vec<Row>> {
@@ -88,6 +90,24 @@ impl Database for Sqlite {
         Ok(rows)
     }
 
+    /// The kernel keeps a lock for as long as its process lives, also while that is suspended.
+    fn mark_alive(&mut self, node: &str) {
+        let path = self.0.path().map(|path| Path::new(path).with_added_extension("lock"));
+        self.1 = path.and_then(|path| OpenOptions::new().write(true).open(path).ok());
+        if let Some(Err(error)) =
+            self.1.as_ref().map(|it| fcntl(it, FcntlArg::F_OFD_SETLK(&byte_of(node))))
+        {
+            tracing::warn!("if this process is suspended, others will take it for dead: {error}");
+        }
+    }
+
+    fn is_alive(&self, node: &str) -> bool {
+        let mut lock = byte_of(node);
+        let is_asked =
+            self.1.as_ref().is_some_and(|it| fcntl(it, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok());
+        is_asked && i32::from(lock.l_type) != libc::F_UNLCK
+    }
+
     fn abort(&mut self) {
         if !self.0.is_autocommit()
             && let Err(error) = self.0.execute_batch("ROLLBACK")
@@ -95,6 +115,14 @@ impl Database for Sqlite {
             tracing::warn!("the store could not roll back: {error}");
         }
     }
+}
+
+/// A lock on the one byte of the lock file that stands for a node.
+fn byte_of(node: &str) -> libc::flock {
+    let hash =
+        node.bytes().fold(0_i64, |hash, byte| hash.wrapping_mul(131).wrapping_add(byte.into()));
+    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+    libc::flock { l_type, l_whence, l_start: hash & (i64::MAX >> 1), l_len: 1, l_pid: 0 }
 }
 
 /// A statement is run once for each row. For `IN` or `INSERT … SELECT`, SQLite would set up a

@@ -79,6 +79,7 @@ impl StoreWriter {
     /// Returns when every handle to the store is gone, and what was left is written or cannot be.
     pub fn run(mut self) {
         let connection = Arc::clone(&self.connection);
+        connection.blocking_lock().mark_alive(self.node.as_str());
         loop {
             let open = self.gather();
             let mut database = connection.blocking_lock();

@@ -10,7 +10,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from origins.web import Response
-from world import GRPC_ADDRESS, PROGRAMS, REAL_KEY, SUITE, eventually
+from world import GRPC_ADDRESS, PROGRAMS, REAL_KEY, eventually
 
 # The suite is root in its namespaces, where Chromium will not start with its own sandbox.
 CHROMIUM = """chromium --headless --no-sandbox --disable-gpu --no-first-run --disable-sync
@@ -104,7 +104,7 @@ def test_devtools_protocol(world, remote_browser, sandbox):
     assert seen[0].query == f"token={REAL_KEY}"
 
 
-def check_browsing(world, sandbox, first=""):
+def check_browsing(world, sandbox):
     def site(request):
         page = b'<script src="/app.js"></script><script src="https://other.test/ad.js"></script>'
         body = page if request.path == "/" else b"document.write('from ' + 'the script')"
@@ -112,7 +112,7 @@ def check_browsing(world, sandbox, first=""):
 
     world.serve("www.echo.test", site)
     refused = world.serve("other.test", site)
-    page = sandbox.run(f"{first}\n{CHROMIUM} --dump-dom https://www.echo.test/")
+    page = sandbox.run(f"{CHROMIUM} --dump-dom https://www.echo.test/")
     assert "from the script" in page
     assert refused == []
 
@@ -124,5 +124,4 @@ def test_chromium(world, new_sandbox):
 
 
 def test_chromium_inside_postern_run(world, run_sandbox):
-    trust = f"{SUITE}/../../certs/trust.sh /run/postern/ca.crt chromium"
-    check_browsing(world, run_sandbox, first=trust)
+    check_browsing(world, run_sandbox)

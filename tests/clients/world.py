@@ -237,7 +237,7 @@ class Sandbox:
 
 @dataclass
 class RunSandbox:
-    """Each script runs inside `postern run`, as a user who is not root."""
+    """Each script runs inside `postern run`, as a user who is not root. `home` is its project."""
 
     world: World
     home: Path
@@ -249,8 +249,9 @@ class RunSandbox:
         config = self.world.folder / "run.toml"
         policy = self.world.policy_settings() if "--profile" in self.flags else ""
         config.write_text(policy + self.world.upstream_settings())
-        postern = [POSTERN, "run", "--config", config, *self.flags, "--"]
-        done = run_script(AS_USER + postern, script, self.home, self.env)
+        postern = [POSTERN, "run", "--config", config, "--read", PROGRAMS, *self.flags, "--"]
+        (real_home := self.home.with_name(f"user-{self.home.name}")).mkdir(exist_ok=True)
+        done = run_script(AS_USER + postern, script, self.home, {"HOME": str(real_home)} | self.env)
         self.summary = done.stderr
         return checked_output(done, succeeds, lambda: "see the summary")
 

@@ -21,6 +21,7 @@ use crate::admin::Failure;
 use crate::cli::Global;
 use crate::config::Config;
 use crate::domain::Secret;
+use crate::server::{RunStore, RunsAdmin};
 use crate::tls::client_config;
 use crate::upstream::{Dialer, Upstream};
 use crate::vault::Vault;
@@ -34,6 +35,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct AdminClient {
     pub url: String,
     token: Secret,
+    /// Set where this process itself serves the API, for the user's runs.
+    runs: Option<RunsAdmin>,
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
 }
 
@@ -54,13 +57,40 @@ impl AdminClient {
             Some(token) => Secret::new(token),
             None => local_token(config()?).await?,
         };
+        Self::at(url, token)
+    }
 
+    pub async fn of_runs(store: &RunStore) -> Result<Self> {
+        let runs = store.admin().await?;
+        let client = Self::at(format!("http://{}", runs.address), runs.token.clone())?;
+        Ok(Self { runs: Some(runs), ..client })
+    }
+
+    /// Whether anything points at a server: a variable, a named config, or a server's state folder.
+    pub fn has_server(global: &Global) -> bool {
+        let has_served =
+            |it: Config| it.state_dir.join("listeners.json").try_exists().unwrap_or(true);
+        std::env::var(URL_VARIABLE).is_ok_and(|url| !url.trim().is_empty())
+            || global.config.is_some()
+            || Config::despite_mistakes(None).is_ok_and(has_served)
+    }
+
+    pub fn is_of_runs(&self) -> bool {
+        self.runs.is_some()
+    }
+
+    fn at(url: String, token: Secret) -> Result<Self> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let tls = HttpsConnectorBuilder::new().with_tls_config(client_config(&[])?);
         let connector = tls.https_or_http().enable_http1().wrap_connector(tcp);
-        Ok(Self { url, token, client: Client::builder(TokioExecutor::new()).build(connector) })
+        Ok(Self {
+            url,
+            token,
+            runs: None,
+            client: Client::builder(TokioExecutor::new()).build(connector),
+        })
     }
 
     pub async fn get<T: DeserializeOwned>(&self, target: &str) -> Result<T> {

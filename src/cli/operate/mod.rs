@@ -6,42 +6,79 @@ mod doctor;
 mod output;
 mod pool;
 mod prices;
+mod recent;
 mod session;
 mod tail;
 mod usage;
 
+use super::user_files::UserFiles;
 use super::{CommandResult, Global, NO, block_on, terminal};
 use crate::admin::Problem;
+use crate::server::RunStore;
 use client::AdminClient;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Make, list, change and end sessions
-    Session(session::Args),
+    Session(Targeted<session::Args>),
     /// Set and list the budgets that sessions share
-    Pool(pool::Args),
+    Pool(Targeted<pool::Args>),
     /// Report what model calls have cost
-    Usage(usage::Args),
+    Usage(Targeted<usage::Args>),
     /// Show a model's price and the age of the price table, or update the table
     Prices(prices::Args),
-    /// Follow a running Postern's decisions
-    Tail(tail::Args),
+    /// Follow the decisions of a server, or of your runs
+    Tail(Targeted<tail::Args>),
     /// Print the CA certificate that sandboxes must trust, or rotate it
     Ca(ca::Args),
     /// Check a deployment, and say what to do about each fault
     Doctor(doctor::Args),
 }
 
+/// A command that works on a server, or on the user's own runs.
+#[derive(clap::Args)]
+pub struct Targeted<A: clap::Args> {
+    #[command(flatten)]
+    args: A,
+    /// Work on your own runs, even if a server is set up here [default: if none is]
+    #[arg(long, global = true, display_order = 101)]
+    runs: bool,
+}
+
+impl<A: clap::Args> Targeted<A> {
+    /// `None` for a server. With neither, the error about a server is the more useful.
+    fn runs(&self, global: &Global, may_create: bool) -> anyhow::Result<Option<RunStore>> {
+        let store = || UserFiles::find().map(|user| RunStore::in_state(&user.state));
+        if self.runs {
+            return store().map(Some);
+        }
+        Ok(store()
+            .ok()
+            .filter(|it| (may_create || it.exists()) && !AdminClient::has_server(global)))
+    }
+
+    async fn admin(&self, global: &Global, may_create: bool) -> anyhow::Result<AdminClient> {
+        match self.runs(global, may_create)? {
+            Some(store) => AdminClient::of_runs(&store).await,
+            None => AdminClient::find(global).await,
+        }
+    }
+}
+
 impl Command {
     pub fn run(self, global: &Global) -> CommandResult {
-        let admin = || AdminClient::find(global);
         let outcome = block_on(async {
             match self {
-                Self::Session(args) => session::run(admin().await?, args).await,
-                Self::Pool(args) => pool::run(admin().await?, args).await,
-                Self::Usage(args) => usage::run(admin().await?, args).await,
+                Self::Session(it) => session::run(it.admin(global, false).await?, it.args).await,
+                Self::Pool(it) => {
+                    pool::run(it.admin(global, it.args.makes_a_pool()).await?, it.args).await
+                }
+                Self::Usage(it) => usage::run(it.admin(global, false).await?, it.args).await,
                 Self::Prices(args) => prices::run(global, args).await,
-                Self::Tail(args) => tail::run(admin().await?, args).await,
+                Self::Tail(it) => match it.runs(global, false)? {
+                    Some(store) => tail::of_runs(&store, it.args).await,
+                    None => tail::run(AdminClient::find(global).await?, it.args).await,
+                },
                 Self::Ca(args) => ca::run(global, args).await,
                 Self::Doctor(args) => doctor::run(global, args).await,
             }

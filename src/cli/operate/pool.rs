@@ -42,6 +42,12 @@ enum NewPeriod {
     None,
 }
 
+impl Args {
+    pub fn makes_a_pool(&self) -> bool {
+        matches!(self.action, Action::Set { .. })
+    }
+}
+
 pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResult {
     match action {
         Action::Set { name, budget, period } => {

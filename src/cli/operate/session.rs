@@ -12,7 +12,7 @@ use super::output::{self, or_dash, row};
 use crate::admin::credentials::{Credentials, Setting};
 use crate::admin::sessions::{Change, Ended, Filter, MAX_PAGE, Paging, Session, Sessions};
 use crate::cli::{CommandResult, pairs};
-use crate::domain::{Segment, Usd};
+use crate::domain::{Segment, SessionState, Usd};
 use crate::session::env::{as_dotenv, as_shell};
 
 #[derive(clap::Args)]
@@ -128,6 +128,12 @@ enum EnvFormat {
 }
 
 pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResult {
+    let is_for_servers =
+        matches!(action, Action::Create { .. } | Action::Env { .. } | Action::Rotate { .. });
+    anyhow::ensure!(
+        !(is_for_servers && admin.is_of_runs()),
+        "this needs a server: start `postern serve`, or set POSTERN_ADMIN_URL. A run makes its own session"
+    );
     let print_variables = async |method, path: String, body, variables: Variables| {
         let target = format!("{path}?{}", query(&variables.setting)?);
         let credentials: Credentials = admin.call(method, &target, &body).await?;
@@ -171,12 +177,15 @@ pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResu
         }
         Action::List(filter) => {
             let sessions = all(&admin, &filter).await?;
+            if json {
+                return output::json(&sessions);
+            }
+            if admin.is_of_runs() {
+                return output::table(runs(sessions));
+            }
             let heading =
                 row!["ID", "PROFILE", "STATE", "SOURCE", "REQUESTS", "REFUSED", "SPENT", "BUDGET"];
-            match json {
-                true => output::json(&sessions),
-                false => output::table([heading].into_iter().chain(sessions.iter().map(summary))),
-            }
+            output::table([heading].into_iter().chain(sessions.iter().map(summary)))
         }
     }
 }
@@ -193,6 +202,19 @@ async fn all(admin: &AdminClient, filter: &Filter) -> Result<Vec<Session>> {
             return Ok(sessions);
         }
     }
+}
+
+/// Those that are running come last, where they stay on the screen.
+fn runs(mut sessions: Vec<Session>) -> Vec<Vec<String>> {
+    sessions.sort_by_key(|it| (it.state == SessionState::Active, it.created_at));
+    let heading =
+        row!["ID", "COMMAND", "STATE", "PROJECT", "REQUESTS", "REFUSED", "SPENT", "BUDGET"];
+    let labelled = |session: &Session| {
+        let mut cells = summary(session);
+        [cells[1], cells[3]] = ["command", "project"].map(|key| or_dash(session.labels.get(key)));
+        cells
+    };
+    [heading].into_iter().chain(sessions.iter().map(labelled)).collect()
 }
 
 fn summary(session: &Session) -> Vec<String> {

@@ -8,10 +8,14 @@ use http::Method;
 use http_body_util::BodyExt;
 
 use super::client::{AdminClient, query};
-use crate::admin::audit::{Extent, GAP, LineFilter};
+use super::recent::RecentLines;
+use crate::admin::audit::{Extent, GAP, LineFilter, LineMatcher};
 use crate::cli::CommandResult;
 use crate::cli::terminal::{harmless_json, printable};
+use crate::server::RunStore;
 use crate::telemetry::{Kind, Line};
+
+const POLL_INTERVAL: std::time::Duration = std::time::Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,21 +40,40 @@ pub async fn run(admin: AdminClient, args: Args) -> CommandResult {
     while let Some(frame) = body.frame().await {
         pending.extend(frame.context("Postern has gone away")?.into_data().unwrap_or_default());
         let whole = memchr::memrchr(b'\n', &pending).map_or(0, |end| end + 1);
-        let mut shown = Vec::new();
-        for line in pending[..whole].split_inclusive(|&byte| byte == b'\n') {
-            if line == GAP.as_bytes() {
-                eprintln!("postern: some lines came too fast to show; the audit log has them all");
-            } else if args.json {
-                shown.extend(harmless_json(str::from_utf8(line)?).bytes());
-            } else {
-                writeln!(shown, "{}", printable(&describe(line)?))?;
-            }
-        }
+        show(pending[..whole].split_inclusive(|&byte| byte == b'\n'), args.json)?;
         pending.drain(..whole);
-        io::stdout().write_all(&shown)?;
     }
     ensure!(args.no_follow, "Postern has gone away");
     Ok(ExitCode::SUCCESS)
+}
+
+pub async fn of_runs(store: &RunStore, args: Args) -> CommandResult {
+    let (matcher, mut recent) =
+        (LineMatcher::new(args.filter)?, RecentLines::open(store.recent_lines()));
+    let earlier = recent.read()?;
+    let earlier: Vec<_> = matcher.lines(&earlier).collect();
+    show(earlier[earlier.len().saturating_sub(args.lines)..].iter().copied(), args.json)?;
+    if args.no_follow {
+        return Ok(ExitCode::SUCCESS);
+    }
+    loop {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        show(matcher.lines(&recent.read()?), args.json)?;
+    }
+}
+
+fn show<'a>(lines: impl Iterator<Item = &'a [u8]>, as_json: bool) -> Result<()> {
+    let mut shown = Vec::new();
+    for line in lines {
+        if line == GAP.as_bytes() {
+            eprintln!("postern: some lines came too fast to show; the audit log has them all");
+        } else if as_json {
+            shown.extend(harmless_json(str::from_utf8(line)?).bytes());
+        } else {
+            writeln!(shown, "{}", printable(&describe(line)?))?;
+        }
+    }
+    Ok(io::stdout().write_all(&shown)?)
 }
 
 fn describe(line: &[u8]) -> Result<String> {

@@ -19,7 +19,7 @@ const SUMS: [&str; 7] =
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to group by: session, label:KEY, profile, pool, model, service or day
+    /// What to group by: session, label:KEY, profile, pool, model, service or day; for runs, also project or command
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "session")]
     by: Vec<GroupBy>,
     /// From a UTC day (2027-01-01), a time (2027-01-01T12:00:00Z), or so long ago (7d)

@@ -13,9 +13,11 @@ use crate::sandbox::confine::{KEEPER_COMMAND, keeper};
 pub enum Command {
     /// Take a short tour of the real proxy. It needs no key and no internet
     Demo(demo::Args),
-    /// Run a command whose only way to the network is a proxy of its own
+    /// Run a command in a sandbox: it changes only its project, and reaches only what you allow
     #[command(after_help = "Example:\n  postern run --budget 5 -- claude")]
     Run(Box<run::Args>),
+    /// Let `postern run` use this project's postern.toml, as it is now
+    Trust(run::TrustArgs),
     /// Print or load the nftables rules that route sandboxes through Postern
     Firewall(firewall::Args),
     #[command(name = KEEPER_COMMAND, hide = true)]
@@ -27,6 +29,7 @@ impl Command {
         match self {
             Self::Demo(args) => demo::run(&args),
             Self::Run(args) => run::run(*args, global),
+            Self::Trust(args) => run::trust(&args, global),
             Self::Firewall(args) => firewall::run(&args, global),
             Self::Keeper { channel } => keeper(channel).map(|()| ExitCode::SUCCESS),
         }

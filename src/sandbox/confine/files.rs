@@ -1,199 +1,192 @@
-//! The sandbox's view of the files: the host's, with an empty `/run` and some paths covered.
+//! The sandbox's files: an empty root, into which only what the plan lists is mounted.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use anyhow::{Context, ensure};
-use nix::mount::{MsFlags, mount};
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use anyhow::Context;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::pivot_root;
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, trust};
+use super::channel::any_path;
+use super::covers::{Cover, Covers};
+use super::guard::Protections;
+use super::mounts::MountTree;
+use super::nofollow::{self, FolderEntry, path_of};
+use super::{Plan, system, trust};
 
-const REPLACEMENTS: &str = "/run/postern/replacements";
-/// Programs and disks that some systems keep in `/run`.
-const KEPT_IN_RUN: [&str; 6] =
-    ["booted-system", "current-system", "media", "opengl-driver", "opengl-driver-32", "wrappers"];
-const NOTHING: Option<&str> = None;
-const UNPRIVILEGED: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+/// The new root is assembled over this folder of the host's, after every source has been opened.
+const STAGE: &str = "/dev";
+const NEW_ROOT: &str = "/dev/root";
+/// Read-only inside.
+pub const OWN_FOLDER: &str = "/run/postern";
 
 #[derive(Serialize, Deserialize)]
-pub struct HiddenPath {
-    /// Absolute. If nothing is there, nothing is covered.
-    pub path: OsString,
-    pub replacement: Replacement,
+pub struct Mount {
+    /// Absolute, with no symlink before its last component.
+    #[serde(with = "any_path")]
+    pub path: PathBuf,
+    pub source: MountSource,
 }
 
-/// What the sandbox finds at a covered path. Whatever it writes there ends with it.
-#[derive(Clone, Serialize, Deserialize)]
-pub enum Replacement {
-    Empty,
-    Scratch(Vec<u8>),
-    ReadOnly(Vec<u8>),
+#[derive(Serialize, Deserialize)]
+pub enum MountSource {
+    /// The host's file or folder at the same path.
+    Writable,
+    ReadOnly,
+    /// The same, but what is written to a folder goes to memory. A file is read-only.
+    Overlay,
+    /// A folder of the host's that belongs to the sandbox.
+    Private(#[serde(with = "any_path")] PathBuf),
+    /// An empty folder in memory.
+    Memory,
+    Link(#[serde(with = "any_path")] PathBuf),
+    /// A file with this content. Over a file of the host's, it is read-only.
+    Text(String),
+    /// The host's file or folder looks empty.
+    Hidden,
 }
 
-/// The files that are mounted over. When the host replaces one, the kernel drops the mount, so this
-/// watches for that and mounts it again.
-pub struct Overlays {
-    changes: Inotify,
-    /// A hidden path, and the file that is mounted over it.
-    files: Vec<(PathBuf, PathBuf)>,
+impl Mount {
+    pub fn new(path: impl Into<PathBuf>, source: MountSource) -> Self {
+        Self { path: path.into(), source }
+    }
 }
 
-pub fn arrange(plan: &Plan) -> anyhow::Result<Overlays> {
-    let here = env::current_dir().context("cannot tell the current folder")?;
-    let safe = UNPRIVILEGED | MsFlags::MS_NOEXEC;
-    mount(Some("proc"), "/proc", Some("proc"), safe, NOTHING).context(
+/// The root while it is assembled.
+struct NewRoot<'a> {
+    /// Parents first.
+    mounted: Vec<&'a Mount>,
+    covers: Vec<(PathBuf, Cover)>,
+}
+
+/// Moves this process into the sandbox's view of the files.
+pub fn arrange(plan: &Plan, protections: Protections) -> anyhow::Result<Covers> {
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    // Or a disk that the host mounts later would appear, and be writable.
+    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
+    let system = system::mounts();
+    let mut mounts: Vec<&Mount> = system.iter().chain(&plan.mounts).collect();
+    mounts.sort_by_key(|mount| mount.path.components().count());
+    let sources: Vec<_> = mounts.iter().map(|mount| open_source(mount)).collect();
+
+    MountTree::tmpfs("755")?.attach(STAGE.as_ref())?;
+    fs::create_dir(NEW_ROOT)?;
+    let top = MountTree::tmpfs("755")?;
+    top.attach(NEW_ROOT.as_ref())?;
+    let mut root = NewRoot { mounted: Vec::new(), covers: Vec::new() };
+    for (mount, source) in mounts.into_iter().zip(sources) {
+        let added = source.and_then(|source| root.add(mount, source));
+        added.with_context(|| format!("cannot give the sandbox {}", mount.path.display()))?;
+    }
+    fs::create_dir(staged("/proc".as_ref()))?;
+    MountTree::new("proc", &[]).and_then(|proc| proc.attach(&staged("/proc".as_ref()))).context(
         "cannot mount /proc for the sandbox (in Docker, add --security-opt systempaths=unconfined)",
     )?;
-    let resolver = fs::canonicalize("/etc/resolv.conf");
-    replace_run(plan, &here).context("cannot give the sandbox its own /run")?;
-    fs::create_dir_all(REPLACEMENTS)?;
-    trust::install(plan).context("cannot make the sandbox trust the CA")?;
+    env::set_current_dir(NEW_ROOT)?;
+    pivot_root(".", ".").context("cannot give the sandbox a root of its own")?;
+    umount2(".", MntFlags::MNT_DETACH)?;
+    top.make_top_read_only()?;
 
-    let changes = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
-        .context("cannot watch the hidden files: raise fs.inotify.max_user_instances")?;
-    let mut covers = Overlays { changes, files: Vec::new() };
-    if let Ok(resolver) = resolver {
-        if !resolver.exists() {
-            create_parent(&resolver)?;
-            File::create(&resolver)?;
-        }
-        // Without the host's search domains, each of which would show as a refusal.
-        covers.add(&resolver, &Replacement::ReadOnly("nameserver 127.0.0.1\n".into()))?;
-    }
-    for HiddenPath { path, replacement } in &plan.covers {
-        let Ok(path) = fs::canonicalize(path) else { continue };
-        let shown = path.display();
-        ensure!(!here.starts_with(&path), "{shown} is hidden from the command: start it elsewhere");
-        covers.add(&path, replacement).with_context(|| format!("cannot hide {shown}"))?;
-    }
-    // The inherited working directory would bypass the mounts that now hide its parents.
-    env::set_current_dir(&here).with_context(|| format!("cannot enter {}", here.display()))?;
+    system::finish()?;
+    fs::create_dir_all(OWN_FOLDER)?;
+    let own = MountTree::tmpfs("755")?;
+    own.attach(OWN_FOLDER.as_ref())?;
+    trust::install(&plan.trust).context("cannot make the sandbox trust the CA")?;
+    let covers = Covers::apply(root.covers, protections, &own)?;
+    let shown = plan.folder.display();
+    env::set_current_dir(&plan.folder).with_context(|| format!("cannot enter {shown}"))?;
     Ok(covers)
 }
 
-/// `/run` holds the sockets of the resolver, D-Bus, Docker and most agents, now and later.
-fn replace_run(plan: &Plan, here: &Path) -> anyhow::Result<()> {
-    let paths_in = |names: &'static [&str]| {
-        let variables = plan.env.iter().filter(|(name, _)| names.iter().any(|it| name == it));
-        variables.flat_map(|(_, value)| env::split_paths(value))
+fn open_source(mount: &Mount) -> io::Result<Option<File>> {
+    let source = match &mount.source {
+        MountSource::Writable | MountSource::ReadOnly | MountSource::Overlay => &mount.path,
+        MountSource::Private(source) => source,
+        _ => return Ok(None),
     };
-    let wanted = KEPT_IN_RUN.iter().map(|name| Path::new("/run").join(name));
-    let wanted = wanted.chain(paths_in(&["PATH", "HOME"])).chain([here.to_owned()]);
-    let is_below_run = |path: &PathBuf| path.parent().is_some_and(|it| it.starts_with("/run"));
-    let kept: Vec<_> =
-        wanted.filter(is_below_run).filter_map(|path| Kept::open(&path).ok()).collect();
-    mount_empty(Path::new("/run"), "mode=755")?;
-    for (path, kept) in kept {
-        if path.symlink_metadata().is_ok() {
-            continue;
-        }
-        create_parent(&path)?;
-        match kept {
-            Kept::Link(target) => symlink(target, path)?,
-            Kept::Folder(folder) => {
-                fs::create_dir(&path)?;
-                bind(format!("/proc/self/fd/{}", folder.as_raw_fd()).as_ref(), &path)?;
-            }
-        }
-    }
-    for folder in paths_in(&["XDG_RUNTIME_DIR", "TMPDIR"]).filter(is_below_run) {
-        crate::tls::create_private_dir(&folder)?;
-    }
-    Ok(())
+    nofollow::locate(source).map(|source: OwnedFd| Some(source.into()))
 }
 
-enum Kept {
-    Link(PathBuf),
-    Folder(File),
+fn staged(path: &Path) -> PathBuf {
+    Path::new(NEW_ROOT).join(path.strip_prefix("/").unwrap_or(path))
 }
 
-impl Kept {
-    /// The first link on the way to a folder, or else the folder.
-    fn open(path: &Path) -> io::Result<(PathBuf, Self)> {
-        if let Some(link) = path.ancestors().filter(|it| it.is_symlink()).last() {
-            return Ok((link.into(), Self::Link(link.read_link()?)));
-        }
-        let flags = libc::O_PATH | libc::O_DIRECTORY;
-        Ok((path.into(), Self::Folder(File::options().read(true).custom_flags(flags).open(path)?)))
-    }
-}
-
-impl Overlays {
-    fn add(&mut self, path: &Path, replacement: &Replacement) -> anyhow::Result<()> {
-        if path.is_dir() {
-            return mount_empty(path, "mode=700");
-        }
-        // Such as /dev/null, where people point a history that they do not want.
-        if path.starts_with("/dev") && !path.starts_with("/dev/shm")
-            || self.files.iter().any(|(covered, _)| covered == path)
+impl<'a> NewRoot<'a> {
+    fn add(&mut self, mount: &'a Mount, source: Option<File>) -> io::Result<()> {
+        let target = staged(&mount.path);
+        let is_folder =
+            source.as_ref().map_or(Ok(true), |it| it.metadata().map(|it| it.is_dir()))?;
+        let around = self.mounted.iter().rfind(|other| mount.path.starts_with(&other.path));
+        let base = staged(around.map_or(Path::new("/"), |around| &around.path));
+        // Nothing is ever created in a folder of the host's.
+        if around
+            .is_none_or(|it| matches!(it.source, MountSource::Private(_) | MountSource::Memory))
         {
+            let entry = || FolderEntry::with_parents(&base, &target);
+            match &mount.source {
+                MountSource::Hidden => return Ok(()),
+                _ if base == target => {}
+                MountSource::Link(to) => return entry()?.make_link(to),
+                MountSource::Text(text) => return entry()?.write(text.as_bytes()),
+                _ if is_folder => entry()?.make_folder()?,
+                _ => entry()?.make_file()?,
+            }
+        } else if nofollow::locate(&target).is_err() {
             return Ok(());
         }
-        let file = Path::new(REPLACEMENTS).join(self.files.len().to_string());
-        match replacement {
-            Replacement::Empty if path.extension().is_some_and(|it| it == "json") => {
-                fs::write(&file, "{}\n")?;
+        if matches!(mount.source, MountSource::Hidden | MountSource::Private(_))
+            && around.is_some_and(|it| matches!(it.source, MountSource::Writable))
+        {
+            pin_parents(&base, &target)?;
+        }
+        let tree = match (&mount.source, source) {
+            (MountSource::Hidden, _) => {
+                self.covers.push((mount.path.clone(), Cover::Empty));
+                return Ok(());
             }
-            Replacement::Empty => fs::write(&file, "")?,
-            Replacement::Scratch(content) | Replacement::ReadOnly(content) => {
-                fs::write(&file, content)?
+            (MountSource::Text(text), _) => {
+                self.covers.push((mount.path.clone(), Cover::Text(text.clone())));
+                return Ok(());
             }
-        }
-        fs::set_permissions(&file, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
-        if let Replacement::ReadOnly(_) = replacement {
-            bind(&file, &file)?;
-            let flags = MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY;
-            mount(NOTHING, &file, NOTHING, flags | UNPRIVILEGED, NOTHING)?;
-        }
-        let events = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO;
-        match self.changes.add_watch(path.parent().unwrap_or(path), events) {
-            Ok(_) | Err(nix::errno::Errno::EACCES) => {}
-            Err(error) => return Err(error).context("raise fs.inotify.max_user_watches"),
-        }
-        // A socket may have gone since it was listed.
-        bind(&file, path).or_else(|error| if path.exists() { Err(error) } else { Ok(()) })?;
-        self.files.push((path.into(), file));
+            (MountSource::Memory, _) => {
+                let is_shared =
+                    ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|it| mount.path == Path::new(it));
+                MountTree::tmpfs(if is_shared { "1777" } else { "700" })?
+            }
+            (MountSource::Overlay, Some(source)) if is_folder => {
+                // The kernel refuses an overlay of a folder that has mounts below it.
+                self.overlay(&source).or_else(|_| MountTree::copy_of(&source)?.read_only())?
+            }
+            (MountSource::Overlay | MountSource::ReadOnly, Some(source)) => {
+                MountTree::copy_of(source)?.read_only()?
+            }
+            (_, Some(source)) => MountTree::copy_of(source)?,
+            (_, None) => return Ok(()),
+        };
+        tree.attach(&target)?;
+        self.mounted.push(mount);
         Ok(())
     }
 
-    pub fn renew(&self) -> anyhow::Result<()> {
-        while self.changes.read_events().is_ok() {}
-        let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
-        let is_exposed = |path, file| identity(path).is_some_and(|it| Some(it) != identity(file));
-        for (path, file) in &self.files {
-            if is_exposed(path, file)
-                && let Err(error) = bind(file, path)
-                && path.is_file()
-            {
-                // The host may have replaced it again in that very moment.
-                bind(file, path).map_err(|_| error)?;
-            }
-        }
-        Ok(())
+    fn overlay(&self, lower: &File) -> io::Result<MountTree> {
+        let [upper, work] =
+            ["upper", "work"].map(|it| format!("{STAGE}/{it}{}", self.mounted.len()));
+        fs::create_dir(&upper).and_then(|()| fs::create_dir(&work))?;
+        let lower = path_of(lower).display().to_string();
+        let options =
+            [("lowerdir", &*lower), ("upperdir", &upper), ("workdir", &work), ("userxattr", "")];
+        MountTree::new("overlay", &options)
     }
 }
 
-impl AsFd for Overlays {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.changes.as_fd()
-    }
-}
-
-pub fn bind(source: &Path, target: &Path) -> anyhow::Result<()> {
-    mount(Some(source), target, NOTHING, MsFlags::MS_BIND | MsFlags::MS_REC, NOTHING)
-        .with_context(|| format!("cannot mount over {}", target.display()))
-}
-
-fn mount_empty(path: &Path, options: &str) -> anyhow::Result<()> {
-    Ok(mount(Some("tmpfs"), path, Some("tmpfs"), UNPRIVILEGED, Some(options))?)
-}
-
-fn create_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)
+/// A mount point cannot be renamed, so the sandbox cannot put a folder of its own in the place of one
+/// that holds something hidden.
+fn pin_parents(base: &Path, target: &Path) -> io::Result<()> {
+    let mut parents =
+        target.ancestors().skip(1).take_while(|it| it.starts_with(base) && *it != base);
+    parents.try_for_each(|parent| MountTree::copy_at(parent)?.attach(parent))
 }

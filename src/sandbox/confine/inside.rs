@@ -2,22 +2,37 @@
 
 #![allow(unsafe_code)]
 
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, FromRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use anyhow::{Context, ensure};
+use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{ForkResult, Pid, fork, getegid, geteuid};
+use nix::sys::wait::waitpid;
+use nix::unistd::{
+    ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, getegid, geteuid, setpgid,
+};
 
 use super::channel::{Channel, Report, readable};
-use super::files::{self, Overlays};
-use super::{Plan, network, syscalls};
+use super::covers::Covers;
+use super::guard::{Guard, Notice, Protections};
+use super::nesting::NestingWatch;
+use super::{Plan, Setup, files, mounts, network, ports, syscalls};
+
+/// What init tells the keeper: that the command is making a namespace, and that no process is left.
+const NESTING: [u8; 1] = [1];
+const EMPTY: [u8; 1] = [2];
+const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(200);
+/// In a large project, sweeps take a fiftieth of one core.
+const PAUSE_PER_SWEEP_TIME: u32 = 50;
 
 const NO_NAMESPACES: &str = "\
 this user may not make user namespaces, and the sandbox needs them. Turn them on with one of:
@@ -43,14 +58,64 @@ pub fn keeper(channel: RawFd) -> anyhow::Result<()> {
 
 fn keep(channel: &mut Channel) -> anyhow::Result<()> {
     enter_namespaces().context(NO_NAMESPACES)?;
-    let listeners = network::set_up()?;
+    mounts::check_kernel()?;
+    let Some(Setup { guard, host_ports }) = channel.receive()? else { return Ok(()) };
+    let listeners = network::set_up(&host_ports)?;
     channel.send(&Report::Listening)?;
     channel.send_descriptors(&listeners)?;
     drop(listeners);
+    let (guard, protections) = Guard::start(guard).context("cannot protect the project")?;
+    let (to_init, to_keeper) = UnixStream::pair()?;
     // SAFETY: this process has one thread, or the kernel would have refused it a user namespace.
     match unsafe { fork() }? {
-        ForkResult::Child => init(channel),
-        ForkResult::Parent { child } => Ok(nix::sys::wait::waitpid(child, None).map(drop)?),
+        ForkResult::Child => {
+            drop((guard, to_init));
+            init(channel, protections, &host_ports, &to_keeper)
+        }
+        ForkResult::Parent { child } => {
+            drop((protections, to_keeper));
+            // Out of the job's process group, which the command and the user's shell can kill or stop.
+            setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+            let notices = guard_until_empty(guard, &to_init, child);
+            if channel.send(&Report::Swept(notices.clone())).is_err() {
+                notices.iter().for_each(|notice| eprintln!("postern: {notice}"));
+            }
+            close_standard_streams();
+            waitpid(child, None).ok();
+            Ok(())
+        }
+    }
+}
+
+fn guard_until_empty(mut guard: Guard, mut to_init: &UnixStream, init: Pid) -> Vec<Notice> {
+    let (mut pause, mut message) = (MIN_SWEEP_INTERVAL, [0]);
+    loop {
+        if readable([to_init.as_fd()], Some(pause)) == Ok([false]) {
+            let start = Instant::now();
+            guard.sweep();
+            pause = MIN_SWEEP_INTERVAL.max(start.elapsed() * PAUSE_PER_SWEEP_TIME);
+            continue;
+        }
+        match to_init.read_exact(&mut message).map(|()| message) {
+            Ok(NESTING) => {
+                guard.note_originals();
+                to_init.write_all(&NESTING).ok();
+            }
+            Ok(_) => return guard.finish(),
+            Err(_) => {
+                // This returns only when every other process in the sandbox has gone too.
+                while waitpid(init, None) == Err(Errno::EINTR) {}
+                return guard.finish();
+            }
+        }
+    }
+}
+
+/// The kernel takes some milliseconds to tear the namespaces down. Whoever reads the command's output
+/// to its end need not wait for that.
+fn close_standard_streams() {
+    if let Ok(null) = fs::File::open("/dev/null") {
+        let _ = (dup2_stdin(&null), dup2_stdout(&null), dup2_stderr(&null));
     }
 }
 
@@ -65,15 +130,27 @@ fn enter_namespaces() -> io::Result<()> {
 }
 
 /// When this returns, the kernel ends all else in the sandbox.
-fn init(channel: &mut Channel) -> anyhow::Result<()> {
+fn init(
+    channel: &mut Channel,
+    protections: Protections,
+    host_ports: &[u16],
+    mut to_keeper: &UnixStream,
+) -> anyhow::Result<()> {
     nix::sys::prctl::set_dumpable(false)?;
     let Some(plan) = channel.receive::<Plan>()? else { return Ok(()) };
-    let covers = files::arrange(&plan)?;
+    let mut published = Vec::new();
+    for port in &plan.published {
+        published.extend(channel.receive_descriptors()?.into_iter().map(|it| (it, *port)));
+    }
+    let covers = files::arrange(&plan, protections)?;
     syscalls::restrict().context("cannot take the sandbox's privileges away")?;
     hide_host_descriptors()?;
     let children = SigSet::from(Signal::SIGCHLD);
     children.thread_block()?;
     let children = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC)?;
+    // These threads start now, so that they too have the signal blocked.
+    published.into_iter().try_for_each(|(listener, port)| ports::forward(listener.into(), port))?;
+    host_ports.iter().copied().try_for_each(ports::forward_from_ipv6)?;
 
     let (program, arguments) = plan.command.split_first().context("no command was given")?;
     // Postern's allocator turns huge pages off, and the command would inherit that.
@@ -82,8 +159,23 @@ fn init(channel: &mut Channel) -> anyhow::Result<()> {
     command.args(arguments).envs(plan.env.iter().cloned());
     // SAFETY: the closure makes one system call, and allocates nothing.
     unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
+    // After the threads have started, as the filter is for the command.
+    let nesting = NestingWatch::start().ok();
+    if nesting.is_none() {
+        announce_nesting(to_keeper)?;
+    }
     match command.spawn() {
-        Ok(child) => supervise(Pid::from_raw(child.id() as i32), channel, &children, &covers),
+        Ok(child) => {
+            let command = Pid::from_raw(child.id() as i32);
+            supervise(command, channel, &children, &covers, nesting.as_ref(), to_keeper)?;
+            // From process 1, this reaches all others in the sandbox and nothing else.
+            while kill(Pid::from_raw(-1), Signal::SIGKILL).is_ok() {
+                // SAFETY: a null status is allowed.
+                unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL) };
+            }
+            close_standard_streams();
+            Ok(to_keeper.write_all(&EMPTY)?)
+        }
         Err(error) => {
             eprintln!("postern: cannot run {}: {error}", program.display());
             let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
@@ -111,11 +203,21 @@ fn supervise(
     command: Pid,
     channel: &mut Channel,
     children: &SignalFd,
-    covers: &Overlays,
+    covers: &Covers,
+    nesting: Option<&NestingWatch>,
+    to_keeper: &UnixStream,
 ) -> anyhow::Result<()> {
+    let mut has_nested = false;
     loop {
-        let sources = [covers.as_fd(), children.as_fd(), channel.as_fd()];
-        let [replaced, child_changed, has_signal] = readable(sources)?;
+        let held_calls = nesting.map_or(children.as_fd(), AsFd::as_fd);
+        let sources = [covers.as_fd(), children.as_fd(), channel.as_fd(), held_calls];
+        let [replaced, child_changed, has_signal, is_nesting] = readable(sources, None)?;
+        if let Some(nesting) = nesting.filter(|_| is_nesting) {
+            if !std::mem::replace(&mut has_nested, true) {
+                announce_nesting(to_keeper)?;
+            }
+            nesting.release();
+        }
         if replaced {
             covers.renew()?;
         }
@@ -133,6 +235,12 @@ fn supervise(
             kill(command, Signal::try_from(signal)?)?;
         }
     }
+}
+
+/// Returns once the keeper has noted the protected files as they are.
+fn announce_nesting(mut to_keeper: &UnixStream) -> io::Result<()> {
+    to_keeper.write_all(&NESTING)?;
+    to_keeper.read_exact(&mut [0])
 }
 
 /// nix's own `waitpid` fails on a child that a real-time signal ended.

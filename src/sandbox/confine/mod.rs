@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! postern run        the proxy; outside                         `Confined`, in this file
-//! └─ keeper          makes the namespaces and the listeners     `inside::keeper`
-//!    └─ init         process 1: hides files, reaps, reports     `inside::init`
+//! └─ keeper          makes the namespaces; guards the project   `inside::keeper`
+//!    └─ init         process 1: mounts, relays ports, reaps     `inside::init`
 //!       └─ CMD       no capabilities
 //! ```
 //!
@@ -11,20 +11,33 @@
 //! memory of a process that the sandbox can see.
 
 mod channel;
+mod covers;
 mod files;
+pub mod git_config;
+mod guard;
 mod inside;
+mod mounts;
+mod nesting;
 mod network;
+pub mod nofollow;
+mod nss;
+mod ports;
+pub mod redact;
 mod syscalls;
+mod system;
 mod trust;
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::net::TcpListener;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -34,10 +47,13 @@ use nix::unistd::{getpgrp, tcgetpgrp, tcsetpgrp};
 use serde::{Deserialize, Serialize};
 
 use channel::{Channel, Report, readable};
-pub use files::{HiddenPath, Replacement};
+pub use files::{Mount, MountSource};
+pub use guard::{GuardPlan, Notice, pointed_at, real_parent};
 pub use inside::keeper;
 pub use network::Listeners;
-pub use trust::{CA_BUNDLE, JAVA_TRUST_STORE};
+pub use ports::{PublishedPort, listen};
+pub use system::SYSTEM_FOLDERS;
+pub use trust::{CA_BUNDLE, JAVA_TRUST_STORE, TrustPlan};
 
 /// The hidden command that calls [`keeper`].
 pub const KEEPER_COMMAND: &str = "keep-sandbox";
@@ -56,20 +72,42 @@ const FORWARDED_SIGNALS: [Signal; 11] = [
     Signal::SIGTTOU,
 ];
 
-/// What to run, and what it may not see.
+/// How long a command that has run out of time has between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// What the keeper works on while the proxy starts.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub guard: GuardPlan,
+    /// The ports of the host's loopback that the sandbox is led to, through the proxy.
+    pub host_ports: Vec<u16>,
+}
+
+/// What to run, and what it sees beside the system.
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
     pub command: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,
-    pub covers: Vec<HiddenPath>,
-    pub ca_pem: String,
-    /// The caller's own bundle of public roots, if it is not the system's.
-    pub roots: Option<OsString>,
+    #[serde(with = "channel::any_path")]
+    pub folder: PathBuf,
+    /// Of two at one path, the later is on top.
+    pub mounts: Vec<Mount>,
+    pub trust: TrustPlan,
+    /// The sandbox's ports that the host's listeners lead to, in the same order.
+    pub published: Vec<u16>,
+}
+
+pub struct Ending {
+    pub status: ExitStatus,
+    pub timed_out: bool,
+    pub notices: Vec<Notice>,
 }
 
 /// Dropping it ends every process in the sandbox, and waits for that.
 pub struct Confined {
     keeper: Child,
+    /// No process is left in the sandbox, and the keeper has made its last report.
+    is_swept: bool,
     channel: Channel,
     signals: SignalFd,
     /// The controlling terminal, if this job has it.
@@ -94,26 +132,53 @@ impl Confined {
         keeper.arg0("postern").args([KEEPER_COMMAND, &theirs.as_raw_fd().to_string()]);
         let keeper = keeper.env_clear().spawn().context("cannot start the sandbox")?;
         let terminal = File::open("/dev/tty").ok().filter(|tty| tcgetpgrp(tty) == Ok(getpgrp()));
-        Ok(Self { keeper, channel: Channel::new(ours), signals, terminal, signal_thread })
+        Ok(Self {
+            keeper,
+            is_swept: false,
+            channel: Channel::new(ours),
+            signals,
+            terminal,
+            signal_thread,
+        })
     }
 
-    pub fn listeners(&mut self) -> anyhow::Result<Listeners> {
+    pub fn listeners(&mut self, setup: &Setup) -> anyhow::Result<Listeners> {
+        // If the keeper has failed, its report says why.
+        self.channel.send(setup).ok();
         match self.channel.receive()? {
-            Some(Report::Listening) => Ok(Listeners::from(self.channel.receive_descriptors()?)),
+            Some(Report::Listening) => {
+                Listeners::of(self.channel.receive_descriptors()?).context("a listener is missing")
+            }
             Some(Report::Failed(why)) => bail!(why),
             _ => bail!("the sandbox ended before it was made"),
         }
     }
 
-    /// Blocks until the command ends. Forwards signals to it, and stops whenever it stops.
-    pub fn run(mut self, plan: &Plan) -> anyhow::Result<ExitStatus> {
+    /// Blocks until the command ends. Forwards signals to it, and calls `suspend` whenever it stops.
+    pub fn run(
+        mut self,
+        plan: &Plan,
+        published: Vec<Vec<TcpListener>>,
+        timeout: Option<Duration>,
+        suspend: impl Fn() -> nix::Result<()>,
+    ) -> anyhow::Result<Ending> {
         if let Some((release, thread)) = self.signal_thread.take() {
             drop(release);
             thread.join().ok();
         }
-        self.channel.send(plan)?;
+        if self.channel.send(plan).is_ok() {
+            published.into_iter().try_for_each(|it| self.channel.send_descriptors(&it))?;
+        }
+        let mut deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let (mut status, mut timed_out) = (None, false);
         loop {
-            let [signalled, reported] = readable([self.signals.as_fd(), self.channel.as_fd()])?;
+            let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
+            let [signalled, reported] =
+                readable([self.signals.as_fd(), self.channel.as_fd()], left)?;
+            if left == Some(Duration::ZERO) && !reported {
+                self.forward_signal(if timed_out { libc::SIGKILL } else { libc::SIGTERM });
+                (deadline, timed_out) = (Some(Instant::now() + GRACE), true);
+            }
             if signalled && let Some(signal) = self.signals.read_signal()? {
                 let number = signal.ssi_signo as i32;
                 // The terminal signals the command directly, but sends SIGHUP only to the leader.
@@ -125,9 +190,19 @@ impl Confined {
                 continue;
             }
             match self.channel.receive()? {
-                Some(Report::Exited(status)) => return Ok(ExitStatus::from_raw(status)),
+                Some(Report::Exited(raw)) => {
+                    (status, deadline) = (Some(ExitStatus::from_raw(raw)), None)
+                }
+                Some(Report::Swept(notices)) => {
+                    self.is_swept = true;
+                    // Without a status, the sandbox's first process was killed from outside.
+                    let status = status.unwrap_or(ExitStatus::from_raw(libc::SIGKILL));
+                    return Ok(Ending { status, timed_out, notices });
+                }
+                // Nobody may be there to continue it, and the time must still run out.
+                Some(Report::Stopped) if deadline.is_some() && self.terminal.is_none() => {}
                 Some(Report::Stopped) => {
-                    raise(Signal::SIGSTOP)?;
+                    suspend()?;
                     self.forward_signal(libc::SIGCONT);
                 }
                 Some(Report::Failed(why)) => bail!(why),
@@ -145,7 +220,9 @@ impl Confined {
 impl Drop for Confined {
     fn drop(&mut self) {
         self.channel.close();
-        self.keeper.wait().ok();
+        if !self.is_swept {
+            self.keeper.wait().ok();
+        }
         // A shell in the sandbox cannot hand the terminal back to a job that it cannot see.
         if let Some(terminal) = &self.terminal
             && let Ok(holder) = tcgetpgrp(terminal)

@@ -23,28 +23,35 @@ pub struct Listeners {
     pub dns_tcp: TcpListener,
 }
 
-impl From<[OwnedFd; 3]> for Listeners {
-    fn from([tcp, dns_udp, dns_tcp]: [OwnedFd; 3]) -> Self {
-        Self { tcp: tcp.into(), dns_udp: dns_udp.into(), dns_tcp: dns_tcp.into() }
+impl Listeners {
+    pub(super) fn of(descriptors: Vec<OwnedFd>) -> Option<Self> {
+        let [tcp, dns_udp, dns_tcp] = descriptors.try_into().ok()?;
+        Some(Self { tcp: tcp.into(), dns_udp: dns_udp.into(), dns_tcp: dns_tcp.into() })
     }
 }
 
-pub fn set_up() -> anyhow::Result<[OwnedFd; 3]> {
+/// Connections to `host_ports` on loopback go to the proxy too.
+pub fn set_up(host_ports: &[u16]) -> anyhow::Result<[OwnedFd; 3]> {
     request(SockProtocol::NetlinkRoute, &routes()).context("cannot set up the sandbox's routes")?;
     let any_port = (Ipv4Addr::LOCALHOST, 0);
     let (tcp, dns_tcp) = (TcpListener::bind(any_port)?, TcpListener::bind(any_port)?);
     let dns_udp = UdpSocket::bind(any_port)?;
     listen(&tcp, Backlog::MAXALLOWABLE)?;
 
-    let to_dns = || payload_is(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, libc::NFT_CMP_EQ, &[0, 53]);
+    let to_port = |port: u16| {
+        payload_is(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, libc::NFT_CMP_EQ, &port.to_be_bytes())
+    };
     let not_to = |start| payload_is(libc::NFT_PAYLOAD_NETWORK_HEADER, 16, libc::NFT_CMP_NEQ, start);
     let own_address = OWN_ADDRESS.octets();
     let elsewhere = [not_to(&[127]), not_to(&own_address)].concat();
-    let rules = [
-        redirect(libc::IPPROTO_UDP, to_dns(), dns_udp.local_addr()?.port()),
-        redirect(libc::IPPROTO_TCP, to_dns(), dns_tcp.local_addr()?.port()),
+    let mut rules = vec![
+        redirect(libc::IPPROTO_UDP, to_port(53), dns_udp.local_addr()?.port()),
+        redirect(libc::IPPROTO_TCP, to_port(53), dns_tcp.local_addr()?.port()),
         redirect(libc::IPPROTO_TCP, elsewhere, tcp.local_addr()?.port()),
     ];
+    for port in host_ports {
+        rules.push(redirect(libc::IPPROTO_TCP, to_port(*port), tcp.local_addr()?.port()));
+    }
     request(SockProtocol::NetlinkNetFilter, &transaction(rules)).context(
         "the kernel cannot redirect the sandbox's traffic (try `sudo modprobe -a nft_chain_nat nft_redir`)",
     )?;
@@ -71,7 +78,7 @@ fn routes() -> [Vec<u8>; 3] {
 // From here on, the small numbers are attributes of linux/netfilter/nf_tables.h, which libc lacks.
 
 /// A table with one chain, `type nat hook output`, that holds the rules.
-fn transaction(rules: [Vec<u8>; 3]) -> Vec<Vec<u8>> {
+fn transaction(rules: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
     let batch_marker = |kind: i32| {
         message(kind as u16, 0, &[&[0, 0], &(libc::NFNL_SUBSYS_NFTABLES as u16).to_be_bytes()])
     };

@@ -14,11 +14,14 @@ use seccompiler::{
 const AUDIT_ARCH: u32 = 0xc000_003e;
 #[cfg(target_arch = "aarch64")]
 const AUDIT_ARCH: u32 = 0xc000_00b7;
+const CAP_SETFCAP: libc::c_ulong = 31;
 const X32_SYSCALL_BIT: u32 = 0x4000_0000;
 
 /// Applies to this process and its children. The process keeps its capabilities until it execs.
 pub fn restrict() -> anyhow::Result<()> {
-    for capability in 0..64 as libc::c_ulong {
+    // Without this one, user 0 cannot make a user namespace, as a nested sandbox must.
+    let is_dropped = |it: &libc::c_ulong| *it != CAP_SETFCAP || !nix::unistd::geteuid().is_root();
+    for capability in (0..64).filter(is_dropped) {
         // SAFETY: this request takes one number and touches no memory.
         match Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability) }) {
             Ok(_) | Err(Errno::EINVAL) => {}

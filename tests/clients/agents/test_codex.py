@@ -26,9 +26,13 @@ def test_exec_needs_only_one_variable(developer, model, seen, variable):
     assert refusals(developer.summary) == []
 
 
-def test_exec_works_when_the_host_is_logged_in(developer):
+def test_exec_works_when_the_host_is_logged_in(developer, seen):
     developer.run("echo sk-the-login-of-the-host | codex login --with-api-key")
+    login = developer.run("cat ~/.codex/auth.json")
     assert "All done." in developer.run(f"postern run --budget 5 -- {EXEC}")
+    assert "All done." in developer.run(f"env -u OPENAI_API_KEY postern run --budget 5 -- {EXEC}")
+    assert seen["api.openai.com"][-1].headers["authorization"] == "Bearer sk-the-login-of-the-host"
+    assert developer.run("cat ~/.codex/auth.json") == login
 
 
 def test_it_compacts_a_long_conversation(developer, model):
@@ -76,8 +80,7 @@ def test_an_older_model_is_always_offered_the_providers_search(developer):
 
 def test_a_turn_in_a_terminal(terminal, model):
     model.calls = [SHELL]
-    provider = """-c 'model_providers.key={name="OpenAI",env_key="OPENAI_API_KEY"}'"""
-    terminal.start(f"postern run --budget 5 -- codex -c model_provider=key {provider}")
+    terminal.start("postern run --budget 5 -- codex")
     terminal.answer("Ask Codex to do anything", "Enter", "Hello", "Enter")
     terminal.answer("All done.", "/quit", "Enter")
     terminal.answer("postern: Spent")

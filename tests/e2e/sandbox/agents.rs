@@ -28,7 +28,7 @@ fn user(world: &World) -> User<'_> {
 fn an_agent_gets_the_services_whose_keys_are_there_unless_the_flags_chose() {
     in_world(async |world| {
         let user = user(world);
-        user.write(".codex/auth.json", "{}");
+        user.write("~/.codex/auth.json", "{}");
         user.write("own.toml", "[profile.default]\n[profile.offline]");
         let both = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"];
         let script =
@@ -52,8 +52,8 @@ fn an_agent_gets_the_services_whose_keys_are_there_unless_the_flags_chose() {
             (&both, "--config own.toml --profile offline -- claude", json!([])),
             (&both, "--agent none -- claude", json!([])),
             (&both, "-- env claude", json!([])),
-            (&both, "--reveal .codex/auth.json --allow chatgpt.com -- codex", json!([])),
-            (&[], "--reveal .codex/auth.json --allow chatgpt.com -- codex", json!([])),
+            (&both, "--reveal ../.codex/auth.json --allow chatgpt.com -- codex", json!([])),
+            (&[], "--reveal ../.codex/auth.json --allow chatgpt.com -- codex", json!([])),
         ] {
             let session: serde_json::Value =
                 serde_json::from_str(&run(&user, keys, words, script).ok().await).unwrap();
@@ -119,5 +119,58 @@ fn a_providers_tool_is_refused_with_the_flag_that_allows_it() {
         assert!(origin.seen().is_empty());
         run(&user, &keys, "--provider-tool web_search -- claude", script).ok().await;
         assert_eq!(origin.seen().len(), 1);
+    });
+}
+
+#[test]
+fn codex_gets_a_stand_in_login_and_the_real_one_is_untouched() {
+    in_world(async |world| {
+        let origin = world.origin(&["api.openai.com"], ok).await;
+        let user = user(world);
+        let script = r#"grep -c "\"OPENAI_API_KEY\":\"$OPENAI_API_KEY\"" ~/.codex/auth.json
+            curl -s https://api.openai.com/v1/models -H "authorization: Bearer $OPENAI_API_KEY"
+            grep -r real-key ~; echo $OPENAI_API_KEY > ~/.codex/auth.json"#;
+        assert_eq!(run(&user, &["OPENAI_API_KEY"], "-- codex", script).ok().await, "1\nok");
+        assert!(!user.path("~/.codex").exists());
+
+        let login = json!({ "OPENAI_API_KEY": "sk-the-real-key-of-the-login" }).to_string();
+        user.write("~/.codex/auth.json", &login);
+        assert_eq!(run(&user, &[], "-- codex", script).ok().await, "1\nok");
+        assert_eq!(
+            origin.last().header("authorization"),
+            Some("Bearer sk-the-real-key-of-the-login")
+        );
+        assert_eq!(user.read("~/.codex/auth.json"), login);
+    });
+}
+
+#[test]
+fn an_agent_has_its_settings_and_only_this_projects_conversations() {
+    in_world(async |world| {
+        let user = user(world);
+        let project = user.project.to_str().unwrap();
+        let slug = project.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        user.write(&format!("~/.claude/projects/{slug}/one.jsonl"), "ours\n");
+        user.write("~/.claude/projects/-other/two.jsonl", "theirs\n");
+        user.write("~/.codex/sessions/2027/a.jsonl", &json!({ "cwd": project }).to_string());
+        user.write("~/.codex/sessions/2027/b.jsonl", &json!({ "cwd": "/other" }).to_string());
+        user.write("~/.claude/CLAUDE.md", "Be brief.\n");
+        user.write("~/.claude/commands/review.md", "Review.\n");
+        user.write("~/.claude/settings.json", r#"{"model": "opus", "env": {"A_TOKEN": "theirs"}}"#);
+        let script =
+            "cd ~/.claude; cat CLAUDE.md commands/* projects/*/*; grep -c opus settings.json
+            grep -r theirs .; echo more >> projects/*/one.jsonl; echo 'Mine.' > CLAUDE.md";
+        let script =
+            script.replace(">> projects/*/one.jsonl", &format!(">> projects/{slug}/one.jsonl"));
+        let claude = async || run(&user, &["ANTHROPIC_API_KEY"], "-- claude", &script).ok().await;
+        assert_eq!(claude().await, "Be brief.\nReview.\nours\n1\n");
+        assert_eq!(claude().await, "Mine.\nReview.\nours\nmore\n1\n");
+        assert_eq!(user.read("~/.claude/CLAUDE.md"), "Be brief.\n");
+        user.write("~/.claude/CLAUDE.md", "Be briefer.\n");
+        assert!(claude().await.starts_with("Be briefer."));
+
+        let listed =
+            run(&user, &["OPENAI_API_KEY"], "-- codex", "ls ~/.codex/sessions/*").ok().await;
+        assert_eq!(listed, "a.jsonl\n");
     });
 }

@@ -34,28 +34,30 @@ fn no_key_is_in_the_environment_or_in_proc() {
 fn logins_and_secret_files_are_hidden_and_unharmed() {
     in_world(async |world| {
         let user = User::new(world);
-        let logins = ".config/gh/hosts.yml .git-credentials .netrc .aws/credentials .npmrc \
-            .ssh/id_ed25519 .claude/.credentials.json .codex/auth.json .gemini/oauth_creds.json \
-            .local/share/opencode/auth.json elsewhere/aws key.txt notes/private";
+        let logins = "~/.config/gh/hosts.yml ~/.git-credentials ~/.netrc ~/.aws/credentials ~/.npmrc \
+            ~/.ssh/id_ed25519 ~/.claude/.credentials.json ~/.codex/auth.json ~/.m2/settings.xml \
+            ~/.config/rclone/rclone.conf ~/.config/stripe/config.toml ~/.cargo/credentials.toml \
+            ~/.config/chromium/Default/Cookies ~/.local/share/keyrings/login key.txt notes/private";
         let paths: Vec<_> =
             logins.split_whitespace().map(|name| user.write(name, CANARY)).collect();
+        user.write("~/.cargo/bin/cargo", "");
         user.write(
-            ".claude.json",
+            "~/.claude.json",
             &json!({ "primaryApiKey": CANARY, "theme": "dark" }).to_string(),
         );
         let flags = "--service openai --secret openai=file:key.txt --hide notes";
         let script = format!(
-            "umount .ssh .netrc; unshare -Urm sh -c 'umount -l .ssh .netrc; grep -r canary .'
-             grep -r canary . /proc/1/cwd/ /run; cat .claude.json
+            "umount notes ~; unshare -Urm sh -c 'umount -l notes key.txt ~; grep -r canary ~ .'
+             grep -r canary ~ /proc/1/cwd/ /run; cat ~/.claude.json
              for file in {logins}; do echo changed > $file; done; echo made > work"
         );
-        let mut run = user.run(flags, &script);
-        run.env("AWS_SHARED_CREDENTIALS_FILE", user.home.join("elsewhere/aws"));
-        assert_eq!(run.ok().await, r#"{"theme":"dark"}"#);
+        assert_eq!(user.run(flags, &script).ok().await, r#"{"theme":"dark"}"#);
         assert!(paths.iter().all(|path| fs::read_to_string(path).unwrap() == CANARY));
-        assert_eq!(fs::read_to_string(user.home.join("work")).unwrap(), "made\n");
+        assert_eq!(user.read("work"), "made\n");
 
-        assert_eq!(user.run("--reveal .npmrc", "cat .npmrc .netrc").ok().await, CANARY);
+        let revealed =
+            user.run("--reveal ../.npmrc", "cat ~/.npmrc ~/.aws/credentials; true").ok().await;
+        assert_eq!(revealed, CANARY);
         let typo = user.run("--hide nodes", "echo started").run().await;
         assert!(typo.code == 2 && typo.stderr.contains("nodes"), "{typo:?}");
     });
@@ -65,26 +67,43 @@ fn logins_and_secret_files_are_hidden_and_unharmed() {
 fn a_key_in_a_shells_settings_reads_as_the_placeholder() {
     in_world(async |world| {
         let user = User::new(world);
-        user.write(".bashrc", &format!("export ANTHROPIC_API_KEY={KEY}\nCOLOUR=green\n"));
-        let script = "given=$ANTHROPIC_API_KEY; . ./.bashrc
-            test $given = $ANTHROPIC_API_KEY && echo $COLOUR; ! tee -a .bashrc </dev/null";
-        assert_eq!(user.run("--service anthropic", script).ok().await, "green\n");
+        let settings =
+            format!("export ANTHROPIC_API_KEY={KEY} OTHER_TOKEN={CANARY}\nCOLOUR=green\n");
+        user.write("~/.bashrc", &settings);
+        let script = "given=$ANTHROPIC_API_KEY; . ~/.bashrc; grep canary ~/.bashrc
+            test $given = $ANTHROPIC_API_KEY && echo $COLOUR; echo COLOUR=red >> ~/.bashrc";
+        for _ in 0..2 {
+            assert_eq!(user.run("--service anthropic", script).ok().await, "green\n");
+        }
+        assert_eq!(user.read("~/.bashrc"), settings);
     });
 }
 
 #[test]
-fn a_login_that_the_host_replaces_is_hidden_again() {
+fn other_variables_stay_whole() {
     in_world(async |world| {
         let user = User::new(world);
-        user.write(".codex/auth.json", "old");
+        let path = "/usr/lib/postgresql/15/bin:/usr/bin:/bin";
+        let mut run = user.run("", "echo $PATH $PGUSER ${POSTGRES_PASSWORD-gone} ${URL-gone}");
+        run.envs([("POSTGRES_PASSWORD", "postgres"), ("PGUSER", "postgres"), ("PATH", path)]);
+        run.envs([("A_TOKEN", CANARY), ("URL", &format!("https://me:{CANARY}@a.test"))]);
+        assert_eq!(run.ok().await, format!("{path} postgres gone gone\n"));
+    });
+}
+
+#[test]
+fn a_hidden_file_that_the_host_replaces_is_hidden_again() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write("key.txt", "old");
         let script = "echo started; until test -e replaced; do sleep 0.01; done
-            while grep -q canary .codex/auth.json; do sleep 0.01; done";
-        let mut run = world.spawn(&mut user.run("", script));
+            while grep -q canary key.txt; do sleep 0.01; done";
+        let mut run = world.spawn(&mut user.run("--hide key.txt", script));
         run.until_printed("started").await;
-        let login = user.write(".codex/auth.json", CANARY);
+        user.write("key.txt", CANARY);
         user.write("replaced", "");
         assert_eq!(run.wait().await, 0);
-        assert_eq!(fs::read_to_string(login).unwrap(), CANARY);
+        assert_eq!(user.read("key.txt"), CANARY);
     });
 }
 
@@ -118,8 +137,13 @@ fn a_servers_secrets_are_hidden_while_its_config_has_a_mistake() {
 fn the_hosts_sockets_are_out_of_reach() {
     in_world(async |world| {
         let user = User::new(world);
-        let places =
-            ["/run/docker.sock", "/run/user/1000/bus", "tmp/agent.1", "home/an editor.sock"];
+        let places = [
+            "/run/docker.sock",
+            "/run/user/1000/bus",
+            "tmp/agent.1",
+            "home/an editor.sock",
+            "home/project/app.sock",
+        ];
         for place in places {
             let path = world.write(place, "");
             fs::remove_file(&path).unwrap();
@@ -155,8 +179,15 @@ fn programs_and_a_current_folder_in_run_stay() {
 fn root_is_confined_too() {
     in_world(async |world| {
         world.write("home/.netrc", CANARY);
-        let script =
-            "umount ~/.netrc; cat ~/.netrc; ip link add out type veth; id -u; ip -o link | wc -l";
-        assert_eq!(world.cli(&["run", "--", "sh", "-c", script]).await.ok(), "0\n1\n");
+        let project = world.write("project/file", "").with_file_name("");
+        let script = "umount ~; cat ~/.netrc; ip link add out type veth; id -u; ip -o link | wc -l
+            for path in /etc /usr /proc/sys/kernel/core_pattern /proc/sysrq-trigger /sys/kernel; do
+                if test -w $path; then echo $path; fi
+            done
+            find /dev -type b
+            bwrap --unshare-user --unshare-net --ro-bind / / echo nested";
+        let mut run = world.command(POSTERN);
+        run.args(["run", "--", "sh", "-c", script]).current_dir(project);
+        assert_eq!(run.ok().await, "0\n1\nnested\n");
     });
 }

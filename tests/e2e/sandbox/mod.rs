@@ -2,14 +2,21 @@
 
 mod agents;
 mod bridge;
+mod files;
 mod firewall;
+mod git;
 mod harness;
 mod helper;
 mod hiding;
 mod packets;
+mod ports;
 mod prices;
 mod process;
 mod run;
+mod sessions;
+mod settings;
+mod setup;
 mod shares;
 mod user;
+mod ways_out;
 mod wire;

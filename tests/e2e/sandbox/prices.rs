@@ -42,7 +42,9 @@ fn a_run_caches_the_table_out_of_its_commands_reach() {
         first.wait().await;
 
         let forged = json!({"source": source, "time": "2099-01-01T00:00:00Z", "table": table(1)});
-        run(&format!("echo '{forged}' >{}", cache.display())).run().await;
+        let forge = format!("mkdir -p {0}; rm -r {0}; echo '{forged}' >{0}", cache.display());
+        run(&forge).run().await;
+        user.run("--write ..", &forge).run().await;
         let summary = run(&call(NEW)).run().await.stderr;
         assert!(
             summary.contains("Spent $0.007 of $5.00") && !summary.contains("estimated"),

@@ -61,7 +61,7 @@ fn nothing_is_left_behind() {
         eventually("the sandbox's end", async || !is_running("98765") && !is_running("keep-"))
             .await;
         assert_eq!(fs::read_to_string("/proc/self/mounts").unwrap(), mounts);
-        for folder in [user.home.clone(), world.dir.join("tmp")] {
+        for folder in [user.project.clone(), world.dir.join("tmp")] {
             assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
         }
     });

@@ -3,10 +3,10 @@
 use super::user::{KEY, User};
 use crate::support::*;
 
-const CALL: &str = r#"curl -sS https://api.anthropic.com/v1/messages -H "x-api-key: $ANTHROPIC_API_KEY" \
+pub const CALL: &str = r#"curl -sS https://api.anthropic.com/v1/messages -H "x-api-key: $ANTHROPIC_API_KEY" \
     -d '{"model": "claude-sonnet-4-5", "max_tokens": 1000, "messages": []}'"#;
 
-fn provider(seen: &Seen) -> http::Response<Body> {
+pub fn provider(seen: &Seen) -> http::Response<Body> {
     let usage = json!({ "input_tokens": 10, "output_tokens": seen.json()["max_tokens"] });
     let response =
         json!({ "model": "claude-sonnet-4-5", "usage": usage, "key": seen.header("x-api-key") });
@@ -100,7 +100,7 @@ fn a_service_is_advised_only_for_a_request_that_needs_its_key() {
             ("--service github.fetch", repo, "--allow 'GET api.github.com/repos/a/b'"),
             ("", &format!("-d x {repo}/issues"), "--service github.createIssue"),
             ("", "-d x https://api.anthropic.com/v1/messages", "--service anthropic"),
-            ("--service github", merge, "add \"github.mergePull\""),
+            ("--service github", merge, "add \"github.mergePull\" with --service"),
         ] {
             let mut command = user.run(flags, &format!("curl -s {target}"));
             command.env("GH_TOKEN", "ghp_TheRealTokenThatNoSandboxMaySee0123");
@@ -125,9 +125,10 @@ fn any_port_can_be_refused_or_tunnelled() {
 
         let ssh = "bash -c 'exec <>/dev/tcp/git.test/22; echo SSH-2.0-client >&0; cat'";
         let refused = user.run("", ssh).run().await;
-        assert!(refused.stdout.contains("\"HOST:22\""), "{refused:?}");
+        assert!(refused.stdout.contains("HOST:22"), "{refused:?}");
         assert_row(&refused.stderr, &["refused", "--tunnel git.test:22"]);
-        let pinned = "curl -s --cacert ../test-ca.crt https://db.test/";
+        user.write("pinned.crt", &world.ca.pem());
+        let pinned = "curl -s --cacert pinned.crt https://db.test/";
         assert_row(
             &user.run("--allow db.test", pinned).run().await.stderr,
             &["--tunnel db.test:443"],
@@ -144,7 +145,7 @@ fn observing_lets_through_lists_and_records() {
         let output = user.run("--observe --audit seen.jsonl", script).run().await;
         assert_eq!(output.stdout, "ok");
         assert_row(&output.stderr, &["observed", "--allow 'GET,HEAD other.test'"]);
-        let audit = std::fs::read_to_string(user.home.join("seen.jsonl")).unwrap();
+        let audit = user.read("seen.jsonl");
         assert!(audit.contains("other.test") && !audit.contains("forged"), "{audit}");
     });
 }

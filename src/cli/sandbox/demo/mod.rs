@@ -5,7 +5,8 @@ mod tour;
 
 use std::io::Write;
 
-use crate::cli::sandbox::run::{Options, launch};
+use crate::cli::sandbox::run::{Launch, launch};
+use crate::cli::user_files::UserFiles;
 use crate::cli::{CommandResult, block_on};
 use crate::config::{Config, RunFlags};
 use crate::sandbox::confine::{Confined, exit_like};
@@ -27,7 +28,7 @@ pub fn run(args: &Args) -> CommandResult {
     }
     let confined = Confined::start()?;
     let folder = tempfile::tempdir()?;
-    let (status, summary) = block_on(async {
+    let summary = block_on(async {
         let provider = Provider::start().await?;
         let path = folder.path().join("postern.toml");
         std::fs::write(folder.path().join("provider.crt"), provider.ca_pem())?;
@@ -35,10 +36,16 @@ pub fn run(args: &Args) -> CommandResult {
         std::fs::write(&path, policy(&provider))?;
         let config = Config::for_run(Some(&path), &RunFlags::default())?;
         let command = vec![std::env::current_exe()?.into(), "demo".into(), "--inside".into()];
-        launch(confined, config, &Options { command, ..Options::default() }).await
+        // It leaves nothing in the user's own state, and works in any folder.
+        let project = folder.path().canonicalize()?.join("project");
+        std::fs::create_dir(&project)?;
+        let user = &UserFiles { state: folder.path().join("user"), ..UserFiles::find()? };
+        let (flags, host_ports, notes) = (&RunFlags::default(), Vec::new(), Vec::new());
+        launch(confined, Launch { config, flags, command, project, user, host_ports, notes }).await
     })?;
     drop(folder);
-    summary.without_variables().print();
+    let status = summary.status();
+    summary.without_variables().print(false);
     if status.success() {
         let next = "postern run --budget 5 -- claude";
         writeln!(std::io::stdout(), "\nNow with an agent of your own:\n  {next}")?;

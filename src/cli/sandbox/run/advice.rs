@@ -16,6 +16,9 @@ pub fn advice(line: &Line) -> Option<String> {
     let tunnel = |origin: Origin| flag("tunnel", &origin.authority().to_string());
     match (line.kind, &line.service, &line.operation, origin) {
         _ if line.code == Some(Code::BudgetExhausted) => Some("a larger --budget".into()),
+        _ if line.code == Some(Code::PoolExhausted) => {
+            Some("a larger `postern pool set --budget`".into())
+        }
         (Kind::Handshake, .., Some(origin)) if line.code == Some(Code::BadRequest) => {
             Some(format!("it may pin certificates: {}", tunnel(origin)))
         }
@@ -34,7 +37,9 @@ pub fn advice(line: &Line) -> Option<String> {
         }
         // Only the refusal knows which operation runs a mutation.
         _ if line.details.mutations.is_some() && line.fix.is_some() => {
-            Some(format!("{}: {}", line.message.as_ref()?, line.fix.as_ref()?))
+            let fix = line.fix.as_ref()?.replace(" in [profile.run]", "");
+            let fix = fix.replace("to `services`", "with --service");
+            Some(format!("{}: {fix}", line.message.as_ref()?))
         }
         _ => line.message.clone().or_else(|| line.error.clone()),
     }

@@ -1,16 +1,23 @@
 //! Which agents the command runs, and which services they get.
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::bail;
 use clap::builder::{PossibleValue, PossibleValuesParser};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use zeroize::Zeroizing;
 
-use super::Args;
+use super::view::expand;
+use crate::cli::user_files::UserFiles;
 use crate::config::{Agent, Config, RunFlags};
+use crate::domain::Secret;
 use crate::policy::{Cost, Policy, Profile, Service};
+use crate::sandbox::confine::nofollow;
 
 /// The value of `--agent` that turns recognition off.
 const NONE: &str = "none";
@@ -20,17 +27,28 @@ pub fn names() -> PossibleValuesParser {
     PossibleValuesParser::new(agents.chain([PossibleValue::new(NONE)]))
 }
 
+#[derive(Default)]
+pub struct AddedAgents {
+    /// One for each agent that is left without a service.
+    pub warnings: Vec<String>,
+    /// Keys from agents' own logins, in memory. The flags name them, so they must outlive the run.
+    keys: Vec<File>,
+}
+
 /// Adds the command's agents to `flags`. `policy` is what the flags give without them.
-///
-/// Returns a warning for each agent that is left without a service.
-pub fn add(flags: &mut RunFlags, args: &Args, policy: &Policy) -> anyhow::Result<Vec<String>> {
-    let Some(profile) = policy.profile("run") else { return Ok(Vec::new()) };
-    let is_named = !args.agent.is_empty();
+pub fn add(
+    flags: &mut RunFlags,
+    command: &[OsString],
+    policy: &Policy,
+    user: &UserFiles,
+) -> anyhow::Result<AddedAgents> {
+    let mut added = AddedAgents::default();
+    let Some(profile) = policy.profile("run") else { return Ok(added) };
+    let (is_named, has_services) = (!flags.agent_names.is_empty(), !flags.services.is_empty());
     let agents = match is_named {
-        true => args.agent.iter().filter_map(|name| Agent::named(name)).collect(),
-        false => Vec::from_iter(recognise(args, profile, policy)),
+        true => flags.agent_names.iter().filter_map(|name| Agent::named(name)).collect(),
+        false => Vec::from_iter(recognise(command, flags, profile, policy)),
     };
-    let mut warnings = Vec::new();
     for agent in agents {
         flags.agents.push(agent);
         let presets = agent.services.keys().map(|name| Config::sample_of_preset(name));
@@ -38,7 +56,8 @@ pub fn add(flags: &mut RunFlags, args: &Args, policy: &Policy) -> anyhow::Result
         // A word of the command never adds to a choice of provider, such as Bedrock for Claude Code.
         if agent.is_served(profile, policy.services())
             || !is_named && calls_models(profile, policy)
-            || keeps_its_login(agent, args)
+            // An agent that is given a key would spend that in place of its subscription.
+            || flags.reveal.iter().any(|path| agent.has_login_at(path))
         {
             continue;
         }
@@ -48,19 +67,46 @@ pub fn add(flags: &mut RunFlags, args: &Args, policy: &Policy) -> anyhow::Result
         };
         let keyed: Vec<_> = agent.services.keys().zip(&presets).filter(has_key).collect();
         flags.services.extend(keyed.iter().map(|(name, _)| (*name).clone()));
-        if keyed.is_empty() {
-            warnings.push(without_key(agent, &presets, profile, args)?);
+        if !keyed.is_empty() {
+            continue;
+        }
+        match key_in_login(agent, user)?.zip(agent.services.keys().next()) {
+            Some((key, service)) => {
+                let reference = format!("file:{}", nofollow::path_of(&key).display());
+                flags.secrets.push((service.clone(), reference));
+                flags.services.push(service.clone());
+                added.keys.push(key);
+            }
+            None => added.warnings.push(without_key(agent, &presets, profile, has_services)?),
         }
     }
-    Ok(warnings)
+    Ok(added)
+}
+
+/// The key with which the agent is logged in on the host.
+fn key_in_login(agent: &Agent, user: &UserFiles) -> anyhow::Result<Option<File>> {
+    let key = agent.files.key_login.as_ref().and_then(|login| {
+        let text = Zeroizing::new(fs::read(expand(&login.path, &user.home)?).ok()?);
+        let fields: serde_json::Value = serde_json::from_slice(&text).ok()?;
+        Some(Secret::new(fields[&login.field].as_str().filter(|key| !key.is_empty())?))
+    });
+    let Some(key) = key else { return Ok(None) };
+    let mut file = File::from(memfd_create("key", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(key.expose().as_bytes())?;
+    Ok(Some(file))
 }
 
 /// The program is enough to tell an agent by, unless a profile was asked for. An argument, as in
 /// `timeout 60 claude`, may be a mere word, so it counts only if the agent's service is granted.
-fn recognise(args: &Args, profile: &Profile, policy: &Policy) -> Option<&'static Agent> {
-    args.options.command.iter().enumerate().find_map(|(place, word)| {
+fn recognise(
+    command: &[OsString],
+    flags: &RunFlags,
+    profile: &Profile,
+    policy: &Policy,
+) -> Option<&'static Agent> {
+    command.iter().enumerate().find_map(|(place, word)| {
         let agent = Agent::named(Path::new(word).file_name()?.to_str()?)?;
-        let is_sure = place == 0 && args.profile.is_none();
+        let is_sure = place == 0 && flags.profile.is_none();
         (is_sure || agent.is_served(profile, policy.services())).then_some(agent)
     })
 }
@@ -68,12 +114,6 @@ fn recognise(args: &Args, profile: &Profile, policy: &Policy) -> Option<&'static
 fn calls_models(profile: &Profile, policy: &Policy) -> bool {
     let mut granted = profile.granted.operations(policy.services());
     granted.any(|(_, operation)| matches!(operation.cost, Cost::Metered(_)))
-}
-
-/// An agent that is given a key would spend that in place of its subscription.
-fn keeps_its_login(agent: &Agent, args: &Args) -> bool {
-    let Some(login) = &agent.login else { return false };
-    args.options.reveal.iter().any(|path| path.ends_with(login) || path.join(login).exists())
 }
 
 fn variables<'a>(agent: &'a Agent, preset: &'a Service) -> impl Iterator<Item = &'a str> {
@@ -89,14 +129,14 @@ fn without_key(
     agent: &Agent,
     presets: &[Arc<Service>],
     profile: &Profile,
-    args: &Args,
+    has_services: bool,
 ) -> anyhow::Result<String> {
     let variables: Vec<_> = presets.iter().flat_map(|preset| variables(agent, preset)).collect();
     let problem = format!("there is no key for {} in {}", agent.title, variables.join(" or "));
     let opens_a_host = profile.observe
         || !profile.tunnel.rules().is_empty()
         || profile.allow.rules().iter().any(|rule| !rule.is_from_list())
-        || !args.service.is_empty();
+        || has_services;
     if opens_a_host {
         return Ok(format!("{problem}, so its model calls are neither metered nor capped"));
     }

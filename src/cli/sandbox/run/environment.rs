@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 
 use crate::domain::Secret;
 use crate::sandbox::confine::JAVA_TRUST_STORE;
+use crate::sandbox::confine::redact::is_secret_name;
 
 /// Shorter text turns up by chance.
 const SHORTEST_MASKED: usize = 8;
+/// A shorter word with no digit, such as `postgres`, is also a user's name or part of a path.
+const SHORTEST_PLAIN_WORD: usize = 12;
 
 /// They lead to the host's network or sockets, which the command cannot reach.
 const DEAD_ENDS: [&str; 10] = [
@@ -31,7 +34,7 @@ pub struct Mask {
 }
 
 pub struct Prepared {
-    pub variables: Vec<(OsString, OsString)>,
+    pub variables: BTreeMap<OsString, OsString>,
     /// Names that only looked like credentials.
     pub withheld: Vec<String>,
     pub masks: Vec<Mask>,
@@ -53,7 +56,10 @@ pub fn prepare(
         if let Some(mask) = masks[..keys].iter().find(is_key) {
             variables.insert(name, OsString::from(&mask.stand_in));
         } else if secret_names.contains(&shown) || looks_secret(&shown, &value) && !is_passed {
-            masks.push(Mask { secret: Secret::new(value.to_string_lossy()), stand_in: "".into() });
+            let value = value.to_string_lossy();
+            if value.len() >= SHORTEST_PLAIN_WORD || value.contains(|c: char| c.is_ascii_digit()) {
+                masks.push(Mask { secret: Secret::new(value), stand_in: "".into() });
+            }
             if !secret_names.contains(&shown) && !session.contains_key(&shown) {
                 withheld.push(shown);
             }
@@ -61,27 +67,50 @@ pub fn prepare(
             variables.insert(name, value);
         }
     }
-    for (name, value) in &mut variables {
-        let masks = if passed.contains(name) { &masks[..keys] } else { &masks };
-        if let Some(text) = masked(value.as_bytes(), masks) {
-            *value = OsString::from_vec(text);
+    // A variable is never cut. One that holds a withheld credential is withheld too.
+    variables.retain(|name, value| {
+        let text = value.to_string_lossy();
+        let is_leak = !passed.contains(name)
+            && !text.starts_with('/')
+            && masked(&text, &masks[keys..]).is_some();
+        withheld.extend(is_leak.then(|| name.to_string_lossy().into_owned()));
+        if let Some(swapped) = masked(&text, &masks[..keys]) {
+            *value = swapped.into();
         }
-    }
+        !is_leak
+    });
     add_session(&mut variables, session);
-    Prepared { variables: variables.into_iter().collect(), withheld, masks }
+    Prepared { variables, withheld, masks }
 }
 
 fn looks_secret(name: &str, value: &OsStr) -> bool {
-    let name = name.to_uppercase();
-    let is_anywhere = |word| ["TOKEN", "SECRET", "APIKEY", "PASSPHRASE"].contains(&word);
-    let endings = ["_KEY", "_KEY_ID", "_PAT", "_PASS", "_AUTH", "AUTHTOKEN", "PASSWORD", "PASSWD"];
-    let is_named = name.split('_').any(is_anywhere) || endings.iter().any(|it| name.ends_with(it));
     let is_path = value.as_bytes().starts_with(b"/") && std::path::Path::new(value).exists();
-    is_named && !value.is_empty() && !is_path
+    is_secret_name(name) && !value.is_empty() && !is_path
 }
 
-/// The caller's own settings for git and Java stay, before the session's.
+/// Settings in variables override every config file, also a repository's own.
+pub fn turn_signing_off(variables: &mut BTreeMap<OsString, OsString>) {
+    let keys = ["commit.gpgsign", "tag.gpgsign", "push.gpgsign"];
+    let mut settings = BTreeMap::from([("GIT_CONFIG_COUNT".to_owned(), keys.len().to_string())]);
+    for (number, key) in keys.into_iter().enumerate() {
+        settings.insert(format!("GIT_CONFIG_KEY_{number}"), key.into());
+        settings.insert(format!("GIT_CONFIG_VALUE_{number}"), "false".into());
+    }
+    add_after_callers(variables, settings);
+}
+
 fn add_session(variables: &mut BTreeMap<OsString, OsString>, session: BTreeMap<String, String>) {
+    add_after_callers(variables, session);
+    let java = variables.entry("JAVA_TOOL_OPTIONS".into()).or_default();
+    java.push(if java.is_empty() { "" } else { " " });
+    java.push(format!("-Djavax.net.ssl.trustStore={JAVA_TRUST_STORE}"));
+}
+
+/// The caller's own settings for git stay, before the session's.
+fn add_after_callers(
+    variables: &mut BTreeMap<OsString, OsString>,
+    session: BTreeMap<String, String>,
+) {
     let count = variables.get(OsStr::new("GIT_CONFIG_COUNT"));
     let shift: u16 = count.and_then(|count| count.to_str()?.parse().ok()).unwrap_or(0);
     let shifted = |number: &str| Some(number.parse::<usize>().ok()? + usize::from(shift));
@@ -95,27 +124,15 @@ fn add_session(variables: &mut BTreeMap<OsString, OsString>, session: BTreeMap<S
         }
         variables.insert(name.into(), value.into());
     }
-    let java = variables.entry("JAVA_TOOL_OPTIONS".into()).or_default();
-    java.push(if java.is_empty() { "" } else { " " });
-    java.push(format!("-Djavax.net.ssl.trustStore={JAVA_TRUST_STORE}"));
 }
 
 /// `None` if the text holds none of the secrets.
-pub fn masked(text: &[u8], masks: &[Mask]) -> Option<Vec<u8>> {
-    let mut outcome: Option<Vec<u8>> = None;
+pub fn masked(text: &str, masks: &[Mask]) -> Option<String> {
+    let mut outcome: Option<String> = None;
     for Mask { secret, stand_in } in masks {
         let (text, secret) = (outcome.as_deref().unwrap_or(text), secret.expose().trim());
-        if secret.len() < SHORTEST_MASKED {
-            continue;
-        }
-        let (mut next, mut from) = (Vec::new(), 0);
-        for at in memchr::memmem::find_iter(text, secret) {
-            next.extend([&text[from..at], stand_in.as_bytes()].concat());
-            from = at + secret.len();
-        }
-        if from > 0 {
-            next.extend(&text[from..]);
-            outcome = Some(next);
+        if secret.len() >= SHORTEST_MASKED && text.contains(secret) {
+            outcome = Some(text.replace(secret, stand_in));
         }
     }
     outcome
@@ -131,7 +148,7 @@ mod tests {
         let key = Mask { secret: Secret::new("the-real-key"), stand_in: "placeholder".into() };
         let prepared =
             prepare(caller, session, vec![key], &["LOGIN".into()], &["KEPT_TOKEN".into()]);
-        let line = |(name, value): &(OsString, OsString)| {
+        let line = |(name, value): (&OsString, &OsString)| {
             format!("{}={}", name.display(), value.display())
         };
         let lines = prepared.variables.iter().map(line).filter(|it| !it.starts_with("JAVA"));
@@ -147,6 +164,9 @@ mod tests {
             ("LOGIN", "named-by-the-config"),
             ("MAX_THINKING_TOKENS", "9000"),
             ("NPM_TOKEN", "of-the-caller"),
+            ("PATH", "/usr/lib/postgresql/15/bin"),
+            ("PGPASSWORD", "postgres"),
+            ("PGUSER", "postgres"),
             ("URL", "https://of-the-caller@example.com"),
             ("https_proxy", "http://proxy"),
         ];
@@ -154,9 +174,9 @@ mod tests {
         assert_eq!(
             variables,
             "COPY=placeholder HEADER=Bearer placeholder KEPT_TOKEN=meant-for-it \
-             MAX_THINKING_TOKENS=9000 URL=https://@example.com"
+             MAX_THINKING_TOKENS=9000 PATH=/usr/lib/postgresql/15/bin PGUSER=postgres"
         );
-        assert_eq!(withheld, ["NPM_TOKEN"]);
+        assert_eq!(withheld, ["NPM_TOKEN", "PGPASSWORD", "URL"]);
     }
 
     #[test]

@@ -1,62 +1,165 @@
 //! One command, one session and one proxy, from start to end.
 
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
-use std::path::PathBuf;
-use std::process::ExitStatus;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
+use nix::sys::signal::{Signal, raise};
+use tokio::task::spawn_blocking;
 
-use super::conceal;
-use super::environment::{self, Mask};
+use super::environment::{self, Mask, Prepared};
+use super::loopback;
 use super::secrets::Secrets;
 use super::summary::Summary;
-use crate::config::{Agent, Config};
-use crate::domain::Auth;
-use crate::sandbox::confine::{CA_BUNDLE, Confined, Listeners, Plan};
-use crate::server::{Embedded, Node, harden};
+use super::view::View;
+use crate::cli::user_files::UserFiles;
+use crate::config::{Agent, Config, RunFlags};
+use crate::domain::{Auth, Authority};
+use crate::sandbox::confine::nofollow::path_of;
+use crate::sandbox::confine::{CA_BUNDLE, Confined, Listeners, Plan, Setup, TrustPlan};
+use crate::server::{Embedded, Node, RunStore, harden};
 use crate::session::env::{self, Inputs, Way};
 use crate::session::{NewSession, ServiceCredential, SessionSnapshot};
 use crate::telemetry::{AuditSink, init_logging};
 use crate::vault::Vault;
 
-#[derive(Default, clap::Args)]
-pub struct Options {
-    /// Hide a file or folder, beside the well-known credential files
-    #[arg(long, value_name = "PATH")]
-    pub hide: Vec<PathBuf>,
-    /// Leave a well-known credential file or socket in view
-    #[arg(long, value_name = "PATH")]
-    pub reveal: Vec<PathBuf>,
-    /// Pass on a variable that would be withheld because its name suggests a credential
-    #[arg(long, value_name = "NAME")]
-    pub env: Vec<OsString>,
-    /// Append a line for each request to this file, for `postern learn`
-    #[arg(long, value_name = "FILE")]
-    pub audit: Option<PathBuf>,
-    /// The command and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+/// In bytes, as the store allows.
+const MAX_LABEL: usize = 1024;
+
+pub struct Launch<'a> {
+    /// With the flags laid over it.
+    pub config: Config,
+    pub flags: &'a RunFlags,
     pub command: Vec<OsString>,
+    pub project: PathBuf,
+    pub user: &'a UserFiles,
+    pub host_ports: Vec<Authority>,
+    /// For the summary.
+    pub notes: Vec<String>,
 }
 
-pub async fn launch(
-    mut confined: Confined,
-    config: Config,
-    options: &Options,
-) -> anyhow::Result<(ExitStatus, Summary)> {
+pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Result<Summary> {
+    let Launch { mut config, flags, command, project, user, host_ports, mut notes } = launch;
     harden()?;
     // The terminal is the command's.
     init_logging("off");
+    // The system's roots take some milliseconds to load, which can pass while the sandbox is made.
+    spawn_blocking(|| crate::tls::client_config(&[]).map(drop));
     let secrets = Secrets::of(&config);
-    let Listeners { tcp, dns_udp, dns_tcp } = confined.listeners()?;
-    let audit = options.audit.clone().map_or(AuditSink::Discard, AuditSink::File);
-    let session = NewSession { profile: "run".into(), ..NewSession::default() };
-    let embedded = Embedded { tcp, dns_udp, dns_tcp, audit, session };
-    let (node, snapshot) = Node::embedded(config, embedded).await?;
+    let mut view = View::new(project, flags, &secrets, user)?;
+    view.add_program(&command[0]);
+    view.keep_config_folder(user)?;
+    let settings = view.read_settings();
+    let audit = flags.audit.as_ref().or(config.audit.as_ref());
+    let audit = audit.map(|path| view.open_log(path)).transpose()?;
+    let summary_file = flags.summary.as_ref().map(|path| view.real_path(path)).transpose()?;
+    if let Some(folder) = summary_file.as_ref().and_then(|path| path.parent()) {
+        std::fs::create_dir_all(folder).context("cannot make the folder for the summary")?;
+    }
+    let published = loopback::publish(&flags.ports, &host_ports)?;
+    let host_ports = host_ports.iter().map(|to| to.port).collect();
+    let setup = Setup { guard: view.guard_plan(&settings), host_ports };
+    let Listeners { tcp, dns_udp, dns_tcp } = confined.listeners(&setup)?;
+
+    config.upstream.extra_roots.extend(settings.roots.iter().cloned());
+    let own_roots = config.upstream.extra_roots.iter().map(|root| as_pem(root)).collect();
+    let timeout = flags.timeout.into_iter().chain(config.run.max_lifetime).min();
+    let runs = RunStore::in_state(&user.state);
+    let live = runs.register().context("cannot write to Postern's state folder")?;
+    let session = NewSession {
+        id: Some(live.id.clone()),
+        profile: "run".into(),
+        labels: labels(&view.project, &command, flags),
+        // In the record, where the other commands can see it.
+        budget: config.policy.profile("run").and_then(|profile| profile.budget),
+        pool: flags.pool.clone(),
+        ..NewSession::default()
+    };
+    let sink = audit.as_ref().map_or(AuditSink::Discard, |it| AuditSink::File(path_of(it)));
+    let embedded = Embedded { runs: &runs, tcp, dns_udp, dns_tcp, audit: sink, session };
+    let (node, snapshot) =
+        Node::embedded(config, embedded).await.map_err(|why| explain(why, flags))?;
     let proxy = node.proxy().clone();
 
     let keys = read_keys(&snapshot, &proxy.vault).await?;
+    let Prepared { mut variables, withheld, masks } = environment::prepare(
+        std::env::vars_os().collect(),
+        session_variables(&snapshot)?,
+        keys,
+        &secrets.variables,
+        &flags.env,
+    );
+    if settings.signs {
+        environment::turn_signing_off(&mut variables);
+    }
+    let hints = view.hints(&command, &settings);
+    view.copy_settings(settings, &snapshot, &masks, &variables)?;
+    for agent in Agent::of(&snapshot.grant.profile) {
+        view.copy_history(agent, &masks).context("cannot copy the agent's conversations")?;
+    }
+    view.mask_key_files(&masks);
+    view.hide()?;
+    notes.append(&mut view.notes);
+    let ca_pem = proxy.sessions.config().ca.pem().into();
+    let plan = Plan {
+        trust: TrustPlan { ca_pem, own_roots, nss_folder: view.nss_folder().map(Into::into) },
+        env: variables.into_iter().collect(),
+        published: flags.ports.iter().map(|port| port.inside).collect(),
+        folder: view.project.clone(),
+        mounts: view.into_mounts(),
+        command,
+    };
+
+    let mut summary = Summary::new(&snapshot, withheld, summary_file);
+    let mut lines = proxy.telemetry.subscribe();
+    let store = proxy.store.clone();
+    let run_and_stop = async {
+        let suspend = move || store.between_writes(|| raise(Signal::SIGSTOP));
+        let ending = spawn_blocking(move || confined.run(&plan, published, timeout, suspend)).await;
+        let last = proxy.sessions.snapshot(live.id.as_str());
+        live.end(&node).await;
+        anyhow::Ok((ending??, last))
+    };
+    let (ending, last) = summary.follow(&mut lines, &runs, run_and_stop).await?;
+    if last.is_none() {
+        notes.push(
+            "The session was ended from outside, and the command had no network after that.".into(),
+        );
+    }
+    let has_failed = ending.status.code().is_some_and(|code| code != 0) && !ending.timed_out;
+    notes.extend(hints.notes(has_failed && !summary.has_refusals()));
+    summary.finish(ending, proxy.telemetry.totals(), last.unwrap_or(snapshot).budget(), notes);
+    Ok(summary)
+}
+
+/// What `postern usage` groups runs by. The arguments are left out, as they may hold a prompt or a key.
+fn labels(project: &Path, command: &[OsString], flags: &RunFlags) -> BTreeMap<String, String> {
+    let program = Path::new(&command[0]).file_name().unwrap_or_default();
+    let program = flags.agents.first().map_or(program, |agent| agent.name.as_ref());
+    let label = |(key, value): (&str, &OsStr)| {
+        let value = value.to_string_lossy();
+        (
+            key.to_owned(),
+            value[value.ceil_char_boundary(value.len().saturating_sub(MAX_LABEL))..].into(),
+        )
+    };
+    [("project", project.as_os_str()), ("command", program)].map(label).into()
+}
+
+/// The store's own advice is for callers of the API.
+fn explain(error: anyhow::Error, flags: &RunFlags) -> anyhow::Error {
+    match &flags.pool {
+        Some(pool) if error.to_string().contains("there is no pool") => anyhow!(
+            "there is no pool {pool}: make it with `postern pool set {pool} --budget USD --period day --runs`"
+        ),
+        _ => error,
+    }
+}
+
+fn session_variables(snapshot: &SessionSnapshot) -> anyhow::Result<BTreeMap<String, String>> {
     let issued = snapshot.placeholders();
     let agents: Vec<_> = Agent::of(&snapshot.grant.profile).collect();
     let mut variables = env::environment(&Inputs {
@@ -73,26 +176,7 @@ pub async fn launch(
             variables.remove(name);
         }
     }
-    let caller = std::env::vars_os().collect();
-    let prepared = environment::prepare(caller, variables, keys, &secrets.variables, &options.env);
-    let plan = Plan {
-        command: options.command.clone(),
-        covers: conceal::covers(&secrets, &prepared.masks, options)?,
-        env: prepared.variables,
-        ca_pem: proxy.sessions.config().ca.pem().into(),
-        roots: std::env::var_os("SSL_CERT_FILE"),
-    };
-
-    let mut summary = Summary::new(&snapshot.grant.profile, snapshot.budget(), prepared.withheld);
-    let mut lines = proxy.telemetry.subscribe();
-    let run_and_stop = async {
-        let status = tokio::task::spawn_blocking(move || confined.run(&plan)).await;
-        node.stop().await;
-        status?
-    };
-    let status = summary.follow(&mut lines, run_and_stop).await?;
-    summary.total(proxy.telemetry.totals());
-    Ok((status, summary))
+    Ok(variables)
 }
 
 /// Fails now, rather than in the middle of the command's work, if a key is missing.
@@ -121,4 +205,9 @@ async fn read_keys(snapshot: &SessionSnapshot, vault: &Arc<Vault>) -> anyhow::Re
 
 fn placeholder(issued: &ServiceCredential) -> &str {
     issued.service.fixed_placeholder.as_ref().unwrap_or(&issued.placeholder)
+}
+
+fn as_pem(certificate: &[u8]) -> String {
+    let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", certificate), config)
 }

@@ -2,24 +2,31 @@
 
 mod advice;
 mod agents;
-mod conceal;
+mod configs;
 mod environment;
 mod launch;
+mod loopback;
 mod quiet;
 mod secrets;
 mod summary;
+mod view;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::bail;
 
-pub use launch::{Options, launch};
+pub use configs::{TrustArgs, trust};
+pub use launch::{Launch, launch};
 
+use crate::cli::user_files::UserFiles;
 use crate::cli::{CommandResult, Global, block_on};
-use crate::config::{Config, RunFlags};
-use crate::domain::Usd;
-use crate::sandbox::confine::{Confined, exit_like};
+use crate::config::RunFlags;
+use crate::domain::{Segment, Usd};
+use crate::sandbox::confine::{Confined, PublishedPort, exit_like};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,67 +42,123 @@ pub struct Args {
     /// Where a service's key is, as in openai=file:key.txt [default: its usual variable]
     #[arg(long, value_name = "SERVICE=REF")]
     secret: Vec<String>,
-    /// Relay connections unread, for SSH, databases and pinned certificates
+    /// Relay connections unread, for SSH and databases; localhost:PORT reaches this machine's
     #[arg(long, value_name = "HOST:PORT")]
     tunnel: Vec<String>,
+    /// Publish a port of the sandbox on this machine's loopback
+    #[arg(long, value_name = "[HOST_PORT:]PORT")]
+    port: Vec<PublishedPort>,
     /// Let the model's provider run a tool that goes round the allowlist, such as web_search
     #[arg(long, value_name = "GLOB")]
     provider_tool: Vec<String>,
     /// The most that model calls may cost
     #[arg(long, value_name = "USD")]
     budget: Option<Usd>,
+    /// Also spend from this pool, which `postern pool set` has made
+    #[arg(long, value_name = "NAME")]
+    pool: Option<Segment>,
     /// Start from this profile of the config
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
     /// Let through what no rule allows, and list it
     #[arg(long)]
     observe: bool,
-    /// Print no summary
+    /// Show a file or folder. What the command writes there does not reach it
+    #[arg(long, value_name = "PATH")]
+    read: Vec<PathBuf>,
+    /// Let the command change a file or folder outside the project, or a protected one inside
+    #[arg(long, value_name = "PATH")]
+    write: Vec<PathBuf>,
+    /// Hide a file or folder that would be shown
+    #[arg(long, value_name = "PATH")]
+    hide: Vec<PathBuf>,
+    /// Show a login, a settings file or a socket as it is, with its secrets
+    #[arg(long, value_name = "PATH")]
+    reveal: Vec<PathBuf>,
+    /// Pass on a variable that would be withheld because its name suggests a credential
+    #[arg(long, value_name = "NAME")]
+    env: Vec<OsString>,
+    /// End the command after this long, such as 30m, and exit with 124
+    #[arg(long, value_name = "TIME", value_parser = timeout)]
+    timeout: Option<Duration>,
+    /// Append a line for each request to this file, for `postern learn`
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
+    /// Write the summary to this file too, as JSON
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
+    /// Print nothing of the summary but what was done to your files
     #[arg(long, short)]
     quiet: bool,
-    #[command(flatten)]
-    options: Options,
+    /// The command and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
 }
 
 pub fn run(args: Args, global: &Global) -> CommandResult {
     let confined = Confined::start()?;
-    let mut flags = args.flags()?;
-    let file = Config::load_or_empty(args.config_path(global).as_deref())?;
+    let user = UserFiles::find()?;
+    let file = configs::load(global, args.profile.as_deref(), &user)?;
+    let (typed, command) = args.into_flags()?;
+    let mut flags = file.run.flags.clone().under(typed);
     let without_agents = file.with_flags(&flags)?;
-    for warning in agents::add(&mut flags, &args, &without_agents.policy)? {
+    let added = agents::add(&mut flags, &command, &without_agents.policy, &user)?;
+    for warning in &added.warnings {
         writeln!(io::stderr(), "postern: {warning}")?;
     }
-    let config = file.with_flags(&flags)?;
-    let (status, summary) = block_on(launch(confined, config, &args.options))?;
-    if !args.quiet {
-        summary.print();
-    }
-    Ok(exit_like(status))
+    let profile = without_agents.policy.profile("run");
+    let host_ports = profile.map(|it| loopback::host_ports(it)).transpose()?.unwrap_or_default();
+    loopback::add_rules(&mut flags, &host_ports);
+    let mut config = file.with_flags(&flags)?;
+    loopback::allow_dialling(&mut config, &host_ports);
+    let notes =
+        Vec::from_iter(file.keys_for_servers(&flags).map(|keys| {
+            format!("These settings apply to `postern serve`, and not to a run: {keys}.")
+        }));
+    let project = view::current_folder()?;
+    let run = Launch { config, flags: &flags, command, project, user: &user, host_ports, notes };
+    let summary = block_on(launch(confined, run))?;
+    summary.print(flags.quiet);
+    summary.save()?;
+    Ok(summary.own_status().map_or_else(|| exit_like(summary.status()), ExitCode::from))
 }
 
 impl Args {
-    /// A `postern.toml` that merely lies in the folder may have come with untrusted code, and could
-    /// send the caller's keys anywhere. It counts only when asked for.
-    fn config_path(&self, global: &Global) -> Option<PathBuf> {
-        global.config.clone().or_else(|| self.profile.as_ref().and_then(|_| Config::locate(None)))
-    }
-
-    fn flags(&self) -> anyhow::Result<RunFlags> {
+    fn into_flags(self) -> anyhow::Result<(RunFlags, Vec<OsString>)> {
         // Not left to clap, which would quote a key that was pasted here.
         let pair = |text: &String| match text.split_once('=') {
             Some((service, reference)) => Ok((service.trim().into(), reference.into())),
             None => bail!("write --secret as SERVICE=env:NAME or SERVICE=file:PATH"),
         };
-        Ok(RunFlags {
-            profile: self.profile.clone(),
-            agents: Vec::new(),
-            allow: self.allow.clone(),
-            tunnel: self.tunnel.clone(),
-            services: self.service.clone(),
+        let flags = RunFlags {
             secrets: self.secret.iter().map(pair).collect::<Result<_, _>>()?,
-            provider_tools: self.provider_tool.clone(),
+            profile: self.profile,
+            agent_names: self.agent,
+            agents: Vec::new(),
+            allow: self.allow,
+            tunnel: self.tunnel,
+            services: self.service,
+            provider_tools: self.provider_tool,
             budget: self.budget,
             observe: self.observe,
-        })
+            pool: self.pool,
+            ports: self.port,
+            read: self.read,
+            write: self.write,
+            hide: self.hide,
+            reveal: self.reveal,
+            env: self.env,
+            timeout: self.timeout,
+            audit: self.audit,
+            summary: self.summary,
+            quiet: self.quiet,
+        };
+        Ok((flags, self.command))
     }
+}
+
+/// A bare number is seconds, as for `timeout`.
+fn timeout(text: &str) -> Result<Duration, &'static str> {
+    let time = text.parse().map(Duration::from_secs).ok().or(humantime::parse_duration(text).ok());
+    time.filter(|it| !it.is_zero()).ok_or("give a time above zero, such as 90s, 30m or 8h")
 }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use crate::config::{Config, DEFAULT_PATHS};
 use crate::domain::{PriceSource, SecretRef, VaultAuth};
-use crate::pricing;
 
 /// Where Postern's own configs keep what they keep.
 #[derive(Default)]
@@ -13,26 +12,31 @@ pub struct Secrets {
     pub variables: Vec<String>,
     pub paths: Vec<PathBuf>,
     pub policies: Vec<PathBuf>,
+    /// The files of the keys that this run reads.
+    pub in_use: Vec<PathBuf>,
+}
+
+/// The files that say what a run may do, and the folders in which another could appear.
+pub fn policy_files(config: &Config) -> Vec<PathBuf> {
+    let mut files = config.path.as_ref().map(|_| config.watched.clone()).unwrap_or_default();
+    if let Some(PriceSource::File(path)) = &config.prices.source {
+        files.push(path.clone());
+    }
+    files
 }
 
 impl Secrets {
     /// Those of this run, and those of a `postern serve` that was set up here.
     pub fn of(config: &Config) -> Self {
-        let policies = config.path.as_ref().map(|_| config.watched.clone()).unwrap_or_default();
-        let mut secrets = Self { policies, ..Self::default() };
+        let mut secrets = Self { policies: policy_files(config), ..Self::default() };
         secrets.add(config);
-        // Or the command could lower the prices of the next run. What is absent cannot be hidden.
-        let is_metered = crate::server::needs_prices(config);
-        let cache = pricing::user_folder();
-        secrets
-            .paths
-            .extend(cache.filter(|it| !is_metered || crate::tls::create_private_dir(it).is_ok()));
-        if let Some(PriceSource::File(path)) = &config.prices.source {
-            secrets.policies.push(path.clone());
-        }
+        secrets.in_use = secrets.paths.iter().filter(|it| it.is_file()).cloned().collect();
         // A server goes on running with the last good config when its file has a mistake.
         let served = DEFAULT_PATHS.map(|path| Config::despite_mistakes(Some(Path::new(path))));
-        served.iter().flatten().for_each(|config| secrets.add(config));
+        for config in served.iter().flatten() {
+            secrets.add(config);
+            secrets.policies.extend(policy_files(config));
+        }
         // Without a file, a server keeps its state in the current folder.
         if let Ok(bare) = Config::from_toml("", Path::new(DEFAULT_PATHS[0])) {
             secrets.add(&bare);

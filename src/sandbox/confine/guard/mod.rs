@@ -1,0 +1,187 @@
+//! Keeps what the command writes from running on the host.
+//!
+//! A protected path that exists at the start is read-only. One that is absent cannot be mounted
+//! over without leaving a file in the project, so the keeper looks for new ones, during the run and
+//! after its last process has ended. The keeper is outside the sandbox, and outlives a killed proxy.
+
+mod git;
+mod git_keys;
+mod originals;
+mod scan;
+mod sweep;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+use super::channel::any_paths;
+use super::covers::Cover;
+use super::mounts::MountTree;
+pub use git::pointed_at;
+use git::{Pointer, PrivateConfig};
+use scan::{Depth, Scan};
+pub use sweep::Notice;
+
+/// Files take their times from a clock that can be one tick behind.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+/// Every path is absolute and free of symlinks.
+#[derive(Default, Serialize, Deserialize)]
+pub struct GuardPlan {
+    /// The host's folders that the sandbox can write.
+    #[serde(with = "any_paths")]
+    pub roots: Vec<PathBuf>,
+    /// Folders below them that the sandbox does not see.
+    #[serde(with = "any_paths")]
+    pub hidden: Vec<PathBuf>,
+    /// Protected beside the well-known names, whether or not they exist.
+    #[serde(with = "any_paths")]
+    pub protected: Vec<PathBuf>,
+    /// Not protected, because the user has asked to write them.
+    #[serde(with = "any_paths")]
+    pub exempt: Vec<PathBuf>,
+    /// The user's own `core.hooksPath`, which may be relative to each repository.
+    pub hooks_path: Option<String>,
+    /// Postern's state, and the folder in it to which things are moved.
+    pub state: OsString,
+    pub aside: OsString,
+}
+
+/// What the sandbox's first process must mount.
+pub struct Protections {
+    pub roots: Vec<PathBuf>,
+    /// Parents first.
+    pub covers: Vec<(PathBuf, Cover)>,
+    /// Holds the files that [`Cover::GitConfig`] names.
+    pub git_configs: MountTree,
+}
+
+/// A folder's device and inode, and a name in it. Unlike a path, it cannot be taken over by renaming
+/// the folder and making another.
+type EntryId = (u64, u64, OsString);
+
+pub struct Guard {
+    plan: GuardPlan,
+    started: SystemTime,
+    /// The protected paths that existed at the start.
+    known: HashMap<EntryId, PathBuf>,
+    /// Where each `.git` file and `commondir` led at the start.
+    pointers: HashMap<PathBuf, Pointer>,
+    configs: Vec<PrivateConfig>,
+    originals: Vec<originals::Original>,
+    /// Stays readable after the sandbox has gone.
+    git_configs: std::os::fd::OwnedFd,
+    /// What the last sweep found. git writes a new repository in several steps, so while the command
+    /// runs, only what two sweeps in a row find is acted on.
+    suspects: HashSet<PathBuf>,
+    notices: Vec<Notice>,
+}
+
+impl Guard {
+    pub fn start(plan: GuardPlan) -> anyhow::Result<(Self, Protections)> {
+        let git_configs = MountTree::tmpfs("700")?;
+        let mut guard = Self {
+            started: SystemTime::now() - CLOCK_TICK,
+            known: HashMap::new(),
+            pointers: HashMap::new(),
+            configs: Vec::new(),
+            originals: Vec::new(),
+            git_configs: std::os::fd::AsFd::as_fd(&git_configs).try_clone_to_owned()?,
+            suspects: HashSet::new(),
+            notices: Vec::new(),
+            plan,
+        };
+        let scan = Scan::of(&guard.plan.roots, &guard.plan.hidden, Depth::WithoutDependencies);
+        let mut covers = BTreeMap::new();
+        guard.learn_repositories(&scan, &mut covers)?;
+        let mut pending = [scan.protected, guard.plan.protected.clone()].concat();
+        pending.extend(covers.keys().cloned());
+        let mut seen = HashSet::new();
+        while let Some(path) = pending.pop() {
+            if !guard.watches(&path) || !seen.insert(path.clone()) {
+                continue;
+            }
+            // A hook is often a link to a script in the project.
+            for target in link_targets(&path) {
+                guard.plan.protected.push(target.clone());
+                pending.push(target);
+            }
+            if let Some(id) =
+                entry_id(&path).filter(|_| sweep::first_link(&path).is_none_or(|it| it == path))
+            {
+                guard.known.insert(id, path.clone());
+                covers.entry(path).or_insert(Cover::ReadOnly);
+            } else if let Some(link) = sweep::first_link(&path) {
+                pending.push(link);
+            }
+        }
+        let covers = covers.into_iter().filter(|(path, _)| guard.watches(path)).collect();
+        let roots = guard.plan.roots.clone();
+        Ok((guard, Protections { roots, covers, git_configs }))
+    }
+
+    /// Whether the sandbox could write there, and the user has not asked for that.
+    fn watches(&self, path: &Path) -> bool {
+        let is_below = |folders: &[PathBuf]| folders.iter().any(|it| path.starts_with(it));
+        self.is_in_roots(path)
+            && !is_below(&self.plan.exempt)
+            && !self.plan.roots.iter().any(|it| it == path)
+    }
+
+    fn is_in_roots(&self, path: &Path) -> bool {
+        let depth = |folders: &[PathBuf]| {
+            folders.iter().filter(|it| path.starts_with(it)).map(|it| it.as_os_str().len()).max()
+        };
+        depth(&self.plan.roots) > depth(&self.plan.hidden)
+    }
+
+    fn is_known(&self, path: &Path) -> bool {
+        entry_id(path).is_some_and(|id| self.known.contains_key(&id))
+    }
+
+    /// No program can set this time.
+    fn has_changed(&self, path: &Path) -> bool {
+        path.symlink_metadata().is_ok_and(|it| {
+            let changed = Duration::new(it.ctime().max(0) as u64, it.ctime_nsec() as u32);
+            // Some file systems keep only whole seconds, or every second one.
+            let slack = Duration::from_secs(if it.ctime_nsec() == 0 { 2 } else { 0 });
+            UNIX_EPOCH + changed + slack >= self.started
+        })
+    }
+}
+
+/// `None` if nothing is there.
+fn entry_id(path: &Path) -> Option<EntryId> {
+    path.symlink_metadata().ok()?;
+    let folder = path.parent()?.metadata().ok()?;
+    Some((folder.dev(), folder.ino(), path.file_name()?.into()))
+}
+
+/// Where the path leads if it is a symlink, or else where those in it lead.
+fn link_targets(path: &Path) -> Vec<PathBuf> {
+    let links: Vec<PathBuf> = match path.is_symlink() {
+        true => vec![path.into()],
+        false => {
+            let entries = fs::read_dir(path).into_iter().flatten().flatten();
+            let links = entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_symlink()));
+            links.map(|it| it.path()).collect()
+        }
+    };
+    let target = |link: &PathBuf| Some(real_parent(&link.parent()?.join(link.read_link().ok()?)));
+    links.iter().filter_map(target).collect()
+}
+
+/// The path with the symlinks in its existing parents resolved.
+pub fn real_parent(path: &Path) -> PathBuf {
+    match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => {
+            parent.canonicalize().unwrap_or_else(|_| real_parent(parent)).join(name)
+        }
+        _ => path.canonicalize().unwrap_or_else(|_| path.into()),
+    }
+}

@@ -1,0 +1,124 @@
+//! The store that all of one user's runs share. No daemon serves it: each run opens it, and so does
+//! each command that asks about them.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+
+use super::Node;
+use super::listeners::Listeners;
+use crate::config::Config;
+use crate::domain::{Secret, Segment, SessionId};
+use crate::session::Sessions;
+use crate::store::StoreError;
+use crate::tls::create_private_dir;
+
+/// A node that serves nothing but the admin API.
+const ADMIN_ONLY: &str = r#"
+    state_dir = "."
+    workers = 1
+    listen = { admin = "127.0.0.1:0", transparent = "off", dns = "off", proxy = "off", metrics = "off" }
+    prices = { source = "off" }
+    profile = { run = {} }
+"#;
+/// The log that `postern tail` reads is kept to twice this.
+const MAX_RECENT: u64 = 4 << 20;
+
+pub struct RunStore {
+    folder: PathBuf,
+}
+
+/// A run is alive while it holds the lock on this file, even if it is suspended.
+pub struct LiveRun {
+    pub id: SessionId,
+    path: PathBuf,
+    _lock: File,
+}
+
+/// The admin API of the runs, for as long as this lives.
+pub struct RunsAdmin {
+    pub address: SocketAddr,
+    pub token: Secret,
+    _node: Arc<Node>,
+}
+
+impl RunStore {
+    pub fn in_state(state: &std::path::Path) -> Self {
+        Self { folder: state.join("runs") }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.database().exists()
+    }
+
+    pub(super) fn database(&self) -> PathBuf {
+        self.folder.join("postern.db")
+    }
+
+    pub fn recent_lines(&self) -> PathBuf {
+        self.folder.join("recent.jsonl")
+    }
+
+    /// Takes whole lines. They are only for `postern tail`: `--audit` keeps a log that misses none.
+    pub fn append_recent(&self, lines: &[u8]) -> io::Result<()> {
+        let path = self.recent_lines();
+        if path.metadata().is_ok_and(|it| it.len() > MAX_RECENT) {
+            fs::rename(&path, path.with_added_extension("1"))?;
+        }
+        File::options().append(true).create(true).open(path)?.write_all(lines)
+    }
+
+    pub fn register(&self) -> io::Result<LiveRun> {
+        let (id, live) = (Segment::random("s-"), self.folder.join("live"));
+        create_private_dir(&live)?;
+        // It is locked before it has its name, or another run could take this one for dead.
+        let lock = tempfile::NamedTempFile::new_in(&self.folder)?;
+        lock.as_file().lock()?;
+        let path = live.join(id.as_str());
+        Ok(LiveRun { id, _lock: lock.persist(&path)?, path })
+    }
+
+    /// Ends the sessions of runs that were killed.
+    pub(super) async fn end_abandoned(&self, sessions: &Sessions) -> Result<(), StoreError> {
+        for entry in fs::read_dir(self.folder.join("live")).into_iter().flatten().flatten() {
+            let id = entry.file_name().to_str().and_then(|name| name.parse().ok());
+            if let Some(id) =
+                id.filter(|_| File::open(entry.path()).is_ok_and(|it| it.try_lock().is_ok()))
+            {
+                match sessions.end(&id).await {
+                    Ok(_) | Err(StoreError::NotFound) => drop(fs::remove_file(entry.path())),
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn admin(&self) -> anyhow::Result<RunsAdmin> {
+        create_private_dir(&self.folder)?;
+        // The first start makes the tokens, so two commands must not both be the first.
+        let starting = File::create(self.folder.join("admin.lock"))?;
+        starting.lock()?;
+        let config = Config::from_toml(ADMIN_ONLY, &self.folder.join("postern.toml"))?;
+        let listeners = Listeners::open(&config.listen)?;
+        let node = Node::start(config, listeners).await?;
+        self.end_abandoned(&node.proxy().sessions).await?;
+        let token = Secret::new(fs::read_to_string(self.folder.join("admin.token"))?);
+        let address = *node.addresses.get("admin").context("the admin API did not start")?;
+        Ok(RunsAdmin { address, token, _node: node })
+    }
+}
+
+impl LiveRun {
+    /// Stops the node, and ends the session. If that fails, the next to open the store ends it.
+    pub async fn end(self, node: &Node) {
+        let (_, ended) = tokio::join!(node.stop(), node.proxy().store.end_session(&self.id));
+        if ended.is_ok() {
+            fs::remove_file(&self.path).ok();
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! A run is a session, which the usual commands work on with no daemon.
+
+use nix::sys::signal::Signal;
+
+use super::run::{CALL, provider};
+use super::user::User;
+use crate::support::*;
+
+async fn sessions(user: &User<'_>, state: &str) -> Vec<Value> {
+    serde_json::from_str(&user.sh(&format!("postern session list --json --state {state}")).await)
+        .unwrap()
+}
+
+#[test]
+fn another_terminal_lists_follows_funds_and_ends_a_run() {
+    in_world(async |world| {
+        world.origin(&["api.anthropic.com"], provider).await;
+        let user = User::new(world);
+        let script = format!("until test -e stop; do {CALL}; echo; sleep 0.1; done");
+        let mut run = world.spawn(&mut user.run("--service anthropic --budget 0.0001", &script));
+        run.until_printed("budget_exhausted").await;
+        let id = sessions(&user, "active").await[0]["id"].as_str().unwrap().to_owned();
+        let listed = user.sh("postern session list").await;
+        assert!(
+            listed.contains(user.project.to_str().unwrap()) && listed.contains("0.0001"),
+            "{listed}"
+        );
+
+        let mut other = world.spawn(&mut user.run("--service anthropic", &script));
+        let mut tail = world.spawn(user.command(&user.postern).args(["tail", "--session", &id]));
+        tail.until_printed("budget_exhausted").await;
+        user.sh(&format!("postern session update {id} --budget 50")).await;
+        run.until_printed("output_tokens").await;
+        tail.until_printed("allow").await;
+        assert!(tail.log().lines().all(|line| line.contains(&id)));
+
+        user.sh(&format!("postern session end {id}")).await;
+        run.until_printed("no_session").await;
+        user.write("stop", "");
+        assert_eq!((run.wait().await, other.wait().await), (0, 0));
+        assert!(run.log().contains("ended from outside") && !other.log().contains("no_session"));
+        assert_eq!(sessions(&user, "ended").await.len(), 2);
+    });
+}
+
+#[test]
+fn usage_is_by_project_and_command_and_a_pool_caps_all_runs() {
+    in_world(async |world| {
+        world.origin(&["api.anthropic.com"], provider).await;
+        let user = User::new(world);
+        let flags = "--service anthropic --pool daily";
+        let missing = user.run(flags, "true").run().await;
+        assert!(
+            missing.code == 2 && missing.stderr.contains("postern pool set daily"),
+            "{missing:?}"
+        );
+
+        user.sh("postern pool set daily --budget 0.1 --period day; mkdir ~/other").await;
+        user.run(flags, CALL).current_dir(user.path("~/other")).ok().await;
+        let script = format!("for call in 1 2 3 4 5 6 7 8; do {CALL}; done");
+        let runs = (0..4).map(async |_| user.run(flags, &script).run().await.code);
+        assert_eq!(futures_util::future::join_all(runs).await, [123; 4]);
+
+        let report = user.sh("postern usage --since 7d --by project,command --json").await;
+        let report: Value = serde_json::from_str(&report).unwrap();
+        let cost = |name: &str| {
+            let is_it = |row: &&Value| {
+                row["label:project"] == json!(user.path(name)) && row["label:command"] == "sh"
+            };
+            report.as_array().unwrap().iter().find(is_it).unwrap()["cost_usd"]
+                .as_str()
+                .unwrap()
+                .parse::<f64>()
+                .unwrap()
+        };
+        assert_eq!(cost("~/other"), 0.01503);
+        assert!((0.06..=0.1 - 0.01503).contains(&cost("~/project")), "{report}");
+    });
+}
+
+#[test]
+fn a_killed_run_is_ended_and_a_suspended_one_is_not() {
+    in_world(async |world| {
+        let (release, released) = tokio::sync::watch::channel(false);
+        let (arrive, mut arrived) = tokio::sync::mpsc::unbounded_channel();
+        let slow = move |_| {
+            let (mut released, arrive) = (released.clone(), arrive.clone());
+            async move {
+                arrive.send(()).unwrap();
+                released.wait_for(|it| *it).await.unwrap();
+                let usage = json!({ "usage": { "input_tokens": 10, "output_tokens": 100 } });
+                respond(200, &[("content-type", "application/json")], usage.to_string())
+            }
+        };
+        world.streaming_origin(&["api.anthropic.com"], slow).await;
+        let user = User::new(world);
+        let flags = "--service anthropic --budget 5";
+        let mut killed = world.spawn(&mut user.run(flags, CALL));
+        soon("a call", arrived.recv()).await;
+        // As at Ctrl-Z.
+        let script =
+            format!("{CALL} & until test -e stop; do sleep 0.05; done; kill -STOP $$; wait");
+        let mut suspended = world.spawn(&mut user.run(flags, &script));
+        soon("a call", arrived.recv()).await;
+        user.write("stop", "");
+        let status = format!("/proc/{}/status", suspended.id());
+        suspended
+            .until("it stops", async |_| {
+                std::fs::read_to_string(&status).unwrap().contains("stopped")
+            })
+            .await;
+        killed.kill().await;
+
+        // This run outlasts the time after which a silent node is taken for dead.
+        let _watcher = world.spawn(&mut user.run("", "sleep 170"));
+        tokio::time::sleep(std::time::Duration::from_secs(18)).await;
+        let is_charged = |ended: &[Value]| ended.len() == 1 && ended[0]["held_usd"] == "0.00";
+        eventually("the killed run's charge", async || is_charged(&sessions(&user, "ended").await))
+            .await;
+        let active = sessions(&user, "active").await;
+        assert!(active.iter().any(|it| it["held_usd"] != "0.00"), "{active:?}");
+        release.send(true).unwrap();
+        suspended.signal(Signal::SIGCONT);
+        assert_eq!(suspended.wait().await, 0);
+        assert!(suspended.log().contains("Spent $0.00153 "), "{}", suspended.log());
+    });
+}
