@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import features, hostile, scale, workloads
+from . import confined, features, hostile, scale, workloads
 from .lab import Lab
 from .peers import PEERS
 from .process import WrongResultError
@@ -16,6 +16,7 @@ GROUPS = {
     "peers": (list(workloads.WORKLOADS), workloads.compare),
     "features": (list(features.FEATURES), features.measure),
     "scale": (list(scale.TARGETS), scale.measure),
+    "run": (list(confined.TARGETS), confined.measure),
     "hostile": (list(hostile.ATTACKS), hostile.measure),
 }
 

@@ -14,7 +14,7 @@ from . import standin
 from .h2load import Load
 from .lab import AWS_PLACEHOLDER, GATEWAY, HOST, KEY, LARGE, MIB, ORIGIN, PLACEHOLDER, SMALL
 from .postern import JSON, Postern
-from .process import Process, expect, run
+from .process import Process, expect
 from .table import Table
 from .turns import Bench, LoadTurn, Turn
 from .workloads import DOWNLOAD, MODEL_CALL
@@ -153,20 +153,6 @@ def dns(postern: Postern, seconds: float, large: bool) -> Turn:
     return turn
 
 
-def run_start(postern: Postern, _: float, large: bool) -> Turn:
-    """The time on the clock, as somebody waits for it."""
-    flags = ["--service", "anthropic", "--allow", "@npm", "--budget", "5"] if large else []
-    variables = ["ANTHROPIC_API_KEY=" + KEY, "POSTERN_PRICES=off"]
-    command = ["env", *variables, str(postern.binary), "run", *flags, "--", "true"]
-
-    def turn() -> float:
-        start = time.monotonic()
-        run(*command, cwd=postern.lab.scratch)
-        return (time.monotonic() - start) * 1e6
-
-    return turn
-
-
 SIZES = "a 1 KiB response; a MiB of a download"
 FEATURES: dict[str, tuple[str, str, Feature]] = {
     "transparent": ("Transparent", SIZES, by_load(lambda _, load: load)),
@@ -179,7 +165,6 @@ FEATURES: dict[str, tuple[str, str, Feature]] = {
     "metered": ("Metered call", "a prompt of 1 KiB; of 1 MiB", posting("/v1/messages")),
     "websocket": ("WebSocket", "an echo of 1 KiB; of 1 MiB", websocket),
     "dns": ("DNS", "a cached name; a new name", dns),
-    "run": ("`postern run -- true`, on the clock", "no flags; a service and a budget", run_start),
 }
 
 

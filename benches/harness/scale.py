@@ -17,12 +17,9 @@ from .peers import PEERS
 from .postern import Postern
 from .process import expect
 from .proxy import Proxy, fetch
-from .table import Table, figure
+from .table import Row, Table, figure
 from .turns import POSTERN, Bench, LoadTurn, paired_ratio, percentile
 from .workloads import open_streams
-
-# What was measured, its figure, the target in words, and whether that is met.
-Row = tuple[str, str, str, bool]
 
 
 @cache
@@ -184,7 +181,4 @@ TARGETS = {
 
 def measure(bench: Bench, chosen: Collection[str]) -> int:
     table = Table("At scale", "Load", "Measured", "Target")
-    for name in chosen:
-        for title, found, target, met in TARGETS[name](bench):
-            table.row(title, found, f"{target}: {table.verdict(met=met)}")
-    return table.missed
+    return table.against_targets(row for name in chosen for row in TARGETS[name](bench))

@@ -1,5 +1,10 @@
 """Results as Markdown, a row at a time, ready for the docs."""
 
+from collections.abc import Iterable
+
+# What was measured, its figure, the target in words, and whether that is met.
+Row = tuple[str, str, str, bool]
+
 
 class Table:
     def __init__(self, title: str, *columns: str) -> None:
@@ -9,6 +14,12 @@ class Table:
     def row(self, *cells: str | float) -> None:
         print(*self.head, _line(tuple(map(figure, cells))), sep="\n")
         self.head = []
+
+    def against_targets(self, rows: Iterable[Row]) -> int:
+        """Gives the number of targets that were missed. A row may have none."""
+        for title, found, target, met in rows:
+            self.row(title, found, target and f"{target}: {self.verdict(met=met)}")
+        return self.missed
 
     def verdict(self, *, met: bool) -> str:
         self.missed += not met
