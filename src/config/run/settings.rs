@@ -118,7 +118,7 @@ pub fn read(top: &Table<'_>) -> RunSettings {
     let mut keys = Vec::new();
     for entry in top.at.entries() {
         keys.push(entry.key.to_owned());
-        let inner = entry.is_table().then(|| entry.entries()).unwrap_or_default();
+        let inner = if entry.is_table() { entry.entries() } else { Vec::new() };
         keys.extend(inner.iter().map(|inner| format!("{}.{}", entry.key, inner.key)));
     }
     RunSettings { flags, keys, max_lifetime: None }
