@@ -44,8 +44,9 @@ SET_UP = f"""
         ip address add 10.200.0.2/24 dev eth0
         ip link set eth0 up
         ip route add default via 10.200.0.1'
-    openssl req -x509 -newkey rsa:2048 -nodes -keyout origin.key -out origin.crt -subj /CN=ws.test \\
-        -addext subjectAltName=DNS:ws.test -addext basicConstraints=critical,CA:FALSE 2>/dev/null
+    openssl req -x509 -newkey rsa:2048 -nodes -keyout origin.key -out origin.crt \\
+        -subj /CN=ws.test -addext subjectAltName=DNS:ws.test \\
+        -addext basicConstraints=critical,CA:FALSE 2>/dev/null
 """
 # wstest gives its own echo server no certificate.
 ECHO_SERVER = f"""
