@@ -112,8 +112,14 @@ fn full_key(
             .is_none_or(|wanted| wanted.trim_matches('/') == own.trim_matches('/'))
     };
     let prefix = prefixes.iter().find(is_wanted).ok_or_else(|| {
-        Refusal::new(Code::NotAllowed, "the session has no such prefix in the bucket")
-            .fix(format!("name `{}` as `prefix`", prefixes.join("` or `")))
+        Refusal::new(Code::NotAllowed, "the session has no such prefix in the bucket").fix(
+            match prefixes.join("` or `") {
+                _ if prefixes.is_empty() => {
+                    "give the session the `vars` that its prefixes need".into()
+                }
+                any => format!("name `{any}` as `prefix`"),
+            },
+        )
     })?;
     match request.key.trim_start_matches('/') {
         key if key.is_empty() || prefix.len() + key.len() > s3::MAX_KEY => {

@@ -132,17 +132,22 @@ async fn stream(
     // Boxed, so that a long response does not keep the memory that its request took.
     let mut responding = Box::pin(route.respond(request));
     let responded = poll_fn(move |cx| match responding.poll_unpin(cx) {
-        Poll::Ready(response) => Poll::Ready(send_head(&mut reply, response, is_head)),
+        Poll::Ready(response) => {
+            let is_local = matches!(response.body(), DownstreamBody::Whole(_));
+            let ends_upload = is_local || !response.status().is_success();
+            Poll::Ready(send_head(&mut reply, response, is_head).zip(Some(ends_upload)))
+        }
         Poll::Pending => reply.poll_reset(cx).map(|_| None),
     });
-    let Some((body, mut stream)) = responded.await else { return };
-    let is_local = matches!(body, DownstreamBody::Whole(_));
-    if !body.is_end_stream() && streams::send_body(body, &mut stream, &flow).await.is_err() {
+    let Some(((body, mut stream), ends_upload)) = responded.await else { return };
+    if body.is_end_stream() {
+        drop(body);
+    } else if streams::send_body(body, &mut stream, &flow).await.is_err() {
         return stream.send_reset(Reason::INTERNAL_ERROR);
     }
-    // Dropping the body would reset the stream, and some clients then show that, not the refusal.
-    if let (true, Some(Ok(body))) = (is_local, unread.map(|mut unread| unread.try_recv())) {
-        Box::pin(timeout(LINGER, discard(body))).await.ok();
+    // Dropping the request's body would reset the stream, and curl then shows that, not the error.
+    if let Some(unread) = unread.filter(|_| ends_upload) {
+        Box::pin(timeout(LINGER, discard(unread))).await.ok();
     }
 }
 
@@ -166,9 +171,10 @@ fn send_head(
     Some((body, stream.ok()?))
 }
 
-async fn discard(mut body: StreamReader) {
+async fn discard(unread: oneshot::Receiver<StreamReader>) {
     let mut memory = Allocation::memory();
     memory.set(DISCARDING_TASK);
+    let Ok(Ok(mut body)) = timeout(LINGER_SILENCE, unread).await else { return };
     while let Ok(Some(Ok(_))) = timeout(LINGER_SILENCE, poll_fn(|cx| body.poll_frame(cx))).await {}
 }
 

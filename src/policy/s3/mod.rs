@@ -169,10 +169,10 @@ pub fn check(access: &Access, prefixes: &[String], may_read: bool) -> Result<(),
             Code::NotAllowed,
             format!("{key:?} is outside this session's part of the bucket"),
         )
-        .fix(format!(
-            "use a key that starts with `{}`, with no `.` or `..` in it",
-            prefixes.join("` or `")
-        ))),
+        .fix(match prefixes.join("` or `") {
+            _ if prefixes.is_empty() => "give the session the `vars` that its prefixes need".into(),
+            any => format!("use a key that starts with `{any}`, with no `.` or `..` in it"),
+        })),
         None => Ok(()),
     }
 }

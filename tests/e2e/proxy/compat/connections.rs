@@ -29,6 +29,20 @@ fn no_upload_fails_when_nginx_renews_its_connections() {
     });
 }
 
+#[test]
+fn an_error_that_comes_before_the_end_of_an_upload_is_shown() {
+    in_world(async |world| {
+        let _nginx = nginx(world, &HOSTS, "").await;
+        let scene = Scene::new(world, ALLOW_OPEN).await;
+        world.write("large", vec![0; 2 << 20]);
+        for version in ["--http1.1", "--http2"] {
+            let mut curl = scene.sandbox.command("curl");
+            curl.args(["-sS", version, "-T", "large", "https://open.test/"]);
+            assert!(curl.ok().await.contains("413 Request Entity Too Large"), "{version}");
+        }
+    });
+}
+
 /// An origin that serves HTTP/1.1, and resets each HTTP/2 stream for this reason.
 async fn declining(world: &World, reason: h2::Reason) {
     let serve = move |mut stream: TlsStream| async move {
