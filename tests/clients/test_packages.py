@@ -36,7 +36,7 @@ def test_cargo(world, any_sandbox):
 def test_go_modules(world, any_sandbox):
     registries.go(world)
     download = "GOSUMDB=off GOFLAGS=-modcacherw go mod download example.com/greet@v1.0.0"
-    assert GREETING in any_sandbox.run(f"{download}; cat go/pkg/mod/example.com/*/greet.go")
+    assert GREETING in any_sandbox.run(f"{download}; cat ~/go/pkg/mod/example.com/*/greet.go")
 
 
 def test_maven(world, new_sandbox):

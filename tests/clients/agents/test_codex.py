@@ -81,7 +81,8 @@ def test_an_older_model_is_always_offered_the_providers_search(developer):
 def test_a_turn_in_a_terminal(terminal, model):
     model.calls = [SHELL]
     terminal.start("postern run --budget 5 -- codex")
-    terminal.answer("Ask Codex to do anything", "Enter", "Hello", "Enter")
+    # The prompt is shown, and drops Enter, before Codex has finished starting.
+    terminal.answer("for agents", "Hello", "Enter")
     terminal.answer("All done.", "/quit", "Enter")
     terminal.answer("postern: Spent")
     assert PROBED in model.history()
