@@ -9,7 +9,7 @@ use super::record::RequestRecord;
 use super::refusal::Refused;
 use super::state::ProxyState;
 use crate::domain::Refusal;
-use crate::resources::size_of_fields;
+use crate::resources::{Fill, size_of_fields};
 use crate::session::{Caller, SessionSnapshot, Stream};
 use crate::telemetry::Interruption;
 
@@ -63,13 +63,18 @@ impl Admission {
     }
 
     /// Counts a head as memory, unless it is small.
-    pub(super) fn count_head(&self, fields: &HeaderMap, target: usize) -> Result<(), Refusal> {
+    pub(super) fn count_head(
+        &self,
+        fields: &HeaderMap,
+        target: usize,
+        fill: Fill,
+    ) -> Result<(), Refusal> {
         // The target is also copied for the record.
         let size = size_of_fields(fields) + 2 * target;
         if size <= SMALL_HEAD {
             return Ok(());
         }
-        self.stream.reserve_memory(size)
+        self.stream.reserve_memory(size, fill)
     }
 
     pub fn refuse(&mut self, refusal: Refusal) -> Refused {

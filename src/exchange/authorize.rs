@@ -17,7 +17,7 @@ use super::response::DownstreamBody;
 use crate::domain::{Code, Origin, Refusal};
 use crate::meter::ModelCall;
 use crate::policy::{Action, Cost, Decision, Inspection, Intent, Verdict};
-use crate::resources::SMALL_BUFFER;
+use crate::resources::{Fill, SMALL_BUFFER};
 use crate::telemetry::{Interruption, Outcome};
 
 /// The permission to send one request, message or connection to `origin`.
@@ -85,7 +85,7 @@ async fn check(
         };
         // What was found is kept until the request ends.
         if let Ok(size @ 1..) = result.as_ref().map(|it| it.memory().saturating_sub(SMALL_BUFFER)) {
-            admission.stream.reserve_memory(size)?;
+            admission.stream.reserve_memory(size, Fill::All)?;
         }
         // The record lets go of the facts, so that they can change without being copied.
         admission.record.subject = RecordSubject::Unreadable;

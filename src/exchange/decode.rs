@@ -123,6 +123,10 @@ impl Decoder {
         self.window > 2 * DEFLATE_WINDOW
     }
 
+    pub fn is_stacked(&self) -> bool {
+        self.outer.is_some()
+    }
+
     /// Only once [`Self::poll_chunk`] has given `None`.
     pub fn feed(&mut self, input: Bytes) {
         if let Some(outer) = &mut self.outer {

@@ -8,6 +8,7 @@ mod credentials;
 mod decode;
 mod headers;
 mod inspect;
+mod issuer;
 mod metering;
 mod overrides;
 pub mod presign;

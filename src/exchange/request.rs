@@ -23,7 +23,7 @@ use super::{credentials, headers, websocket};
 use crate::credential::ScrubStream;
 use crate::domain::{Code, Origin, Refusal};
 use crate::policy::{Facts, Intent};
-use crate::resources::Allocation;
+use crate::resources::{Allocation, Fill};
 use crate::session::Caller;
 use crate::upstream::{self, RequestBody, SendOptions, UpstreamFailure, VersionPreference};
 
@@ -100,7 +100,7 @@ async fn prepare(
     let mut facts = record.describe(&to.origin, &head);
     let mut admission = Admission::new(proxy, record, caller).await?;
     admission
-        .count_head(&head.headers, facts.target.as_str().len())
+        .count_head(&head.headers, facts.target.as_str().len(), Fill::All)
         .map_err(|it| admission.refuse(it))?;
     let found =
         headers::normalize_request(&mut head, to.host).map_err(|it| admission.refuse(it))?;
@@ -175,7 +175,7 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
     let on_send = || meter.iter_mut().for_each(|meter| meter.sending());
     let outcome = {
         // Pinned first, so that wrapping it does not copy a large future.
-        let sending = pin!(upstream.send(origin, denied, options, request, on_send));
+        let sending = pin!(upstream.send(origin, denied, &*admission, options, request, on_send));
         counter.with_idle_timeout(timeout, sending.instrument(admission.record.span.clone())).await
     };
     let mut response = match outcome {

@@ -156,7 +156,7 @@ fn prepare(
 ) -> Result<Option<Box<(Decoder, Allocation)>>, Refusal> {
     headers::normalize_response(head, scrub)
         .map_err(|it| it.fix(bypass_advice(&origin.authority())))?;
-    admission.count_head(&head.headers, 0)?;
+    admission.count_head(&head.headers, 0, Fill::Response)?;
     if !decode {
         return Ok(None);
     }
@@ -175,13 +175,18 @@ fn prepare(
         );
     }
     let mut buffer = admission.counter.session.quota.memory();
-    match decoder.window {
-        // The upstream has acted on the request, so gzip is no reason to lose its response.
-        window @ ..SMALL_WINDOW => buffer.set(window),
-        window => buffer.reserve(window, Fill::All)?,
-    }
+    count_decoding(&mut buffer, decoder.window)?;
     headers::remove_coding(&mut head.headers);
     Ok(Some(Box::new((decoder, buffer))))
+}
+
+/// The upstream has acted on the request, so gzip's window is no reason to lose its response.
+pub(super) fn count_decoding(memory: &mut Allocation, bytes: usize) -> Result<(), Refusal> {
+    if bytes > SMALL_WINDOW {
+        return memory.reserve(bytes, Fill::Response);
+    }
+    memory.set(bytes);
+    Ok(())
 }
 
 /// Counts a chunk. Unless the response is small, the request keeps its stream until the chunk has
@@ -226,7 +231,11 @@ impl Relay {
                 }
             };
             let at_boundary = self.framing.as_mut().is_some_and(|it| it.ends_with(&chunk));
-            let mut chunk = self.scrub.push(chunk, last || at_boundary);
+            let mut chunk = match self.verbatim {
+                // It has scrubbed the whole, of which this may be a range.
+                Some(_) => chunk,
+                None => self.scrub.push(chunk, last || at_boundary),
+            };
             if let Some(meter) = self.permit.meter.as_mut() {
                 chunk = meter.push(chunk, last);
             }
@@ -295,7 +304,7 @@ impl Relay {
             // A server that has written the announced length asks for no more.
             self.drained = self.source.is_end_stream() || self.remaining == Some(0);
             match (&mut self.verbatim, self.decoder.as_deref_mut()) {
-                (Some(verbatim), _) => verbatim.feed(data),
+                (Some(verbatim), _) => verbatim.feed(data)?,
                 (_, Some((decoder, _))) => decoder.feed(data),
                 (None, None) => return Poll::Ready(Ok((data, self.drained))),
             }

@@ -1,5 +1,6 @@
 //! Compressed downloads from a host with a secret. Decoding a `.tar.gz` would change its hash and
 //! its offsets, so it passes as it is, each chunk once a decoded copy has shown no secret.
+//! The chunks are scrubbed too, for what a decoder skips: names, comments and trailing bytes.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -15,13 +16,18 @@ use http::header::{
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use tokio::time::timeout;
 
-use super::authorize::Permit;
+use super::admission::Admission;
+use super::authorize::{Payload, Permit, authorize};
 use super::decode::Decoder;
 use super::headers;
-use super::response::Coding;
+use super::record::RecordSubject;
+use super::refusal::Refused;
+use super::response::{Coding, count_decoding};
 use crate::credential::ScrubStream;
 use crate::domain::{Code, Refusal};
-use crate::resources::{Allocation, Fill};
+use crate::policy::Intent;
+use crate::resources::Allocation;
+use crate::telemetry::Interruption;
 use crate::upstream::{BoxError, RequestBody, ResponseBody, SendOptions, duplicate};
 
 /// How much of a body is checked before its head is sent, and for how long. A secret in that part
@@ -80,19 +86,21 @@ pub async fn choose(
     let Some(mut trial) = Verbatim::new(permit, response.headers(), scrub)? else {
         return Ok(Coding::Decode);
     };
-    let mut wanted = 0..u64::MAX;
+    let (mut wanted, mut skipping) = (0..u64::MAX, None);
     let is_range = response.status() == StatusCode::PARTIAL_CONTENT;
     if is_range {
-        wanted = restart(permit, expectation, options, response).await?;
+        let (range, second) = restart(permit, expectation, options, response).await?;
+        (wanted, skipping) = (range, Some(second));
     }
     let start = response.body_mut().peek(LOOKAHEAD, LOOKAHEAD_TIMEOUT).await;
-    trial.feed(start.clone());
+    trial.feed(start.clone())?;
     let check = async {
         while poll_fn(|cx| trial.poll_chunk(cx)).await?.is_some() {}
         // The end of a short body may be held back as the possible start of a secret.
         trial.check_held()
     };
     if let Ok(Err(error)) = timeout(LOOKAHEAD_TIMEOUT, check).await {
+        skipping.iter_mut().for_each(|second| second.finish(None));
         return match () {
             () if is_range => Err(unresumable(&error.to_string())),
             // Some servers label a file by its name, whatever is in it.
@@ -102,35 +110,58 @@ pub async fn choose(
     }
     drop(trial);
     let verbatim = Verbatim::new(permit, response.headers(), scrub)?;
-    Ok(verbatim.map_or(Coding::Decode, |it| Coding::Verbatim(Box::new(Verbatim { wanted, ..it }))))
+    Ok(verbatim.map_or(Coding::Decode, |it| {
+        Coding::Verbatim(Box::new(Verbatim { wanted, skipping, ..it }))
+    }))
 }
 
 /// A range cannot be decoded without all that comes before it. So the response gets the body of
-/// the whole, of which the part that this returns is to be relayed.
+/// the whole, of which the part that this returns is to be relayed. That second request has a permit
+/// and a record of its own.
 async fn restart(
     permit: &Permit,
     expectation: Expectation,
     options: SendOptions,
     response: &mut Response<ResponseBody>,
-) -> Result<Range<u64>, Refusal> {
+) -> Result<(Range<u64>, Permit), Refusal> {
     let (Some(wanted), Some(request)) = (content_range(response.headers()), expectation.whole)
     else {
         return Err(unresumable("it is not one range of a GET"));
     };
     response.body_mut().stop();
-    let upstream = &permit.admission.proxy.upstream;
-    let denied = &permit.admission.snapshot.grant.denied_addresses;
-    let sending = upstream.send(permit.origin(), denied, options, *request, || ());
+    let mut second = authorize_again(&permit.admission).await.map_err(|refused| {
+        let refusal = refused.refusal.clone();
+        refused.record_only();
+        refusal
+    })?;
+    second.begin();
+    let (admission, upstream) = (&second.admission, &permit.admission.proxy.upstream);
+    let denied = &admission.snapshot.grant.denied_addresses;
+    let sending = upstream.send(second.origin(), denied, admission, options, *request, || ());
     let whole = timeout(upstream.response_timeout(), sending).await.ok().and_then(Result::ok);
+    whole.iter().for_each(|whole| second.admission.record.responded(whole.status()));
     let is_same = |whole: &Response<ResponseBody>| {
         let agrees = |name| whole.headers().get_all(&name) == response.headers().get_all(&name);
         whole.status() == StatusCode::OK
             && [CONTENT_ENCODING, ETAG, LAST_MODIFIED].into_iter().all(agrees)
     };
-    let whole = whole.filter(is_same).ok_or_else(|| unresumable("the whole could not be had"))?;
+    let Some(whole) = whole.filter(is_same) else {
+        second.finish(Some(Interruption::UpstreamFailed));
+        return Err(unresumable("the whole could not be had"));
+    };
     *response.body_mut() = whole.into_body();
     response.headers_mut().insert(CONTENT_LENGTH, (wanted.end - wanted.start).into());
-    Ok(wanted)
+    Ok((wanted, second))
+}
+
+async fn authorize_again(first: &Admission) -> Result<Permit, Refused> {
+    let (mut record, caller) = first.related();
+    let RecordSubject::Request(facts) = &first.record.subject else {
+        return Err(Refused { record, refusal: unresumable("it is not a request") });
+    };
+    record.subject = RecordSubject::Request(facts.clone());
+    let admission = Admission::new(&first.proxy, record, Ok(caller)).await?;
+    authorize(admission, Intent::Request(facts.clone()), Payload::None).await
 }
 
 fn content_range(headers: &HeaderMap) -> Option<Range<u64>> {
@@ -152,8 +183,10 @@ fn is_text(start: &[u8]) -> bool {
 /// It is used as a [`Decoder`] is, but gives back the chunks that it was fed.
 pub struct Verbatim {
     decoder: Decoder,
-    _memory: Allocation,
+    memory: Allocation,
     scrub: ScrubStream,
+    /// For the chunks themselves.
+    raw_scrub: ScrubStream,
     /// Text that the scrub holds back.
     held: BytesMut,
     /// How much text there has been, with `held`.
@@ -166,6 +199,8 @@ pub struct Verbatim {
     /// The offset of the first of them.
     offset: u64,
     wanted: Range<u64>,
+    /// The request for the whole, until the wanted range begins. It counts the bytes before that.
+    skipping: Option<Permit>,
 }
 
 impl Verbatim {
@@ -174,12 +209,15 @@ impl Verbatim {
         headers: &HeaderMap,
         scrub: &ScrubStream,
     ) -> Result<Option<Self>, Refusal> {
-        let Ok(Some(decoder)) = Decoder::for_response(headers) else { return Ok(None) };
+        // Of two codings, no scrub would see what the inner one skips.
+        let decoder = Decoder::for_response(headers).ok().flatten().filter(|it| !it.is_stacked());
+        let Some(decoder) = decoder else { return Ok(None) };
         let mut memory = permit.admission.counter.session.quota.memory();
-        memory.reserve(decoder.window + MAX_UNCLEARED, Fill::All)?;
+        count_decoding(&mut memory, decoder.window)?;
         Ok(Some(Self {
             decoder,
-            _memory: memory,
+            memory,
+            raw_scrub: scrub.clone(),
             scrub: scrub.clone(),
             held: BytesMut::new(),
             decoded: 0,
@@ -188,13 +226,16 @@ impl Verbatim {
             uncleared_bytes: 0,
             offset: 0,
             wanted: 0..u64::MAX,
+            skipping: None,
         }))
     }
 
     /// Only once [`Self::poll_chunk`] has given `None`.
-    pub fn feed(&mut self, input: Bytes) {
+    pub fn feed(&mut self, input: Bytes) -> Result<(), Refusal> {
+        count_decoding(&mut self.memory, self.decoder.window + self.uncleared_bytes + input.len())?;
         self.decoder.feed(input.clone());
         self.current = Some(input);
+        Ok(())
     }
 
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, BoxError>> {
@@ -205,9 +246,7 @@ impl Verbatim {
                 let passed = self.scrub.push(text, false);
                 self.compare(&passed)?;
             } else if let Some(chunk) = self.current.take() {
-                self.uncleared_bytes += chunk.len() + size_of::<(Bytes, u64)>();
-                // A copy, as a small chunk could keep a large buffer.
-                self.uncleared.push_back((Bytes::copy_from_slice(&chunk), self.decoded));
+                self.queue(chunk, false);
             }
         }
         // Brotli and zstd take in bytes before they give their text, so later text must follow.
@@ -225,9 +264,13 @@ impl Verbatim {
         self.offset >= self.wanted.end
     }
 
-    /// Gives the rest. A body that stops inside its coding is the client's to judge.
+    /// Gives the rest. A gzip body that stops short is the client's to judge.
     pub fn finish(&mut self) -> Result<Bytes, BoxError> {
         self.check_held()?;
+        if self.decoder.works_in_blocks() {
+            self.decoder.finish().map_err(|_| "it ends in a block that cannot be checked")?;
+        }
+        self.queue(Bytes::new(), true);
         let rest = Vec::from_iter(std::iter::from_fn(|| self.release())).concat();
         match self.is_done() || self.wanted.end == u64::MAX {
             true => Ok(rest.into()),
@@ -249,12 +292,25 @@ impl Verbatim {
         Ok(())
     }
 
+    fn queue(&mut self, chunk: Bytes, last: bool) {
+        let chunk = self.raw_scrub.push(chunk, last);
+        self.uncleared_bytes += chunk.len() + size_of::<(Bytes, u64)>();
+        // A copy, as a small chunk could keep a large buffer.
+        self.uncleared.push_back((Bytes::copy_from_slice(&chunk), self.decoded));
+    }
+
     /// Takes the first chunk, and gives its part of the wanted range.
     fn release(&mut self) -> Option<Bytes> {
         let (chunk, _) = self.uncleared.pop_front()?;
         let within = |at: u64| at.saturating_sub(self.offset).min(chunk.len() as u64) as usize;
-        let part = chunk.slice(within(self.wanted.start)..within(self.wanted.end));
+        let skipped = within(self.wanted.start);
+        let part = chunk.slice(skipped..within(self.wanted.end));
+        self.skipping.iter().for_each(|second| second.admission.counter.received(skipped));
+        if let Some(mut second) = self.skipping.take_if(|_| !part.is_empty()) {
+            second.finish(None);
+        }
         self.uncleared_bytes -= chunk.len() + size_of::<(Bytes, u64)>();
+        self.memory.set(self.decoder.window + self.uncleared_bytes);
         self.offset += chunk.len() as u64;
         Some(part)
     }

@@ -53,8 +53,10 @@ pub fn repair_response(head: &[u8]) -> Option<Vec<u8>> {
     Some(repaired)
 }
 
+/// A folded line counts as one.
 fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let ends = memchr::memchr_iter(b'\n', text);
+    let is_folded = |end: usize| matches!(text.get(end + 1), Some(b' ' | b'\t'));
+    let ends = memchr::memchr_iter(b'\n', text).filter(move |end| !is_folded(*end));
     ends.scan(0, |start, end| Some(&text[std::mem::replace(start, end + 1)..=end]))
 }
 
@@ -79,6 +81,11 @@ mod tests {
             ("HTTP/1.0 200|Content-Length: 1", None),
             ("SSH-2.0-OpenSSH 9", None),
             ("http/1.1  404  Not Found|A: b", Some("404 Not Found|A: b")),
+            ("HTTP/1.1 200|Transfer-Encoding:| chunked", None),
+            (
+                "HTTP/1.1 200|A: b| c|Transfer-Encoding: identity,|\tchunked",
+                Some("200 |Transfer-Encoding: chunked|A: b| c"),
+            ),
             ("HTTP/2 100", Some("100 ")),
             ("HTTP/1.1 200|transfer-encoding: identity|A: b", Some("200 |A: b")),
             (

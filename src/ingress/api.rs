@@ -19,7 +19,7 @@ use crate::exchange::presign::{PresignRequest, presign};
 use crate::exchange::{
     self, Admission, BEARER, Destination, DownstreamBody, Refused, RequestRecord, no_service,
 };
-use crate::resources::{self, Allocation, Buffer};
+use crate::resources::{self, Allocation, Buffer, Fill, SMALL_BUFFER};
 use crate::session::{Caller, RateLimit};
 use crate::store;
 use crate::telemetry::Outcome;
@@ -85,9 +85,10 @@ async fn call(
     token: Option<String>,
     body: RequestBody,
 ) -> Result<(Caller, Destination, http::Request<Bytes>, Allocation), Refusal> {
-    let (call, buffer): (Call, _) = read_json(peer, token.as_deref(), body).await?;
+    let (call, mut buffer): (Call, _) = read_json(peer, token.as_deref(), body).await?;
     let caller = peer.caller(record, call.token.or(token).as_deref(), false).await?;
     record.attribute_to(&caller.session);
+    buffer.move_to(&caller.session.quota);
     let service = peer.proxy().sessions.config().config.policy.service(&call.service).cloned();
     let service = service.ok_or_else(|| no_service(&call.service))?;
     let mut args = call.args.unwrap_or_default();
@@ -168,17 +169,24 @@ async fn read_json<T: DeserializeOwned + Send + 'static>(
     mut body: RequestBody,
 ) -> Result<(T, Allocation), Refusal> {
     let known = peer.identify(token).await;
+    let is_known = known.is_ok();
     let quota =
         known.map_or_else(|_| peer.shared.pending.quota.clone(), |it| it.session.quota.clone());
     resources::set_current(&quota);
     let mut buffer = Buffer::new(&quota);
+    let mut reserve = async |bytes: usize| {
+        if !is_known && bytes > SMALL_BUFFER {
+            peer.shared.pending.make_room(peer.source, bytes.min(MAX_BODY), Fill::Half).await;
+        }
+        buffer.reserve(bytes, 0).await
+    };
     let mut text = Vec::new();
     let reading = async {
         while text.len() as u64 + body.size_hint().lower() <= MAX_BODY as u64 {
             let Some(frame) = body.frame().await else { return Ok(()) };
             let frame = frame.map_err(|_| Refusal::bad_request("the request's body broke off"))?;
             let chunk = frame.into_data().unwrap_or_default();
-            buffer.reserve(text.len() + chunk.len(), 0).await?;
+            reserve(text.len() + chunk.len()).await?;
             text.extend_from_slice(&chunk);
         }
         Err(exchange::too_large(MAX_BODY))
@@ -186,7 +194,7 @@ async fn read_json<T: DeserializeOwned + Send + 'static>(
     let stalled = |_| Refusal::bad_request("the request's body stalled");
     tokio::time::timeout(BODY_TIMEOUT, reading).await.map_err(stalled)??;
     let size = text.len() + tree_size(&text);
-    buffer.reserve(size, 0).await?;
+    reserve(size).await?;
     let memory = buffer.finish(size);
     // Building a tree of values costs several times what a scan does.
     let parsed = exchange::parse(8 * text.len(), move || {

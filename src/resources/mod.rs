@@ -76,6 +76,9 @@ pub enum Fill {
     /// Leaves an eighth, without which the work that was let in could not finish.
     Most = 7,
     All = 8,
+    /// For the response to a request that has been sent, and so may have had its effect or its cost.
+    /// It can use a quarter more than new work can, and its refusal is not one to retry.
+    Response = 10,
 }
 
 /// What one session holds, or all unauthenticated clients, or the idle upstream connections.
@@ -135,7 +138,7 @@ impl ResourceQuota {
         self.limits[kind as usize].load(Relaxed)
     }
 
-    fn has_space(&self, kind: ResourceKind, more: usize, fill: Fill) -> bool {
+    pub fn has_space(&self, kind: ResourceKind, more: usize, fill: Fill) -> bool {
         let used = self.used(kind);
         let most = self.limit(kind).min(NODE.share(kind, used));
         used.saturating_add(more) <= fill.of(most)
@@ -163,7 +166,7 @@ impl ResourceQuota {
 
 impl Fill {
     fn of(self, limit: usize) -> usize {
-        limit - limit / 8 * (8 - self as usize)
+        (limit / 8).saturating_mul(self as usize).saturating_add(limit % 8)
     }
 }
 
@@ -226,6 +229,14 @@ impl Allocation {
     /// Like [`Self::try_set`], for a caller that gives up if there is no space.
     pub fn reserve(&mut self, amount: usize, fill: Fill) -> Result<(), Refusal> {
         match (self.try_set(amount, fill), &self.quota) {
+            (false, Some(quota)) if matches!(fill, Fill::Response) => {
+                let message = format!(
+                    "the request was sent, but its response does not fit: {}",
+                    quota.refusal(self.kind)
+                );
+                let fix = "keep fewer requests open, or raise `max_memory`";
+                Err(Refusal::new(Code::TooLarge, message).fix(fix))
+            }
             (false, Some(quota)) => Err(quota.refusal(self.kind)),
             _ => Ok(()),
         }

@@ -94,11 +94,15 @@ impl Workers {
                     resources::set_current(
                         known.as_ref().map_or(&shared.pending.quota, |it| &it.quota),
                     );
+                    let is_known = known.is_some();
                     let owner = known
                         .map_or(Owner::Unauthenticated(from.ip()), |it| Owner::Session(it.number));
                     // It has a descriptor while it waits.
                     let waiting = shared.pending.enter(from.ip(), scheduler::current());
                     set_owner_and_wait(owner).await;
+                    if !is_known {
+                        shared.pending.make_room(from.ip(), 0, resources::Fill::Most).await;
+                    }
                     drop(waiting);
                     if let Ok(stream) = TcpStream::from_std(stream.into()) {
                         serve(shared, stream, from).await;

@@ -3,14 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::limits::{RateLimit, RateLimiters};
 use crate::policy::Profile;
-use crate::resources::{ResourceKind, ResourceQuota};
+use crate::resources::{Fill, ResourceKind, ResourceQuota};
 use crate::scheduler::AbortHandle;
+
+/// An aborted connection gives its memory back once its worker has dropped it.
+const EVICTION_PAUSE: Duration = Duration::from_millis(2);
+const MAX_EVICTION_ROUNDS: usize = 100;
+/// A source loses one in this many of its connections at a time, so none if it has fewer.
+const EVICTION_DIVISOR: usize = 16;
 
 /// When it is full the oldest is aborted, so that silent connections cannot keep others out. A
 /// source that has a quarter of them loses its own oldest instead.
@@ -55,6 +62,19 @@ impl PendingConnections {
         PendingSlot { pending: self.clone(), number }
     }
 
+    /// Aborts the oldest connections of the source that has the most, until `bytes` more fit in the
+    /// shared memory. Where that source is the one that asks, it has to be near the limit first,
+    /// so that its own large bodies take turns.
+    pub async fn make_room(&self, source: IpAddr, bytes: usize, fill: Fill) {
+        let fits = |fill| self.quota.has_space(ResourceKind::Memory, bytes, fill);
+        for _ in 0..MAX_EVICTION_ROUNDS {
+            if fits(fill) || !self.waiting.lock().evict(fits(Fill::Most).then_some(source)) {
+                return;
+            }
+            Box::pin(tokio::time::sleep(EVICTION_PAUSE)).await;
+        }
+    }
+
     pub fn abort_everything(&self) {
         self.waiting.lock().by_number.values().for_each(|(_, task)| task.abort());
     }
@@ -66,6 +86,17 @@ impl PendingConnections {
 }
 
 impl Waiting {
+    /// False if it aborted nothing.
+    fn evict(&mut self, spared: Option<IpAddr>) -> bool {
+        let largest = self.by_source.iter().max_by_key(|(_, own)| own.len());
+        let Some((_, own)) = largest.filter(|(source, _)| Some(**source) != spared) else {
+            return false;
+        };
+        let oldest = Vec::from_iter(own.iter().copied().take(own.len() / EVICTION_DIVISOR));
+        oldest.iter().filter_map(|number| self.remove(*number)).for_each(|task| task.abort());
+        !oldest.is_empty()
+    }
+
     fn remove(&mut self, number: u64) -> Option<AbortHandle> {
         let (source, abort_handle) = self.by_number.remove(&number)?;
         let own = self.by_source.get_mut(&source)?;

@@ -86,9 +86,9 @@ impl ActiveState {
 
 impl Stream {
     /// Counts more memory for as long as the stream lasts.
-    pub fn reserve_memory(&self, bytes: usize) -> Result<(), Refusal> {
+    pub fn reserve_memory(&self, bytes: usize, fill: Fill) -> Result<(), Refusal> {
         let memory = &mut self.held.lock()[Memory as usize];
-        memory.reserve(memory.amount() + bytes, Fill::All)
+        memory.reserve(memory.amount() + bytes, fill)
     }
 
     /// Counts the upstream connection of a tunnel or a WebSocket.

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, FusedFuture, FutureExt};
 use futures_util::stream::{self, FuturesUnordered, StreamExt};
 use http::header::HOST;
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{HeaderValue, Request, Response, Uri};
 use http_body_util::{BodyExt, Limited, StreamBody};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
@@ -20,6 +20,7 @@ use tracing::debug;
 
 use super::failure::{describe, handshake_failure, no_response, unreachable};
 use super::guard::{AddressClass, classify};
+use super::lenient::CloseDelimited;
 use super::pool::Connection;
 use super::resolve::{Addresses, Resolver};
 use super::{CorporateProxy, RequestBody, SendError, UpstreamSettings, corporate, http1, http2};
@@ -32,8 +33,11 @@ use crate::tls::{self, MAX_MISSING_ISSUERS, MissingIssuer, Verifier};
 
 /// How long an attempt runs before the next address is tried in parallel (RFC 8305).
 const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
-const ISSUER_TIMEOUT: Duration = Duration::from_secs(3);
-const MAX_ISSUER: usize = 16 << 10;
+
+/// Gets an intermediate certificate that a server left out, from the URL that the server named.
+pub trait IssuerSource: Sync {
+    fn download(&self, origin: Origin, url: Uri) -> BoxFuture<'_, Option<Bytes>>;
+}
 
 /// The `[upstream]` settings, with the resolver and the TLS configs that are built from them.
 pub struct Dialer {
@@ -99,13 +103,14 @@ impl Dialer {
         origin: &Origin,
         offer_http2: bool,
         purpose: Purpose<'_>,
+        issuers: Option<&dyn IssuerSource>,
     ) -> Result<Connection, Refusal> {
         let to = origin.authority();
         // Few corporate proxies allow CONNECT to port 80, so they get plain HTTP in absolute form.
         let proxy = self.proxy_that_resolves(&to).filter(|_| !origin.tls && !offer_http2);
         let (socket, http2) = match proxy {
             Some(proxy) => (self.dial_proxy(proxy, purpose).await?, false),
-            None if origin.tls => self.connect_tls(&to, offer_http2, purpose).await?,
+            None if origin.tls => self.connect_tls(&to, offer_http2, purpose, issuers).await?,
             None => (self.connect(&to, purpose).await?, offer_http2),
         };
         debug!(%origin, http2, "opened a new connection");
@@ -125,6 +130,7 @@ impl Dialer {
         to: &Authority,
         offer_http2: bool,
         purpose: Purpose<'_>,
+        issuers: Option<&dyn IssuerSource>,
     ) -> Result<(Socket, bool), Refusal> {
         let name = match &to.host {
             Host::Ip(address) => ServerName::from(*address),
@@ -139,28 +145,19 @@ impl Dialer {
                 Ok(connected) => return Ok(connected),
                 Err(error) => error,
             };
-            let url = downloads.next().and(MissingIssuer::url_in(&error));
-            let Some(url) = url else { return Err(handshake_failure(to, &error)) };
-            let issuer = self.download_issuer(url, purpose.denied()).await;
-            self.verifier.add_issuer(url, &issuer.ok_or_else(|| handshake_failure(to, &error))?);
+            let failure = handshake_failure(to, &error);
+            let missing = downloads.next().and(MissingIssuer::url_in(&error)).zip(issuers);
+            let Some((url, issuers)) = missing else { return Err(failure) };
+            let Ok(uri) = Uri::try_from(url) else { return Err(failure) };
+            let Ok(origin) = Origin::of_url(&uri) else { return Err(failure) };
+            let fix = format!(
+                "add \"GET {}\" to `allow` in the profile, so that Postern can download the missing \
+                 intermediate certificate, or add that or its CA to `extra_roots` under [upstream]",
+                origin.host_header()
+            );
+            let issuer = issuers.download(origin, uri).await.ok_or_else(|| failure.fix(fix))?;
+            self.verifier.add_issuer(url, &issuer);
         }
-    }
-
-    /// As browsers do, for a server that leaves an intermediate out of its chain. That server chose
-    /// the URL, so its address is checked as a sandbox's would be.
-    fn download_issuer<'a>(
-        &'a self,
-        url: &'a str,
-        denied: &'a DeniedAddresses,
-    ) -> BoxFuture<'a, Option<Bytes>> {
-        Box::pin(async move {
-            let request = Request::get(url).body(Bytes::new()).ok()?;
-            Origin::of_url(request.uri()).ok().filter(|it| it.port == 80 && !it.tls)?;
-            debug!(uri = %request.uri(), "downloading a missing intermediate certificate");
-            let download = self.fetch(request, MAX_ISSUER, Purpose::Requests(denied));
-            let response = tokio::time::timeout(ISSUER_TIMEOUT, download).await.ok()?.ok()?;
-            (response.status() == StatusCode::OK).then(|| response.into_body())
-        })
     }
 
     /// One call to an absolute URL. It is not pooled: a sandbox must not reuse a connection that
@@ -169,7 +166,6 @@ impl Dialer {
         &self,
         request: Request<Bytes>,
         limit: usize,
-        purpose: Purpose<'_>,
     ) -> Result<Response<Bytes>, Refusal> {
         let origin = Origin::of_url(request.uri())?;
         let to = origin.authority();
@@ -177,7 +173,8 @@ impl Dialer {
         let host = HeaderValue::try_from(origin.host_header());
         head.headers.insert(HOST, host.map_err(|why| unreachable(&to, why))?);
         head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
-        let Connection::Http1(http1) = self.open(&origin, false, purpose).await? else {
+        let Connection::Http1(http1) = self.open(&origin, false, Purpose::Internal, None).await?
+        else {
             return Err(unreachable(&to, "it chose HTTP/2, which was not offered"));
         };
         let response = http1.send(Request::from_parts(head, RequestBody::Whole(body))).await;
@@ -190,6 +187,12 @@ impl Dialer {
             futures_util::stream::poll_fn(|cx| body.poll_frame(cx).map_err(io::Error::other));
         let body = Limited::new(StreamBody::new(frames), limit).collect().await;
         let body = body.map_err(|why| unreachable(&to, describe(&*why)))?;
+        if head.extensions.get().is_some_and(CloseDelimited::lacked_close_notify) {
+            return Err(unreachable(
+                &to,
+                "its response has no length, and may have been cut short",
+            ));
+        }
         Ok(Response::from_parts(head, body.to_bytes()))
     }
 

@@ -171,7 +171,7 @@ impl Connection {
             let polled = response.poll_unpin(&mut noop_context());
             if polled.is_pending() {
                 self.memory
-                    .reserve(self.buffers.excess(true), Fill::All)
+                    .reserve(self.buffers.excess(true), Fill::Response)
                     .map_err(SendError::lost)?;
             }
             polled.map(Ok)

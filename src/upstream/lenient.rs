@@ -134,7 +134,7 @@ impl AsyncRead for Lenient {
             buf.set_filled(start);
             let size = self.partial.capacity();
             let memory = self.memory.get_or_insert_with(Allocation::memory);
-            memory.reserve(size, Fill::All).map_err(io::Error::other)?;
+            memory.reserve(size, Fill::Response).map_err(io::Error::other)?;
         }
         self.memory = None;
         copy_to(&mut self.repaired, buf);

@@ -35,8 +35,8 @@ use crate::socket::Socket;
 pub use backlog::{Backlogged, compact};
 use body::BodyKind;
 pub use body::{BoxError, Polled, RequestBody, ResponseBody, with_guard};
-pub use dial::Dialer;
 use dial::Purpose;
+pub use dial::{Dialer, IssuerSource};
 pub use failure::{bypass_advice, describe};
 use failure::{no_response, unreachable};
 pub use flow::{Flow, MAX_CLIENT_STREAMS};
@@ -136,7 +136,8 @@ impl Upstream {
         &self,
         origin: &Origin,
         denied: &DeniedAddresses,
-        SendOptions { owner, client, preference, is_safe }: SendOptions,
+        issuers: &dyn IssuerSource,
+        SendOptions { owner, client, mut preference, is_safe }: SendOptions,
         mut request: Request<RequestBody>,
         mut on_send: impl FnMut(),
     ) -> Result<Response<ResponseBody>, UpstreamFailure> {
@@ -149,7 +150,7 @@ impl Upstream {
             let may_repeat = pooled.is_some() && is_safe;
             let connection = match pooled {
                 Some(connection) => connection,
-                None => Box::pin(self.dial(origin, denied, preference, &mut checkout))
+                None => Box::pin(self.dial(origin, denied, issuers, preference, &mut checkout))
                     .await
                     .map_err(|refusal| UpstreamFailure { refusal, sent, is_declined: false })?,
             };
@@ -167,10 +168,11 @@ impl Upstream {
                 Err(error) => error,
             };
             debug!(%origin, attempt = attempt + 1, cause = error.as_str(), "no response");
-            // The other idle connections are older than this one, so they are probably stale too.
-            checkout.close_idle();
-            if let SendError::NeedsHttp1 = error {
-                checkout.avoid_http2();
+            match (&error, &copy) {
+                (SendError::NeedsHttp1, Some(_)) => preference = VersionPreference::Http1Only,
+                (SendError::NeedsHttp1, None) => checkout.avoid_http2(),
+                // The other idle connections are older than this one, so probably stale too.
+                _ => checkout.close_idle(),
             }
             sent |= matches!(error, SendError::Lost(_));
             request = match (error, copy) {
@@ -197,6 +199,7 @@ impl Upstream {
         &self,
         origin: &Origin,
         denied: &DeniedAddresses,
+        issuers: &dyn IssuerSource,
         preference: VersionPreference,
         checkout: &mut Checkout,
     ) -> Result<Connection, Refusal> {
@@ -220,7 +223,7 @@ impl Upstream {
                 return Ok(freed);
             }
             let mut connection =
-                dialer.open(origin, offer_http2, Purpose::Requests(denied)).await?;
+                dialer.open(origin, offer_http2, Purpose::Requests(denied), Some(issuers)).await?;
             descriptors.set(1);
             connection.count_descriptor(descriptors);
             if offer_http2 {
@@ -300,7 +303,7 @@ impl Upstream {
         request: Request<Bytes>,
     ) -> Result<Response<Bytes>, Refusal> {
         let (to, dialer) = (Origin::of_url(request.uri())?.authority(), self.current.load_full());
-        let call = dialer.fetch(request, limit, Purpose::Internal);
+        let call = dialer.fetch(request, limit);
         with_timeout(INTERNAL_CALL_TIMEOUT, &to, call).await
     }
 }

@@ -52,6 +52,8 @@ struct Connections {
     authenticated: Vec<((OwnerId, u64), Box<http1::Connection>, Instant)>,
     in_use: HashMap<OwnerId, OwnerState>,
     http1_only: bool,
+    /// Whose streamed request the server wanted over HTTP/1.1, and when. Its client sends it again.
+    http1_retries: HashMap<OwnerId, Instant>,
     last_id: u64,
 }
 
@@ -144,7 +146,7 @@ impl Checkout {
         let is_concurrent = owned.requests > MULTIPLEX_FROM || !owned.http2.is_empty();
         let http2 = preference == VersionPreference::Http2
             || (preference == VersionPreference::Either && is_concurrent);
-        if !http2 || connections.http1_only {
+        if !http2 || connections.http1_only || connections.http1_retries.contains_key(&self.owner) {
             while connections.idle_http1.pop_if(|(it, since)| it.is_expiring(*since)).is_some() {}
             let quota = resources::current();
             let (connection, _) = (connections.idle_http1)
@@ -191,8 +193,9 @@ impl Checkout {
         }
     }
 
+    /// For this owner alone, and for a few seconds.
     pub fn avoid_http2(&self) {
-        self.connections.lock().http1_only = true;
+        self.connections.lock().http1_retries.insert(self.owner, Instant::now());
     }
 
     pub fn close_idle(&self) {
@@ -286,12 +289,13 @@ impl ConnectionPool {
             connections
                 .authenticated
                 .retain_mut(|(_, connection, since)| fresh(since) && connection.is_still_idle());
+            connections.http1_retries.retain(|_, since| since.elapsed() < SWEEP_INTERVAL);
             let idle = connections.idle();
             if idle < before {
                 debug!(%origin, count = before - idle, "closed stale idle connections");
             }
             self.idle += idle;
-            idle > 0 || !connections.in_use.is_empty()
+            idle > 0 || !connections.in_use.is_empty() || !connections.http1_retries.is_empty()
         });
     }
 }

@@ -22,6 +22,8 @@ pub struct Http1Wire<'a, 's> {
     before: u64,
     /// Until the end of the request line.
     escaper: Option<TargetEscaper>,
+    /// The request line has begun. Empty lines may come before it.
+    has_text: bool,
     /// The status of hyper's response to a request that it cannot parse. That is not sent, as it
     /// gives no reason.
     pub rejection: Option<StatusCode>,
@@ -30,7 +32,7 @@ pub struct Http1Wire<'a, 's> {
 impl<'a, 's> Http1Wire<'a, 's> {
     pub fn new(socket: &'a Mutex<&'s mut Socket>, progress: &'a Progress) -> Self {
         let (before, escaper) = (progress.started(), Some(TargetEscaper::default()));
-        Self { socket, progress, before, escaper, rejection: None }
+        Self { socket, progress, before, escaper, has_text: false, rejection: None }
     }
 
     fn has_started(&self) -> bool {
@@ -53,15 +55,18 @@ impl AsyncRead for Http1Wire<'_, '_> {
         ready!(socket.poll_peek_some(cx))?;
         let end = memchr::memchr(b'\n', socket.peeked());
         let line = &socket.peeked()[..end.unwrap_or(socket.peeked().len())];
+        let has_text = line.iter().any(|byte| *byte != b'\r');
         if let Some(escaped) = escaper.escape(line) {
             socket.skip(line.len());
             socket.put_back(&escaped);
         }
-        // An empty line may come before the request's.
-        self.escaper.take_if(|_| end.is_some_and(|end| end > 1));
+        self.has_text |= has_text;
+        if self.has_text && end.is_some() {
+            self.escaper = None;
+        }
         let peeked = socket.peeked();
         let limit = match end {
-            Some(end @ ..=1) => Some(end + 1),
+            Some(end) if !self.has_text => Some(end + 1),
             // What follows these is nearly always a pipelined request.
             _ if peeked.starts_with(b"GET ") || peeked.starts_with(b"HEAD ") => {
                 head::length(peeked)

@@ -61,6 +61,29 @@ fn one_oauth2_token_serves_all_who_wait_for_it() {
 }
 
 #[test]
+fn a_response_that_may_have_been_cut_short_gives_no_token() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    for is_cut in [false, true] {
+        in_world(async |world| {
+            type Stream = tokio_rustls::server::TlsStream<tokio::net::TcpStream>;
+            let serve = move |mut stream: Stream| async move {
+                stream.read_u8().await.unwrap();
+                let response = b"HTTP/1.1 200 OK\r\n\r\n{\"access_token\": \"access-token-0000\"}";
+                stream.write_all(response).await.and(stream.flush().await).unwrap();
+                match is_cut {
+                    true => stream.get_mut().0.shutdown().await.ok(),
+                    false => stream.shutdown().await.ok(),
+                };
+                stream.get_mut().0.read_to_end(&mut Vec::new()).await.ok();
+            };
+            world.tls_origin(&["login.test"], 443, serve).await;
+            let rig = Rig::start(world, OAUTH2, &[("CLIENT_SECRET", CLIENT_SECRET)]).await;
+            assert_eq!(rig.key().await.is_none(), is_cut);
+        });
+    }
+}
+
+#[test]
 fn an_oauth2_token_is_renewed_ahead_of_time_and_never_used_past_its_end() {
     in_world(async |world| {
         let (server, status) = token_server(world, false, json!("3")).await;

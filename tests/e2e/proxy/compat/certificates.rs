@@ -107,8 +107,11 @@ fn a_missing_intermediate_is_downloaded_and_never_trusted_for_itself() {
         };
         let issuers = world.origin(&["ca.example"], file).await;
         let inside = world.host.listen(([127, 0, 0, 1], 80));
-        let scene = Scene::new(world, &trusting(&["root"])).await;
+        let private = "private_hosts = [\"127.0.0.1\"]";
+        let config = format!("{}{private}", trusting(&["root"]));
+        let scene = Scene::new(world, &config).await;
         for (host, issuer, place, status) in [
+            ("unallowed.test", "middle", "ca.example", 502),
             ("a.test", "middle", "ca.example", 200),
             ("b.test", "middle", "ca.example", 200),
             ("c.test", "stranger", "ca.example", 502),
@@ -119,8 +122,16 @@ fn a_missing_intermediate_is_downloaded_and_never_trusted_for_itself() {
             );
             issue(world, host, issuer, &extensions).await;
             let _server = serve(world, host, host, "").await;
-            get(&scene, host).await.expect(status);
+            let reply = get(&scene, host).await.expect(status);
+            if host == "unallowed.test" {
+                assert!(!world.dns.queries().iter().any(|name| name.contains("ca.example")));
+                scene.postern.audited(json!({ "host": "ca.example", "decision": "deny" })).await;
+                let fix = fix_of(&reply, "does not lead to a trusted CA");
+                let rule = fix.split('"').nth(1).unwrap();
+                scene.reload(&config.replace("allow = [", &format!("allow = [{rule:?}, "))).await;
+            }
         }
+        scene.postern.audited(json!({ "host": "ca.example", "status": 200 })).await;
         let downloads = issuers.seen().iter().filter(|it| it.target() == "/middle.der").count();
         assert_eq!(downloads, 1);
         assert!(futures_util::FutureExt::now_or_never(inside.accept()).is_none());

@@ -108,12 +108,62 @@ fn a_compressed_download_gives_no_secret_whole_or_in_ranges() {
 }
 
 #[test]
+fn what_a_decoder_skips_gives_no_secret_either() {
+    in_world(async |world| {
+        let line = format!("\nkey {SECRET}\n").into_bytes();
+        let mut named =
+            flate2::GzBuilder::new().comment(&line[..]).write(Vec::new(), Default::default());
+        named.write_all(b"ok").unwrap();
+        let skippable = [&b"\x50\x2a\x4d\x18"[..], &(line.len() as u32).to_le_bytes(), &line];
+        let zstd = |text: &[u8]| zstd::encode_all(text, 1).unwrap();
+        let block = zstd(&[&line[..], &filler(5000)].concat());
+        let files = [
+            ("trailing.gz", &[gzip(b"ok"), line.clone()].concat()[..]),
+            ("comment.gz", &named.finish().unwrap()),
+            ("skippable.zst", &[skippable.concat(), zstd(b"ok")].concat()),
+            ("cut.zst", &block[..block.len() - 1]),
+        ];
+        let _nginx = archives(world, &files).await;
+        let scene = Scene::new(world, "").await;
+        let client = scene.client(Way::Transparent);
+        for (name, bytes) in &files[..3] {
+            let mut pieces = Vec::new();
+            for start in (0..bytes.len()).step_by(5) {
+                let range = format!("bytes={start}-{}", start + 4);
+                pieces.extend(client.send(get(name, &[("range", &range)])).await.expect(206).body);
+            }
+            let masked = "*".repeat(SECRET.len());
+            let expected = String::from_utf8_lossy(bytes).replace(SECRET, &masked);
+            assert_eq!(String::from_utf8_lossy(&pieces), expected);
+            assert_eq!(client.send(get(name, &[])).await.body, pieces);
+        }
+        assert!(client.try_send(get("cut.zst", &[])).await.is_err());
+    });
+}
+
+#[test]
+fn the_bytes_before_a_range_have_a_record_and_are_counted() {
+    in_world(async |world| {
+        let large = gzip(&filler(1 << 20));
+        let _nginx = archives(world, &[("a.gz", &large)]).await;
+        let scene = Scene::new(world, "").await;
+        let last = get("a.gz", &[("range", "bytes=-1")]);
+        scene.client(Way::Transparent).send(last).await.expect(206);
+        for (status, bytes) in [(200, large.len() - 1), (206, 1)] {
+            let line = json!({ "status": status, "bytes_received": bytes, "error": null });
+            scene.postern.audited(line).await;
+        }
+    });
+}
+
+#[test]
 fn sloppy_codings_are_read_as_clients_read_them() {
     in_world(async |world| {
         let text = format!("key {SECRET}.").into_bytes();
         let mut deflate = DeflateEncoder::new(Vec::new(), Default::default());
         deflate.write_all(&text).unwrap();
-        let cases: [(&str, Bytes); 6] = [
+        let cases: [(&str, Bytes); 7] = [
+            ("gzip, gzip", gzip(&[gzip(&text), b"\n".into(), text.clone()].concat()).into()),
             ("gzip", [gzip(&text), b"\r\n\0".into()].concat().into()),
             ("deflate", deflate.finish().unwrap().into()),
             ("gzip, gzip", gzip(&gzip(&text)).into()),

@@ -43,7 +43,7 @@ fn an_error_that_comes_before_the_end_of_an_upload_is_shown() {
     });
 }
 
-/// An origin that serves HTTP/1.1, and resets each HTTP/2 stream for this reason.
+/// An origin that serves HTTP/1.1, and resets each HTTP/2 stream but `/http2` for this reason.
 async fn declining(world: &World, reason: h2::Reason) {
     let serve = move |mut stream: TlsStream| async move {
         if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
@@ -51,8 +51,11 @@ async fn declining(world: &World, reason: h2::Reason) {
             return drop(stream.write_all(b"HTTP/1.1 204 \r\n\r\n").await);
         }
         let mut connection = h2::server::handshake(stream).await.unwrap();
-        while let Some(Ok((_, mut reply))) = connection.accept().await {
-            reply.send_reset(reason);
+        while let Some(Ok((request, mut reply))) = connection.accept().await {
+            match request.uri().path() {
+                "/http2" => drop(reply.send_response(http::Response::new(()), true)),
+                _ => reply.send_reset(reason),
+            }
         }
     };
     let origin = world.tls_origin(&["api.test"], 443, serve).await;
@@ -63,8 +66,22 @@ async fn declining(world: &World, reason: h2::Reason) {
 fn a_server_that_requires_http1_gets_it() {
     in_world(async |world| {
         declining(world, h2::Reason::HTTP_1_1_REQUIRED).await;
-        let scene = Scene::new(world, "").await;
-        scene.client(Way::Transparent).http2(true).get("https://api.test/").await.expect(204);
+        let config = format!("workers = 1\n{CONFIG}");
+        let postern = world.postern_with(&config, &[("API_KEY", SECRET)]).await;
+        let join = async || {
+            let session = postern.session(json!({ "profile": "default" })).await;
+            postern.client(Way::Connect).session(&session).http2(true)
+        };
+        let (client, neighbour) = (join().await, join().await);
+        client.get("https://api.test/").await.expect(204);
+        client.get("https://api.test/http2").await.expect(200);
+
+        // Only the client can send a streamed request again.
+        let ((_first, first), (_second, second)) = (channel(), channel());
+        let post = |body| request("POST https://api.test/", &[], "").map(|_| body);
+        client.open(post(first)).await.unwrap_err();
+        assert_eq!(client.open(post(second)).await.unwrap().status(), 204);
+        neighbour.get("https://api.test/http2").await.expect(200);
     });
 }
 

@@ -29,6 +29,27 @@ fn a_target_with_bytes_that_a_browser_would_escape_is_forwarded() {
     });
 }
 
+#[test]
+fn only_the_target_is_escaped_when_a_request_arrives_byte_by_byte() {
+    in_world(async |world| {
+        let origin = world.origin(&["open.test"], ok).await;
+        let scene = Scene::new(world, ALLOW_OPEN).await;
+        let mut proxy = scene.sandbox.connect(scene.postern.address("proxy")).await.unwrap();
+        proxy.set_nodelay(true).unwrap();
+        let text = "|PUT http://open.test/< HTTP/1.1|X: <a>|Content-Length: 3||<b>";
+        for byte in text.replace('|', "\r\n").bytes() {
+            proxy.write_u8(byte).await.unwrap();
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+        assert!(read_head(&mut proxy).await.contains(" 200 "));
+        let seen = origin.last();
+        assert_eq!(
+            (seen.target(), seen.header("x"), &seen.body[..]),
+            ("/%3C", Some("<a>"), &b"<b>"[..])
+        );
+    });
+}
+
 /// As Go's client does, this one puts each path in HPACK's table, and refers to old entries.
 #[test]
 fn escaped_paths_do_not_upset_the_http2_header_table() {
@@ -78,6 +99,7 @@ fn a_sloppy_response_head_is_relayed_less_what_cannot_be_represented() {
             format!("HTTP/1.1 103 Hints||HTTP/1.0 200 OK|X-Probe: a b|{chunked}|2|ok|0||"),
             format!("HTTP/1.1 200 OK|X-Probe: a b|{chunked}{chunked}|2|ok|0||"),
             format!("HTTP/1.1 200 OK|X-Probe: a b|{chunked}|2\nok\n0\n\n"),
+            "HTTP/1.1 200 OK|X-Probe: a b|Transfer-Encoding:| chunked||2|ok|0||".into(),
             format!("HTTP/1.1 200 OK|{cookies}X-Probe: a b|Content-Length: 2||ok"),
         ];
         let count = cases.len();

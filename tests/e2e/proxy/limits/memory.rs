@@ -277,3 +277,62 @@ fn what_was_found_in_a_body_counts_until_its_request_ends() {
         assert!(largest().await > 8.0 * 500_000.0);
     });
 }
+
+#[test]
+fn a_request_that_was_sent_is_never_told_to_try_again_for_want_of_memory() {
+    in_world(async |world| {
+        let answer = async |request: http::Request<hyper::body::Incoming>| {
+            let (sender, body) = channel();
+            let coding = request.uri().path()[1..].to_owned();
+            let start = match &*coding {
+                "zstd" => zstd::encode_all(&b"a"[..], 1).unwrap(),
+                _ => b"\x1f\x8b\x08\0\0\0\0\0\0\x03".into(),
+            };
+            tokio::spawn(async move {
+                sender.send(start).await;
+                sender.closed().await;
+            });
+            respond(200, &[("content-encoding", &coding)], "").map(|_| body)
+        };
+        world.streaming_origin(&["api.test"], answer).await;
+        let scene = Scene::new(world, "max_memory = '8 MiB'").await;
+        let client = scene.client(Way::Transparent);
+        let post = |coding| request(&format!("POST https://api.test/{coding}"), &[], "");
+        // Each gzip download takes about its window.
+        let downloads = join_all((0..20).map(|_| client.open(post("gzip")))).await;
+        assert!(downloads.iter().all(|it| it.as_ref().unwrap().status() == 200));
+        let refusal = client.send(post("zstd")).await.expect_refusal("too_large");
+        assert_eq!(refusal.header("x-should-retry"), Some("false"));
+        drop(downloads);
+        // A window of 8 MiB is past the limit, but within what a response may add.
+        eventually("a response", async || client.open(post("zstd")).await.unwrap().status() == 200)
+            .await;
+    });
+}
+
+#[test]
+fn unfinished_heads_without_a_token_do_not_shut_out_those_who_have_one() {
+    in_world(async |world| {
+        let crowd = Crowd::start(world, "max_memory = '64 MiB'", "", &[]).await;
+        let session = crowd.postern.session(json!({ "profile": "default" })).await;
+        let (stranger, proxy) = (world.sandbox().await, crowd.postern.address("proxy"));
+        let (head, mut open) =
+            (format!("GET / HTTP/1.1\r\nX: {}", "a".repeat(127 << 10)), Vec::new());
+        for _ in 0..250 {
+            open.push(stranger.connect(proxy).await.unwrap());
+        }
+        for stream in &mut open {
+            stream.write_all(head.as_bytes()).await.ok();
+        }
+        crowd.settle().await;
+        let args = json!({ "text": "a".repeat(3 << 20) });
+        let call =
+            json!({ "token": session.token, "service": "none", "method": "a", "args": args });
+        for http2 in [true, false] {
+            let client = crowd.postern.client(Way::Transparent).http2(http2);
+            let call = request(&format!("POST http://{proxy}/api/proxy"), &[], call.to_string());
+            let reply = soon("the response", client.send(call)).await;
+            assert!(reply.text().contains("there is no service"), "{reply:?}");
+        }
+    });
+}

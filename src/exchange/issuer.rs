@@ -1,0 +1,35 @@
+//! Downloading an intermediate certificate that a server left out of its chain.
+//!
+//! That server is not verified yet, and it chose the URL. So the download is a request of the
+//! session's own: its policy decides, and it has a record.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{Request, StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
+
+use super::admission::Admission;
+use super::request::{Destination, handle};
+use crate::domain::Origin;
+use crate::upstream::{IssuerSource, RequestBody};
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_CERTIFICATE: usize = 16 << 10;
+
+impl IssuerSource for Admission {
+    fn download(&self, origin: Origin, url: Uri) -> BoxFuture<'_, Option<Bytes>> {
+        let download = async move {
+            let (mut head, body) = Request::new(RequestBody::Whole(Bytes::new())).into_parts();
+            head.uri = url;
+            let host = origin.host_header().try_into().ok()?;
+            let ((record, caller), to) =
+                (self.related(), Destination { origin, host, service: None });
+            let response = handle(&self.proxy, record, Ok(caller), to, head, body).await;
+            let body = (response.status() == StatusCode::OK).then(|| response.into_body())?;
+            Some(Limited::new(body, MAX_CERTIFICATE).collect().await.ok()?.to_bytes())
+        };
+        Box::pin(async { tokio::time::timeout(TIMEOUT, download).await.ok()? })
+    }
+}
