@@ -30,8 +30,12 @@ pub use stop::Stop;
 pub use target::OWN_NAME;
 
 /// Serves a connection that the firewall redirected.
-pub async fn transparent(shared: Arc<ListenerState>, stream: TcpStream, from: SocketAddr) {
-    // Boxed, so that an idle connection holds none of this.
+pub fn transparent(
+    shared: Arc<ListenerState>,
+    stream: TcpStream,
+    from: SocketAddr,
+) -> impl Future<Output = ()> {
+    // Boxed, so that an idle connection holds none of this, nor the arguments.
     let opening = Box::pin(async move {
         let redirected = original_destination(&stream, from);
         let mut socket = Socket::new(Tcp::new(stream));
@@ -44,8 +48,10 @@ pub async fn transparent(shared: Arc<ListenerState>, stream: TcpStream, from: So
         let dialled = Authority { host: to.ip().into(), port: to.port() };
         intercept::open(Peer::new(shared, from.ip()), socket, Via::Transparent, dialled).await
     });
-    let Some((route, socket)) = opening.await else { return };
-    http::serve(route, socket).await;
+    async {
+        let Some((route, socket)) = opening.await else { return };
+        http::serve(route, socket).await;
+    }
 }
 
 /// Serves a connection to the proxy listener.
@@ -76,7 +82,7 @@ mod tests {
             size_of::<F>()
         }
         for (name, size, limit) in [
-            ("transparent", size(|(a, b, c)| super::transparent(a, b, c)), 800),
+            ("transparent", size(|(a, b, c)| super::transparent(a, b, c)), 700),
             ("proxy", size(|(a, b, c, d)| super::proxy(a, b, c, d)), 1024),
             ("request", size(|(a, b, c, d, e, f)| crate::exchange::handle(a, b, c, d, e, f)), 4096),
         ] {

@@ -21,7 +21,10 @@ const MAX_CHUNKS: usize = 128;
 /// A chunk is a slice of the buffer that it was read into, and keeps all of that alive. A shorter
 /// one than this is copied.
 const COPIED_BELOW: usize = 8 << 10;
-/// What a longer one is taken to keep alive, at least.
+/// hyper queues 16 chunks on HTTP/1. A request is counted as enough for that many of this size,
+/// such as a model's events, or for one last chunk that was copied.
+const TINY_CHUNK: usize = SMALL_BUFFER / 32;
+/// What a chunk that is not copied is taken to keep alive, at least.
 const READ_BUFFER: usize = 2 * SMALL_BUFFER;
 
 /// For a chunk that may be queued.
@@ -69,8 +72,8 @@ impl<B> Backlogged<B> {
 
     fn track(&mut self, chunk: Bytes, is_last: bool) -> Bytes {
         let is_copy = chunk.len() < COPIED_BELOW;
-        // An HTTP/1 connection is counted as enough for one.
-        if chunk.is_empty() || (is_last && is_copy && self.flow.is_none()) {
+        let is_counted_already = (is_last && is_copy) || chunk.len() <= TINY_CHUNK;
+        if chunk.is_empty() || (is_counted_already && self.flow.is_none()) {
             return chunk;
         }
         let size = if is_copy { chunk.len() } else { chunk.len().max(READ_BUFFER) };
