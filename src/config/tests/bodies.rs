@@ -48,6 +48,19 @@ fn no_rest_call_starts_an_agent_unless_that_is_granted() {
         ("POST /agents/repos/a/b/tasks", "{}".into(), true),
         (comments, comment("Please,\n_@Copilot_, fix it"), true),
         (comments, comment("&#64;co&#x70;ilot."), true),
+        (comments, comment("<p>&#64copilot fix</p>"), true),
+        (comments, comment("<p>&nbsp@co&#x70ilot</p>"), true),
+        (comments, comment("@copilot&#97 go"), true),
+        (comments, comment(r"@openai\-code\-agent go"), true),
+        (
+            issues,
+            r#"{"assignees":[{"login":"me","name":"x"},"copilot-swe-agent[bot]"]}"#.into(),
+            true,
+        ),
+        (issues, r#"{"a":1,"b":null , "c" : true,"assignees":[{"name":"codex"}]}"#.into(), true),
+        ("POST /repos/a/b/issues/1/assignees", r#"["Copilot"]"#.into(), true),
+        (issues, r#"{"labels":[{"color":"f00"},"copilot"],"milestone":1}"#.into(), false),
+        ("POST /repos/a/b/pulls/1/reviews", r#"{"comments":[{"path":"codex"}]}"#.into(), false),
         (
             comments,
             comment("Copilot, a@copilot.test, @copilot/sdk, @copilots, agent_assignment"),
@@ -121,6 +134,10 @@ fn a_token_is_found_in_every_form_of_a_slack_body() {
         (parts, part("name=\"token\"", "other"), true),
         (parts, part("\r\n name=token", "other"), true),
         (parts, part("name*=utf-8''%74oken", "other"), true),
+        (parts, part("name=token", "\r\nother"), true),
+        (parts, part("name=token", "other").replacen("\r\n", "\r\t ", 1), true),
+        ("application/json, a/b", r#""&token=other&""#.into(), true),
+        (JSON.1, String::new(), false),
         (form, "token=own&text=token%3Dother&my_token=a".into(), false),
         (JSON.1, r#"{"text":"https://a.test/?a&token=x","blocks":[{"token":"x"}]}"#.into(), false),
         (parts, part("name=\"token\"", "own") + &part("name=a; filename=token", "&token=x"), false),
@@ -129,6 +146,17 @@ fn a_token_is_found_in_every_form_of_a_slack_body() {
         let found = word(&decide_reading(&grant, request, ("content-type", label), &body).1);
         let expected = if is_foreign { "foreign_credential" } else { "swap" };
         assert_eq!(found, format!("{expected} slack.chat.postMessage"), "{body}");
+    }
+    let with_breaks = |it: &str| part("name=token", "other").replace("\r\n", it) + "\r\n\r\n";
+    for (label, body) in [
+        (parts, with_breaks("\n")),
+        (parts, with_breaks("\r")),
+        (JSON.1, "\u{feff}{\"token\":\"other\"}".into()),
+        (JSON.1, r#"{"token":"other",}"#.into()),
+    ] {
+        let request = "POST https://slack.com/api/chat.postMessage +slack";
+        let found = word(&decide_reading(&grant, request, ("content-type", label), &body).1);
+        assert_eq!(found, "bad_request", "{body}");
     }
 }
 

@@ -23,8 +23,11 @@ const AGENTS: [&str; 7] = [
 const BOT_IDS: [&str; 2] = ["BOT_", "MDM6Qm90"];
 /// What can be assigned or commented on, as it follows a repository in a path.
 const SUBJECTS: [&str; 4] = ["issues", "pulls", "dependabot", "code-scanning"];
-/// REST fields that may well be `copilot`, and name no account.
-const NOT_ACCOUNTS: [&str; 8] = ["labels", "name", "title", "body", "head", "base", "path", "type"];
+/// Top-level REST fields that may well hold `copilot`, and name no account.
+const NOT_ACCOUNTS: [&str; 9] =
+    ["labels", "name", "title", "body", "comments", "head", "base", "path", "type"];
+/// Stands on each side of a resolved reference. Markdown's escapes have it too, as in `a\-b`.
+const MAY_VANISH: char = '\\';
 
 pub fn can_start_agent(facts: &Facts) -> bool {
     let is_harmless = |method: &http::Method| method.is_safe() || method == http::Method::DELETE;
@@ -41,18 +44,26 @@ pub fn can_start_agent(facts: &Facts) -> bool {
 pub fn read(head: &Parts, body: &[u8]) -> Result<Details, Refusal> {
     let fields = ["agent_assignment", "assignee", "assignees", "reviewers", "body", "comments"];
     json::check_only_source(head, body, &fields)?;
-    let starts_agent = !body.trim_ascii().is_empty() && is_in_rest(json::parse(body)?)?;
+    let starts_agent = !body.trim_ascii().is_empty() && is_in_rest(head, json::parse(body)?)?;
     Ok(Details { starts_agent, ..Details::default() })
 }
 
-fn is_in_rest(body: &RawValue) -> Result<bool, Refusal> {
-    // A bare list is one of labels.
-    let mut may_be_account = false;
-    for string in json::strings(body) {
-        let (text, is_key) = string?;
-        if is_key {
-            may_be_account = !NOT_ACCOUNTS.contains(&&*text);
+fn is_in_rest(head: &Parts, body: &RawValue) -> Result<bool, Refusal> {
+    if !json::is_object(body) {
+        return is_in_value(body, !head.uri.path().ends_with("/labels"));
+    }
+    for (key, value) in json::members(body) {
+        let key: String = serde_json::from_str(key.get()).map_err(json::unreadable)?;
+        if is_agent_field(&key) || is_in_value(value, !NOT_ACCOUNTS.contains(&&*key))? {
+            return Ok(true);
         }
+    }
+    Ok(false)
+}
+
+fn is_in_value(value: &RawValue, may_be_account: bool) -> Result<bool, Refusal> {
+    for string in json::strings(value) {
+        let (text, is_key) = string?;
         if is_key && is_agent_field(&text)
             || mentions_agent(&text)
             || may_be_account && is_agent(&text)
@@ -94,32 +105,43 @@ fn mentions_agent(markdown: &str) -> bool {
     }
     let text = rendered(markdown).to_ascii_lowercase();
     text.match_indices('@').any(|(at, _)| {
-        let rest = &text[at + 1..];
-        let end = rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '-').unwrap_or(rest.len());
-        // Not an email address, a team or a package's scope.
-        !text[..at].ends_with(|c: char| c.is_ascii_alphanumeric())
-            && !rest[end..].starts_with('/')
-            && AGENTS.contains(&&rest[..end])
+        let before_word = text[..at].trim_end_matches(|c: char| c.is_ascii_alphanumeric());
+        // In HTML, `&nbsp` is a space.
+        let is_email = before_word.len() < at && !before_word.ends_with('&');
+        let after = |name: &&str| {
+            let next = |rest, c| str::trim_start_matches(rest, MAY_VANISH).strip_prefix(c);
+            name.chars().try_fold(&text[at + 1..], next)
+        };
+        // As a longer name, a team or a package's scope does.
+        let goes_on = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '/');
+        !is_email && AGENTS.iter().filter_map(after).any(|rest| !rest.starts_with(goes_on))
     })
 }
 
-/// GitHub looks for mentions once it has resolved references such as `&#64;`.
+/// GitHub looks for mentions once it has resolved references such as `&#64;`. HTML resolves some that
+/// Markdown leaves, such as `&#64`, so a reference can be a part of a name or the end of one.
 fn rendered(markdown: &str) -> String {
-    let character = |name: &str| match name.strip_prefix('#') {
-        Some(number) => char::from_u32(match number.strip_prefix(['x', 'X']) {
-            Some(digits) => u32::from_str_radix(digits, 16).ok()?,
-            None => number.parse().ok()?,
-        }),
-        None => (name == "commat").then_some('@'),
-    };
     let mut parts = markdown.split('&');
     let mut text = parts.next().unwrap_or_default().to_owned();
     for part in parts {
-        let reference =
-            part.split_once(';').and_then(|(name, rest)| Some((character(name)?, rest)));
-        let (first, rest) = reference.unwrap_or(('&', part));
-        text.push(first);
-        text.push_str(rest);
+        match reference(part) {
+            Some((character, rest)) => {
+                text.extend([MAY_VANISH, character, MAY_VANISH]);
+                text.push_str(rest);
+            }
+            None => text.extend(["&", part]),
+        }
     }
     text
+}
+
+/// The character that `text` spells after a `&`, and what follows it.
+fn reference(text: &str) -> Option<(char, &str)> {
+    let Some(number) = text.strip_prefix('#') else {
+        return Some(('@', text.strip_prefix("commat;")?));
+    };
+    let (number, radix) = number.strip_prefix(['x', 'X']).map_or((number, 10), |hex| (hex, 16));
+    let rest = number.trim_start_matches(|c: char| c.is_digit(radix));
+    let code = u32::from_str_radix(&number[..number.len() - rest.len()], radix).ok()?;
+    Some((char::from_u32(code)?, rest.strip_prefix(';').unwrap_or(rest)))
 }

@@ -91,12 +91,21 @@ pub fn parse(body: &[u8]) -> Result<&RawValue, Refusal> {
 /// The items of an array, or else the value alone. They come one at a time, as there may be millions.
 pub fn batch(value: &RawValue) -> impl Iterator<Item = &RawValue> {
     let text = value.get();
-    let mut rest = text.strip_prefix('[').unwrap_or(text);
-    // The text is valid JSON, so the first thing that is no value is the array's end.
+    values(text.strip_prefix('[').unwrap_or(text))
+}
+
+/// The keys and values of an object. A repeated key comes each time.
+pub fn members(object: &RawValue) -> impl Iterator<Item = (&RawValue, &RawValue)> {
+    let mut values = values(object.get().strip_prefix('{').unwrap_or_default());
+    std::iter::from_fn(move || values.next().zip(values.next()))
+}
+
+/// `rest` is from valid JSON, so the first thing that is no value ends the array or the object.
+fn values(mut rest: &str) -> impl Iterator<Item = &RawValue> {
     std::iter::from_fn(move || {
         let mut values = serde_json::Deserializer::from_str(rest).into_iter::<&RawValue>();
         let item = values.next()?.ok()?;
-        rest = rest[values.byte_offset()..].trim_start().trim_start_matches(',');
+        rest = rest[values.byte_offset()..].trim_start().trim_start_matches([',', ':']);
         Some(item)
     })
 }

@@ -31,9 +31,14 @@ pub fn read(head: &Parts, body: &[u8]) -> Result<Details, Refusal> {
         return Err(Refusal::bad_request("the body must be sent in UTF-8"));
     }
     let labels = Vec::from_iter(json::content_types(head));
-    let is_labelled = |kind: &str| labels.iter().any(|label| label.starts_with(kind));
-    let is_form =
-        labels.len() != 1 || !(is_labelled("application/json") || is_labelled("multipart/"));
+    let media = || labels.iter().map(|label| label.split(';').next().unwrap_or_default().trim());
+    let is_labelled = |kind: &str| media().any(|it| it.contains(kind));
+    let is_form = labels.len() != 1
+        || !media().all(|it| it == "application/json" || it == "multipart/form-data");
+    if is_labelled("json") && !body.trim_ascii().is_empty() {
+        // A more lenient parser could find a token in it.
+        json::parse(body)?;
+    }
     let foreign_in_body = (is_form && in_form(body).any(|token| is_foreign(token.as_bytes())))
         || (is_labelled("multipart/") && in_parts(body)?.into_iter().any(is_foreign))
         || in_json(body)?.is_some_and(|token| is_foreign(token.as_bytes()));
@@ -49,8 +54,9 @@ fn in_form(body: &[u8]) -> impl Iterator<Item = std::borrow::Cow<'_, str>> {
 fn in_parts(body: &[u8]) -> Result<Vec<&[u8]>, Refusal> {
     const HEADER: &[u8] = b"content-disposition";
     let (mut tokens, mut done) = (Vec::new(), 0);
-    for start in memchr::memchr_iter(b'\n', body) {
-        let rest = body[start + 1..].strip_prefix(b" ").unwrap_or(&body[start + 1..]);
+    for start in memchr::memchr2_iter(b'\r', b'\n', body) {
+        let indent = body[start + 1..].iter().take_while(|it| matches!(it, b' ' | b'\t')).count();
+        let rest = &body[start + 1 + indent..];
         if start < done
             || !rest.get(..HEADER.len()).is_some_and(|it| it.eq_ignore_ascii_case(HEADER))
         {
@@ -60,6 +66,10 @@ fn in_parts(body: &[u8]) -> Result<Vec<&[u8]>, Refusal> {
             .ok_or_else(|| Refusal::bad_request("a part of the form has no end to its headers"))?;
         done = start + end;
         let headers = String::from_utf8_lossy(&rest[..end]).to_ascii_lowercase();
+        // Some parsers would end the headers there, and take what follows for the value.
+        if headers.split("\r\n").any(|line| line.contains(['\r', '\n'])) {
+            return Err(Refusal::bad_request("each header of a form's part must end in CRLF"));
+        }
         let headers = headers.replace(['"', '\'', '\\', ' ', '\t'], "");
         let is_named = |parameter: &str| {
             let value = parameter.strip_prefix("name=").map(percent_encoding::percent_decode_str);
@@ -69,7 +79,7 @@ fn in_parts(body: &[u8]) -> Result<Vec<&[u8]>, Refusal> {
         let unfolded = headers.replace(['\r', '\n'], "");
         if headers.split([';', ':', '\r', '\n']).chain(unfolded.split(';')).any(is_named) {
             let value = &rest[end + 4..];
-            tokens.push(&value[..memmem::find(value, b"\r\n").unwrap_or(value.len())]);
+            tokens.push(&value[..memmem::find(value, b"\r\n--").unwrap_or(value.len())]);
             json::check_count(tokens.len())?;
         }
     }
