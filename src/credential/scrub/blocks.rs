@@ -9,6 +9,9 @@ use std::ops::Range;
 use memchr::memmem;
 
 pub const MIN_BLOCK: usize = 12;
+/// How much of a secret's start decides whether a tail is held back. A sandbox can find that much
+/// by guessing, so it counts as public. As a rule it is: `sk-a`.
+pub const STEM: usize = 4;
 const BLOCK_BITS: u32 = 64;
 /// Enough for a secret of 3 KB. It bounds the index.
 const MAX_BLOCKS: usize = 256;
@@ -17,15 +20,13 @@ const CONSTANTS: [&str; 5] = ["AIzaSy", "T3BlbkFJ", "JQQJ99", "XJ3w3AAA", "ABSKQ
 const MAX_ID: usize = 40;
 /// A Stripe key starts with its account's id, as the publishable key does.
 const STRIPE_ACCOUNT_END: usize = 25;
-/// From the start of an AWS session token. These have long parts in common, and stand in presigned
-/// URLs.
+/// From the start of an AWS session token.
 const SESSION_TOKENS: [&str; 2] = ["b3JpZ2lu", "ZXIvYXdz"];
+/// It names the region and the account, as do the tokens in other people's presigned URLs.
+const SESSION_TOKEN_HEADER: usize = 256;
 
 /// Empty for a secret that is short or made of words, which is recognised only as a whole.
 pub fn divide(secret: &[u8]) -> Vec<Range<usize>> {
-    if SESSION_TOKENS.iter().any(|mark| memmem::find(secret, mark.as_bytes()).is_some()) {
-        return Vec::new();
-    }
     let (mut blocks, mut start, mut sum) = (Vec::new(), 0, 0);
     for (at, bits) in randomness(secret).into_iter().enumerate() {
         if sum == 0 {
@@ -61,6 +62,10 @@ fn randomness(secret: &[u8]) -> Vec<u8> {
             bits[at..at + constant.len()].fill(0);
         }
     }
+    let is_session_token =
+        SESSION_TOKENS.iter().any(|it| memmem::find(secret, it.as_bytes()).is_some());
+    let public = if is_session_token { SESSION_TOKEN_HEADER } else { STEM };
+    bits[..public.min(secret.len())].fill(0);
     identifiers(secret).for_each(|part| bits[part].fill(0));
     bits
 }

@@ -1,7 +1,12 @@
 //! Where any of many blocks might stand in a text, from one sample in every seven bytes.
 //!
-//! A sample is looked up by a keyed hash. So the time that a search takes tells a sandbox nothing
-//! until it has guessed a whole sample, and then nothing about any other block.
+//! A sample that is a block's takes longer than one that is not, and samples overlap. So a sandbox that
+//! timed a million echoes of each guess could extend one sample a character at a time. To stop that,
+//! the index counts the samples that lead to no block. Once one has come [`MAX_PARTIAL_HITS`] times,
+//! it gives up sampling for good, and looks up [`MIN_BLOCK`] bytes at every position instead.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use zeroize::Zeroizing;
 
@@ -17,40 +22,57 @@ const NOT_ASCII: u64 = 0x8080_8080_8080;
 const LOWER_CASE: u64 = 0x2020_2020_2020;
 /// So that about one innocent sample in this many gets past the filter.
 const FILTER_BITS_PER_ENTRY: usize = 128;
+/// Together they take a few microseconds. By chance, it takes tens of gigabytes of hex to reach it.
+const MAX_PARTIAL_HITS: u32 = 256;
+
+/// Is told the number of a block and where it might start, and gives whether it does.
+type Check<'a> = dyn FnMut(usize, usize) -> bool + 'a;
 
 pub struct Index {
-    key: u64,
+    keys: [u64; 2],
+    samples: HashedBlocks,
+    /// For each entry of `samples`, how often it has led to no block.
+    partial_hits: Box<[AtomicU32]>,
+    is_sampling: AtomicBool,
+    starts: HashedBlocks,
+}
+
+struct HashedBlocks {
     /// A bit for the hash of each entry. Its length is a power of two.
     filter: Box<[u64]>,
-    /// A sample's hash, the number of its block and its offset there. Sorted.
+    /// The hash of a part of a block, the number of the block and the part's offset. Sorted.
     entries: Zeroizing<Vec<(u32, u32, u8)>>,
 }
 
 impl Index {
     /// Blocks that are shorter than [`MIN_BLOCK`] are left out.
     pub fn new<'a>(blocks: impl Iterator<Item = &'a [u8]>) -> Self {
-        let key = u64::from_le_bytes(random_bytes()) | 1;
-        let mut entries = Zeroizing::new(Vec::new());
+        let keys = [(); 2].map(|()| u64::from_le_bytes(random_bytes()) | 1);
+        let (mut samples, mut starts) = (Vec::new(), Vec::new());
         for (block, number) in blocks.zip(0..).filter(|(block, _)| block.len() >= MIN_BLOCK) {
-            let samples = block.windows(SAMPLE).take(STRIDE).zip(0..);
-            entries.extend(samples.map(|(it, offset)| (hash(key, sample(it)), number, offset)));
+            let parts = block.windows(SAMPLE).take(STRIDE).zip(0..);
+            samples.extend(parts.map(|(it, offset)| (hash(keys[0], sample(it)), number, offset)));
+            starts.push((hash_start(keys, block), number, 0));
         }
-        entries.sort_unstable();
-        let words = (entries.len() * FILTER_BITS_PER_ENTRY / 64).next_power_of_two();
-        let mut filter = vec![0; words].into_boxed_slice();
-        for (hash, ..) in entries.iter() {
-            filter[(hash / 64) as usize & (words - 1)] |= 1 << (hash % 64);
+        Self {
+            keys,
+            partial_hits: samples.iter().map(|_| AtomicU32::new(0)).collect(),
+            is_sampling: AtomicBool::new(true),
+            samples: HashedBlocks::new(samples),
+            starts: HashedBlocks::new(starts),
         }
-        Self { key, filter, entries }
     }
 
-    /// Calls `visit` with the number and the start of each block that might be there, in any case.
-    pub fn candidates(&self, text: &[u8], mut visit: impl FnMut(usize, usize)) {
-        let mask = self.filter.len() - 1;
+    /// Calls `check` for each block that might be there, in any case.
+    pub fn candidates(&self, text: &[u8], check: &mut Check<'_>) {
+        if !self.is_sampling.load(Relaxed) {
+            return self.at_every_position(text, check);
+        }
+        let (key, filter) = (self.keys[0], &self.samples.filter[..]);
         let mut look_up = |sample: u64, at: usize| {
-            let hash = hash(self.key, sample);
-            if self.filter[(hash / 64) as usize & mask] >> (hash % 64) & 1 == 1 {
-                self.visit_entries(hash, at, &mut visit);
+            let hash = hash(key, sample);
+            if passes(filter, hash) {
+                self.check_sample(hash, at, check);
             }
         };
         let mut at = 0;
@@ -65,14 +87,51 @@ impl Index {
     }
 
     #[cold]
-    fn visit_entries(&self, hash: u32, at: usize, visit: &mut dyn FnMut(usize, usize)) {
-        let from = &self.entries[self.entries.partition_point(|entry| entry.0 < hash)..];
-        for (_, number, offset) in from.iter().take_while(|entry| entry.0 == hash) {
-            if let Some(start) = at.checked_sub(usize::from(*offset)) {
-                visit(*number as usize, start);
+    fn check_sample(&self, hash: u32, at: usize, check: &mut Check<'_>) {
+        if let Some(entry) = self.samples.check_all(hash, at, check)
+            && self.partial_hits[entry].fetch_add(1, Relaxed) >= MAX_PARTIAL_HITS
+        {
+            self.is_sampling.store(false, Relaxed);
+        }
+    }
+
+    #[cold]
+    fn at_every_position(&self, text: &[u8], check: &mut Check<'_>) {
+        for (at, window) in text.windows(MIN_BLOCK).enumerate() {
+            let hash = hash_start(self.keys, window);
+            if passes(&self.starts.filter, hash) {
+                self.starts.check_all(hash, at, check);
             }
         }
     }
+}
+
+impl HashedBlocks {
+    fn new(mut entries: Vec<(u32, u32, u8)>) -> Self {
+        entries.sort_unstable();
+        let words = (entries.len() * FILTER_BITS_PER_ENTRY / 64).next_power_of_two();
+        let mut filter = vec![0; words].into_boxed_slice();
+        for (hash, ..) in &entries {
+            filter[(hash / 64) as usize & (words - 1)] |= 1 << (hash % 64);
+        }
+        Self { filter, entries: Zeroizing::new(entries) }
+    }
+
+    /// If entries have this hash and none of their blocks is there, it gives the first one's place.
+    fn check_all(&self, hash: u32, at: usize, check: &mut Check<'_>) -> Option<usize> {
+        let first = self.entries.partition_point(|entry| entry.0 < hash);
+        let (mut is_entry, mut is_there) = (false, false);
+        for (_, number, offset) in self.entries[first..].iter().take_while(|it| it.0 == hash) {
+            let start = at.checked_sub(usize::from(*offset));
+            is_entry = true;
+            is_there |= start.is_some_and(|start| check(*number as usize, start));
+        }
+        (is_entry && !is_there).then_some(first)
+    }
+}
+
+fn passes(filter: &[u64], hash: u32) -> bool {
+    filter[(hash / 64) as usize & (filter.len() - 1)] >> (hash % 64) & 1 == 1
 }
 
 /// Calls `visit` with each run of ASCII that could hold a block, and its start. Nearly all of a
@@ -116,4 +175,10 @@ fn sample(bytes: &[u8]) -> u64 {
 
 fn hash(key: u64, sample: u64) -> u32 {
     ((sample | LOWER_CASE).wrapping_mul(key) >> 32) as u32
+}
+
+/// Of the first [`MIN_BLOCK`] bytes.
+fn hash_start(keys: [u64; 2], bytes: &[u8]) -> u32 {
+    let (first, second) = bytes[..MIN_BLOCK].split_at(SAMPLE);
+    hash(keys[0], sample(first)).wrapping_add(hash(keys[1], sample(second)))
 }

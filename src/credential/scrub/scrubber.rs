@@ -7,7 +7,7 @@ use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use memchr::{memchr3_iter, memmem};
 use zeroize::Zeroizing;
 
-use super::blocks::{self, MIN_BLOCK};
+use super::blocks::{self, MIN_BLOCK, STEM};
 use super::escapes::{self, LONGEST_SPELLING};
 use super::index::{self, Index};
 use crate::domain::Secret;
@@ -16,8 +16,6 @@ use crate::domain::Secret;
 const MIN_BASE64: usize = 8;
 /// A line that ends in a shorter word is prose, not a part of wrapped base64.
 const MIN_LINE: usize = 8;
-/// How much of a secret's start decides whether a tail is held back. As a rule it is public: `sk-a`.
-const STEM: usize = 4;
 
 /// Recognises a few secrets: as a rule, one service's key and the ones before it.
 pub struct Scrubber {
@@ -204,9 +202,12 @@ impl Scrubber {
         let mut check = |number: usize, start: usize| {
             let (encoding, part) = &self.blocks[number];
             let block = &self.encodings[*encoding].text[part.clone()];
-            if text.get(start..start + block.len()).is_some_and(|there| is_same(there, block)) {
+            let is_there =
+                text.get(start..start + block.len()).is_some_and(|it| is_same(it, block));
+            if is_there {
                 visit(number, start);
             }
+            is_there
         };
         if text.len() >= MIN_BLOCK {
             self.index.candidates(text, &mut check);
@@ -214,8 +215,9 @@ impl Scrubber {
         for &number in &self.short {
             let (encoding, part) = &self.blocks[number];
             let first = self.encodings[*encoding].text[part.start];
-            memchr::memchr2_iter(first, first.to_ascii_lowercase(), text)
-                .for_each(|start| check(number, start));
+            for start in memchr::memchr2_iter(first, first.to_ascii_lowercase(), text) {
+                check(number, start);
+            }
         }
     }
 

@@ -181,6 +181,60 @@ fn only_the_guess_of_a_whole_block_changes_what_arrives() {
 }
 
 #[test]
+fn the_start_that_a_held_tail_confirms_is_no_part_of_a_block() {
+    for key in [&LONG_KEY[13..], "9f86d081884c7d659a2feaa0c55ad015"] {
+        assert_eq!(blocks::divide(key.as_bytes())[0].start, blocks::STEM);
+        assert_eq!(scrubbed(key, &key[..15], usize::MAX), key[..15]);
+        assert_eq!(scrubbed(key, &key[..20], 1), stars(&key[..20]));
+    }
+}
+
+#[test]
+fn a_repeated_guess_soon_takes_the_same_path_right_or_wrong() {
+    let block = b"9f86d081884c7d65";
+    let index = index::Index::new([&block[..]].into_iter());
+    // How often a text leaves the fast path, and where the block is found.
+    let search = |text: &[u8]| {
+        let (mut checks, mut found) = (0, Vec::new());
+        index.candidates(text, &mut |_, start| {
+            checks += 1;
+            let is_there = text[start..].starts_with(block);
+            found.extend(is_there.then_some(start));
+            is_there
+        });
+        (checks, found)
+    };
+    let guess = |part: &[u8]| [b"       ", part, b" "].concat();
+    assert_eq!(search(&block.repeat(5000)).1.len(), 5000);
+    assert_eq!(search(&guess(&block[..6])).0, 1, "whole blocks do not end the sampling");
+    let checks: usize = (0..5000).map(|_| search(&guess(&block[..6])).0).sum();
+    assert!(checks <= 256, "{checks}");
+    for part in (6..12).flat_map(|length| block.windows(length)) {
+        assert_eq!(search(&guess(part)).0, 0);
+    }
+    for start in 0..20 {
+        assert_eq!(search(&[&vec![b' '; start][..], block].concat()).1, [start]);
+    }
+}
+
+#[test]
+fn an_aws_session_token_is_masked_in_part_and_another_of_its_account_is_not() {
+    let random = |seed: u8| {
+        let digest = |n| aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &[seed, n]);
+        STANDARD.encode(Vec::from_iter((0..12).flat_map(|n| digest(n).as_ref().to_vec())))
+    };
+    let header =
+        format!("IQoJb3JpZ2luX2VjEJr//////////wEaCXVzLWVhc3QtMSJHMEUCI{}", &random(0)[..170]);
+    let [own, other] = [1, 2].map(|seed| format!("{header}{}", random(seed)));
+    for part in [&own[..own.len() - 1], &own[1..], &own[400..450]] {
+        assert_eq!(scrubbed(&own, part, usize::MAX), stars(part));
+    }
+    let other: String = form_urlencoded::byte_serialize(other.as_bytes()).collect();
+    let url = format!("https://a.test/b?X-Amz-Security-Token={other}&X-Amz-Signature=0");
+    assert_eq!(scrubbed(&own, &url, 9), url);
+}
+
+#[test]
 fn what_is_public_in_a_secret_is_not_masked() {
     let claims = "eyJhbGciOiJSUzI1NiIsInR5cCI6IkpXVCJ9.eyJpc3MiOiJodHRwczovL2xvZ2luLmV4YW1wbGUifQ.";
     let random = &LONG_KEY[13..50];
