@@ -9,7 +9,7 @@ use anyhow::Context;
 
 use super::events::{self, Changes, Events};
 use super::guard::Guards;
-use super::state::{Applied, ChangeLock, FirewallStatus, helper_lock};
+use super::state::{Applied, ChangeLock, FirewallStatus, ROOT, helper_lock};
 use super::{Firewall, InterfacePattern, Links, bridge, nft, removal};
 
 const HEARTBEAT_MILLIS: u16 = 500;
@@ -33,6 +33,11 @@ impl Change {
     pub fn apply(self) -> anyhow::Result<()> {
         let lock = match ChangeLock::acquire() {
             Ok(lock) => lock,
+            // The helper would not learn of the change, and so would undo it or fail to keep it.
+            Err(error) if FirewallStatus::read().is_some() => anyhow::bail!(
+                "nothing is changed: a helper keeps these rules, and telling it takes write access \
+                 to {ROOT}, as root has: {error}"
+            ),
             Err(error) => {
                 // For a user with no privilege, this has the better error.
                 self.load()?;

@@ -4,14 +4,17 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
-use crate::domain::Invalid;
+use crate::domain::{Invalid, serde_as_text};
 
 const MAX_NAME: usize = 15;
 
+// So that what the helper reads from its file is checked like an argument.
+serde_as_text!(Interface);
+serde_as_text!(InterfacePattern);
+serde_as_text!(Guest);
+
 /// The name of one network interface.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Interface(String);
 
 impl FromStr for Interface {
@@ -33,7 +36,7 @@ impl fmt::Display for Interface {
 }
 
 /// One interface, or all whose names start alike.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct InterfacePattern {
     stem: Interface,
     is_prefix: bool,
@@ -73,7 +76,7 @@ impl fmt::Display for InterfacePattern {
 }
 
 /// A port of a bridge, and the only addresses that may send from it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Guest {
     pub port: Interface,
     pub(super) mac: String,
@@ -102,12 +105,22 @@ impl FromStr for Guest {
     }
 }
 
+impl fmt::Display for Guest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{},{}", self.port, self.mac)?;
+        self.addresses.iter().try_for_each(|address| write!(f, ",{address}"))
+    }
+}
+
 fn guest_form() -> Invalid {
     Invalid::new("write a port, a MAC and addresses, as in tap0,02:00:00:00:00:07,10.200.0.7")
 }
 
 #[cfg(test)]
 mod tests {
+    use serde::Serialize;
+    use serde::de::DeserializeOwned;
+
     use super::*;
 
     #[test]
@@ -118,6 +131,23 @@ mod tests {
         for text in ["tap0", "tap0,02:00:00:00:00:07", "tap0,02:00:00:00:00:+7,10.0.0.7"] {
             assert!(text.parse::<Guest>().is_err(), "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_saved_name_is_checked_like_a_typed_one() {
+        fn assert_checked<T: FromStr<Err = Invalid> + Serialize + DeserializeOwned>(
+            text: &str,
+            part: &str,
+        ) {
+            let saved = serde_json::to_string(&text.parse::<T>().unwrap()).unwrap();
+            let read: T = serde_json::from_str(&saved).unwrap();
+            assert_eq!(serde_json::to_string(&read).unwrap(), saved);
+            let edited = saved.replace(part, &format!("{part}; flush ruleset"));
+            assert!(serde_json::from_str::<T>(&edited).is_err(), "{edited}");
+        }
+        assert_checked::<Interface>("br0", "br0");
+        assert_checked::<InterfacePattern>("tap*", "tap");
+        assert_checked::<Guest>("tap0,02:00:00:00:00:07,10.0.0.7,fd00::7", ":07");
     }
 
     #[test]

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::{Firewall, Links};
 use crate::domain::Time;
 
-const ROOT: &str = "/run/postern-firewall";
+pub(super) const ROOT: &str = "/run/postern-firewall";
 /// A status that is older than this was left by a helper that has died or hangs.
 const STALE_AFTER: Duration = Duration::from_secs(3);
 
@@ -72,7 +72,10 @@ impl FirewallStatus {
             let now = Time::now();
             now.since(at).max(at.since(now)) < STALE_AFTER
         });
-        let silent = (!is_fresh).then_some("the helper that keeps the rules loaded is not running");
+        let silent = (!is_fresh).then_some(
+            "the helper that keeps the rules loaded is not running. A service manager ends the one \
+             that `--apply` leaves: give `postern firewall --watch` a service of its own",
+        );
         self.failure.as_deref().or(silent)
     }
 

@@ -190,6 +190,45 @@ fn a_mistake_in_the_config_leaves_no_sandbox_unconfined() {
 }
 
 #[test]
+fn a_change_that_the_helper_cannot_be_told_of_fails() {
+    const READ_ONLY: &str = "d=/run/postern-firewall; mount --bind -o ro $d $d && exec \"$@\"";
+    in_world(async |world| {
+        let _helper = watch(world).await;
+        let before = nft(world, "list tables").await;
+        for change in ["--interface veth*", "--interface tap* --remove"] {
+            let mut command = world.command("unshare");
+            command.args(["--mount", "sh", "-c", READ_ONLY, "sh", POSTERN, "firewall", "--apply"]);
+            let failed = command.args(change.split(' ')).run().await;
+            assert!(failed.code == 2 && failed.stderr.contains("write access"), "{failed:?}");
+            assert_eq!(nft(world, "list tables").await, before);
+        }
+    });
+}
+
+#[test]
+fn an_upgrade_restarts_nothing_into_a_config_that_fails() {
+    use std::os::unix::fs::PermissionsExt;
+    in_world(async |world| {
+        std::fs::create_dir_all("/run/systemd/system").unwrap();
+        let check = format!("exec {POSTERN} $1 --config postern.toml");
+        let tools = [("postern", &*check), ("deb-systemd-invoke", "echo $1")];
+        let unused = ["getent", "install", "systemctl"].map(|name| (name, ""));
+        for (name, script) in tools.into_iter().chain(unused) {
+            let file = world.write(name, format!("#!/bin/sh\n{script}\n"));
+            std::fs::set_permissions(file, PermissionsExt::from_mode(0o755)).unwrap();
+        }
+        let postinst = include_str!("../../../deploy/debian/postinst");
+        let postinst = format!("PATH={}\n{postinst}", world.dir.display());
+        for (config, restarts) in [("", true), ("alow = [", false)] {
+            world.write("postern.toml", config);
+            let mut upgrade = world.command("sh");
+            let output = upgrade.args(["-c", &postinst, "postinst", "configure", "1"]).ok().await;
+            assert_eq!(output.contains("try-restart"), restarts, "{output}");
+        }
+    });
+}
+
+#[test]
 fn the_rules_load_without_netbase() {
     in_world(async |world| {
         for file in ["/etc/protocols", "/etc/services"] {
