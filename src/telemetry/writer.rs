@@ -1,4 +1,5 @@
-//! The thread that takes batches of lines from the queue to the sink and to followers.
+//! The thread that takes batches of lines from the queue to the sink and to followers, and the one
+//! that journals open requests.
 
 use std::collections::VecDeque;
 use std::io;
@@ -6,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -63,6 +64,8 @@ impl AuditWriter {
             closed: AtomicBool::new(false),
         });
         let theirs = shared.clone();
+        thread::Builder::new().name("journal".into()).spawn(move || theirs.journal())?;
+        let theirs = shared.clone();
         let handle = thread::Builder::new().name("audit".into()).spawn(move || theirs.run(sink))?;
         Ok(Self { shared, thread: handle.thread().clone() })
     }
@@ -110,8 +113,17 @@ impl Drop for AuditWriter {
 }
 
 impl WriterState {
+    /// It has its own thread, since a write to the sink can block for any time.
+    fn journal(&self) {
+        while !self.closed.load(SeqCst) {
+            self.open.journal_those_that_last();
+            self.open.journal.flush();
+            self.open.journal.compact_if_large();
+            thread::sleep(SCAN_EVERY);
+        }
+    }
+
     fn run(&self, mut sink: Sink) {
-        let mut scanned = Instant::now();
         loop {
             let last = self.closed.load(SeqCst);
             // Taken first, so that each one's line is in this batch or an earlier one.
@@ -130,12 +142,6 @@ impl WriterState {
             }
             self.open.journal.mark_written(&finished);
             self.open.journal.flush();
-            if scanned.elapsed() >= SCAN_EVERY {
-                scanned = Instant::now();
-                self.open.journal_those_that_last();
-                self.open.journal.flush();
-                self.open.journal.compact_if_large();
-            }
             self.written_round.store(round, SeqCst);
             self.progress.notify_waiters();
             if last {

@@ -104,3 +104,40 @@ fn a_fleets_node_records_what_it_had_open_too() {
         killed_with_all_kinds_open(world, Database::FLEET).await;
     });
 }
+
+#[test]
+fn a_blocked_audit_pipe_does_not_lose_what_is_open_at_a_kill() {
+    use std::io::Write;
+    use std::os::unix::fs::OpenOptionsExt;
+    in_world(async |world| {
+        let pipe = world.dir.join("pipe");
+        nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let mut options = std::fs::File::options();
+        options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
+        let mut full = options.open(&pipe).unwrap();
+        while full.write(&[b'\n'; 4096]).is_ok() {}
+        let _silent = world.internet.listen((world.addresses(&["slow.test"]).v4, 80));
+        let mut postern =
+            world.postern("audit = '../pipe'\nprofile.default.allow = 'slow.test'").await;
+        let session = postern.session(json!({ "profile": "default" })).await;
+        let login = format!("Proxy-Authorization: Bearer {}", session.token);
+        let mut unfinished = Vec::new();
+        // The line of the refusal blocks the writer.
+        for host in ["slow.test", "refused.test"] {
+            let start = format!(
+                "PUT http://{host}/upload HTTP/1.1\r\nHost: {host}\r\n{login}\r\n\
+                 Content-Length: 99\r\n\r\nhalf"
+            );
+            let mut stream = world.host.connect(postern.address("proxy")).await.unwrap();
+            stream.write_all(start.as_bytes()).await.unwrap();
+            unfinished.push(stream);
+        }
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        postern.kill().await;
+        std::fs::remove_file(&pipe).unwrap();
+        postern.start().await;
+        let is_upload = |line: &str| line.contains("slow.test") && line.contains("crashed");
+        let log = || std::fs::read_to_string(&pipe).unwrap_or_default();
+        eventually("the upload's line", async || log().lines().any(is_upload)).await;
+    });
+}
