@@ -88,4 +88,30 @@ mod tests {
             becomes_whole();
         }
     }
+
+    #[test]
+    fn events_tell_a_touch_from_a_writer() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("a.toml");
+        let mut from_before = File::create(&path).unwrap();
+        from_before.write_all(b"half").unwrap();
+        assert!(!watch::has_writer(&path));
+        from_before.write_all(b" and more").unwrap();
+        assert!(watch::has_writer(&path));
+        drop(from_before);
+        for _ in 0..2 {
+            // A process that another test forks has the descriptor until it starts its program.
+            let is_whole = |_| (std::thread::sleep(RECHECK_AFTER), !watch::has_writer(&path)).1;
+            assert!((0..500).any(is_whole));
+            fs::read(&path).unwrap();
+            let mut touch = std::process::Command::new("touch");
+            assert!(touch.args(["-c", "-m"]).arg(&path).status().unwrap().success());
+            assert!(!watch::has_writer(&path));
+
+            let mut writer = File::options().write(true).open(&path).unwrap();
+            fs::read(&path).unwrap();
+            writer.write_all(b"same").unwrap();
+            assert!(watch::has_writer(&path));
+        }
+    }
 }
