@@ -7,6 +7,7 @@ use foldhash::{HashMap, HashSet};
 use super::diagnostic::suggest;
 use super::value::{Table, Value};
 use super::{Agent, builtin, keys, lint};
+use crate::domain::Invalid;
 use crate::policy::{
     Effect, GitLimits, Globs, Granted, Policy, Profile, Rule, RuleSet, Service, ServiceGlob,
 };
@@ -111,7 +112,7 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
     if let Some(list) = table.get("agents") {
         profile.agents = list.list(|value| agent(value).map(|agent| agent.name));
     }
-    let globs = |key: &str| table.get(key).map(|list| Globs(list.list(name_pattern)));
+    let globs = |key: &str| table.get(key).map(names);
     profile.provider_tools = globs("provider_tools").unwrap_or(profile.provider_tools);
     profile.models = globs("models").or(profile.models);
     profile.mcp_tools = globs("mcp_tools").or(profile.mcp_tools);
@@ -176,17 +177,45 @@ fn rules(list: Value<'_>, effect: Effect) -> Rules<'_> {
     Rules { set: Arc::new(RuleSet::new(rules)), entries }
 }
 
-/// An entry in a list of models, tools, mutations, repositories or refs.
-pub fn name_pattern(value: Value<'_>) -> Option<String> {
-    match value.string()? {
-        text if text.starts_with('!') => {
-            value.error("`!` excludes nothing here: list only what is allowed")
-        }
-        text if text.contains(['{', '}']) => value.error(
-            "braces and variables are not filled in here: write each name, with `*` for any text",
-        ),
-        text => Some(text),
+/// A list of models, tools or mutations.
+pub fn names(list: Value<'_>) -> Globs {
+    Globs(name_patterns(list, |text| Ok(text.to_owned())))
+}
+
+/// Each pattern goes through `parse`. Exclusions keep their `!`, and come last.
+fn name_patterns(list: Value<'_>, parse: fn(&str) -> Result<String, Invalid>) -> Vec<String> {
+    let entries = list.list(|value| {
+        let text = value.text()?;
+        let (sign, text) = text.strip_prefix('!').map_or(("", text), |rest| ("!", rest.trim()));
+        let signed = |name: &String| value.accept(parse(name)).map(|it| format!("{sign}{it}"));
+        value.accept(alternatives(text))?.iter().map(signed).collect::<Option<Vec<_>>>()
+    });
+    let mut patterns = entries.concat();
+    patterns.sort_by_key(|pattern| pattern.starts_with('!'));
+    if patterns.first().is_some_and(|first| first.starts_with('!')) {
+        list.error::<()>("`!` excludes from what the list allows, which is nothing: add \"*\"");
     }
+    patterns
+}
+
+/// `a-{b,c}` is `a-b` and `a-c`.
+fn alternatives(mut text: &str) -> Result<Vec<String>, Invalid> {
+    const MAX_NAMES: usize = 1000;
+    let mut names = vec![String::new()];
+    while let Some((start, rest)) = text.split_once('{') {
+        let choice = rest.split_once('}').filter(|(it, _)| it.contains(',') && !it.contains('{'));
+        let Some((choices, rest)) = choice.filter(|_| !start.ends_with('$')) else {
+            return Err(Invalid::new(
+                "variables are not filled in here: write each name, `{a,b}` for either, or `*` for any text",
+            ));
+        };
+        if names.len() * choices.split(',').count() > MAX_NAMES {
+            return Err(Invalid(format!("the braces make more than {MAX_NAMES} names")));
+        }
+        let each = |name| choices.split(',').map(move |it| format!("{name}{start}{}", it.trim()));
+        (names, text) = (names.iter().flat_map(each).collect(), rest);
+    }
+    Ok(names.into_iter().map(|name| name + text).collect())
 }
 
 fn built_in(entry: Value<'_>, name: &str) -> Option<&'static Vec<String>> {
@@ -218,11 +247,7 @@ fn service_glob(value: Value<'_>, context: &Context<'_>) -> Option<ServiceGlob> 
 }
 
 fn git(table: &Table<'_>) -> GitLimits {
-    let patterns = |key: &str, parse: fn(&str) -> _| {
-        table
-            .get(key)
-            .map(|list| list.list(|value| value.accept::<String>(parse(&name_pattern(value)?))))
-    };
+    let patterns = |key: &str, parse| table.get(key).map(|list| name_patterns(list, parse));
     GitLimits {
         repos: patterns("repos", GitLimits::repo_pattern),
         push: patterns("push", GitLimits::ref_pattern),

@@ -8,12 +8,12 @@ use http::HeaderMap;
 use serde::de::DeserializeOwned;
 
 use super::diagnostic::Diagnostic;
-use super::profile::name_pattern;
+use super::profile;
 use super::value::{Table, Value};
 use super::{auth, builtin, keys};
 use crate::domain::{Auth, Authenticator, Origin, Place};
 use crate::policy::{
-    Cost, Effect, Endpoint, Globs, JsonPointer, Operation, Ports, Router, Rule, RuleSet, Service,
+    Cost, Effect, Endpoint, JsonPointer, Operation, Ports, Router, Rule, RuleSet, Service,
     ServiceKind, Site,
 };
 
@@ -271,7 +271,7 @@ fn operation(entry: Value<'_>, issues: &Arc<[JsonPointer]>) -> Option<Operation>
     Some(Operation {
         cost: meter.map_or(Cost::Free, |name| variant(name).map_or(Cost::Unmetered, Cost::Metered)),
         everyday: table.read("everyday", Value::flag).unwrap_or(true),
-        mutations: table.get("mutations").map(|names| Globs(names.list(name_pattern))),
+        mutations: table.get("mutations").map(profile::names),
         any_repo: table.read("any_repo", Value::flag).unwrap_or(false),
         moves: table.read("moves", Value::parsed),
         issues: table.get("issues").map_or(issues.clone(), |it| it.list(Value::parsed).into()),

@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use percent_encoding::percent_decode_str;
+
 use super::{Operation, Service};
 use crate::domain::Invalid;
 
@@ -19,6 +21,28 @@ pub fn matches_parts(pattern: &str, text: &str, separator: char) -> bool {
     let is_separator = |c| c == separator;
     let (pattern, text) = (pattern.split(is_separator), text.split(is_separator));
     wildcard(pattern, text, |part| part == "**", |a, b| a == b || (!b.is_empty() && matches(a, b)))
+}
+
+/// For a repository or a ref.
+pub fn matches_path(pattern: &str, text: &str) -> bool {
+    matches_parts(pattern, text, '/')
+}
+
+/// Whether one of the patterns matches, and none of those that start with `!`.
+///
+/// Like a denial, an exclusion covers any spelling that a server might take for the name.
+pub fn is_listed(patterns: &[String], name: &str, matches: impl Fn(&str, &str) -> bool) -> bool {
+    let excludes = |pattern: &str| {
+        let folded = percent_decode_str(name).decode_utf8_lossy().to_lowercase();
+        matches(&pattern.to_lowercase(), &folded) || matches(pattern, name)
+    };
+    patterns.iter().any(|pattern| !pattern.starts_with('!') && matches(pattern, name))
+        && !patterns.iter().filter_map(|pattern| pattern.strip_prefix('!')).any(excludes)
+}
+
+/// Whether `everything` is among the patterns, and nothing is excluded.
+pub fn lists_all(patterns: &[String], everything: &str) -> bool {
+    patterns.iter().any(|it| it == everything) && !patterns.iter().any(|it| it.starts_with('!'))
 }
 
 /// Only the last star is ever gone back to, so the cost is at most the product of the lengths.
@@ -55,7 +79,7 @@ pub struct Globs(pub Vec<String>);
 
 impl Globs {
     pub fn contains(&self, name: &str) -> bool {
-        self.0.iter().any(|pattern| matches(pattern, name))
+        is_listed(&self.0, name, matches)
     }
 
     pub(super) fn first_missing<'a>(&self, names: &'a [String]) -> Option<&'a String> {

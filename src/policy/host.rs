@@ -70,7 +70,9 @@ impl HostPattern {
             Self::Any => "x0x.x0x".parse().ok(),
             Self::Name(name) => Some(Host::Name(name.clone())),
             Self::Below(name) | Self::Tree(name) => format!("x0x.{name}").parse().ok(),
-            Self::Glob(pattern) => pattern.replace("**.", "").replace('*', "x0x").parse().ok(),
+            Self::Glob(pattern) => {
+                pattern.trim_end_matches(".**").replace("**.", "").replace('*', "x0x").parse().ok()
+            }
             Self::Range(range) => Some(range.network().into()),
         }
     }
@@ -116,17 +118,12 @@ impl HostPattern {
     }
 
     /// As a denial has it. People read a star at either end as any text, dots included.
-    pub(super) fn in_deny(self) -> Result<Self, Invalid> {
-        match &self {
-            Self::Glob(pattern) if pattern.ends_with('*') => Err(Invalid(format!(
-                "a `*` at the end of a host stays inside one label, so \"{self}\" would miss most \
-                 names: write each domain, as in \"**.example.com\""
-            ))),
-            Self::Glob(pattern) if pattern.starts_with('*') && !pattern.starts_with("**.") => {
-                Ok(Self::Glob(format!("**.{pattern}").into()))
-            }
-            _ => Ok(self),
-        }
+    pub(super) fn in_deny(self) -> Self {
+        let Self::Glob(pattern) = &self else { return self };
+        let before =
+            if pattern.starts_with('*') && !pattern.starts_with("**.") { "**." } else { "" };
+        let after = if pattern.ends_with('*') { ".**" } else { "" };
+        Self::Glob(format!("{before}{pattern}{after}").into())
     }
 
     fn glob(text: &str) -> Result<Self, Invalid> {
@@ -212,7 +209,9 @@ impl fmt::Display for HostPattern {
             (_, Some(host)) => host.fmt(f),
             (Self::Below(name), _) => write!(f, "*.{name}"),
             (Self::Tree(name), _) => write!(f, "**.{name}"),
-            (Self::Glob(pattern), _) => f.write_str(&pattern.replacen("**.*.", "*.", 1)),
+            (Self::Glob(pattern), _) => {
+                f.write_str(&pattern.trim_end_matches(".**").replacen("**.*.", "*.", 1))
+            }
             (Self::Range(range), _) => range.fmt(f),
             _ => f.write_str("*"),
         }

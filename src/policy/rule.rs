@@ -75,7 +75,7 @@ impl Rule {
             path => Some(Box::new(path.parse()?)),
         };
         if effect == Effect::Deny {
-            site.host = site.host.in_deny()?;
+            site.host = site.host.in_deny();
             site.ports = if site.ports == Ports::Web { Ports::All } else { site.ports };
             // A list names the methods of downloads. To deny it is to deny its URLs.
             methods = if source.text.starts_with('@') { Methods::ANY } else { methods };

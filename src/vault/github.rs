@@ -49,10 +49,11 @@ impl Installation {
     }
 
     async fn narrowed(&self, upstream: &Upstream, jwt: &Secret) -> Result<Value, Unavailable> {
-        let globs = self.repos.as_ref().filter(|globs| !globs.iter().any(|glob| glob == "**"));
+        let globs = self.repos.as_ref().filter(|globs| !glob::lists_all(globs, "**"));
         let Some(globs) = globs else { return self.issue(upstream, jwt, None).await };
-        let is_wanted = |repo: &str| globs.iter().any(|glob| glob::matches_parts(glob, repo, '/'));
-        if !globs.iter().any(|glob| glob.contains('*')) {
+        let is_wanted = |repo: &str| glob::is_listed(globs, repo, glob::matches_path);
+        let has_exclusions = globs.iter().any(|glob| glob.starts_with('!'));
+        if !has_exclusions && !globs.iter().any(|glob| glob.contains('*')) {
             // GitHub takes names without their owner, and refuses any that it does not have.
             match self.issue(upstream, jwt, Some(globs)).await {
                 Ok(body) if full_names(&body).all(|repo| is_wanted(&repo)) => return Ok(body),
@@ -68,7 +69,7 @@ impl Installation {
             let repos: Vec<_> = full_names(&listing).collect();
             // An installation has one owner.
             let owner = repos.first().and_then(|repo| repo.split('/').next());
-            if owner.is_some_and(|owner| is_wanted(&format!("{owner}/*"))) {
+            if !has_exclusions && owner.is_some_and(|owner| is_wanted(&format!("{owner}/*"))) {
                 return Ok(whole);
             }
             wanted.extend(repos.iter().filter(|repo| is_wanted(repo)).cloned());

@@ -13,6 +13,10 @@ fn a_star_at_either_end_of_a_denial_reaches_any_depth() {
         ("a.test/*/hooks", "a.test/a/hooks", "a.test/a/b/hooks"),
         ("a.test/users/{name}", "a.test/users/a", "a.test/users a.test/users/a/b"),
         ("*paste.test", "paste.test my-paste.test www.paste.test", "paste.a.test"),
+        ("*-dev.a.test", "x-dev.a.test x.y-dev.a.test", "dev.a.test"),
+        ("metadata.*", "metadata.test metadata.a.b.test", "a.metadata.test metadata-a.test"),
+        ("*tracker*", "tracker.test a.my-trackers.b.test", "track.test"),
+        ("*.paste.*/a", "x.paste.a.test/a", "paste.test/a x.paste.test/b"),
         ("@npm", "registry.npmjs.org/a", "a.test"),
     ] {
         let grant = grant(&config(&format!("profile.p = {{ allow = '*', deny = '{rule}' }}")), "p");
@@ -37,12 +41,11 @@ fn what_would_mean_something_else_is_refused_with_the_cause() {
         ("deny = 'a.test/v[12]/**'", "no regular expression"),
         ("deny = 'a.test/admin/.*'", "no regular expression"),
         ("deny = 'a.test/admin$'", "no regular expression"),
-        ("deny = '*tracker*'", "stays inside one label"),
-        ("deny = 'paste.*'", "stays inside one label"),
         ("allow = ['*', '!a.test']", "a.test"),
         ("allow = '${tenant}.a.test'", "a.test"),
-        ("mcp_tools = ['*', '!delete']", "excludes nothing"),
-        ("git.push = ['*', '!main']", "excludes nothing"),
+        ("mcp_tools = ['!delete']", "which is nothing"),
+        ("git.push = ['!main']", "which is nothing"),
+        ("models = ['{model}']", "not filled in"),
         ("git = { repos = '${tenant}/*', push = [] }", "not filled in"),
     ] {
         let refused = Config::from_toml(&format!("[profile.p]\n{entry}"), Path::new("a.toml"));
@@ -52,6 +55,38 @@ fn what_would_mean_something_else_is_refused_with_the_cause() {
     for (entry, warning) in [("a.test/*", "one segment"), ("https://a.test/a?b=1", "any query")] {
         let warnings = config(&format!("profile.p.allow = '{entry}'")).warnings.to_string();
         assert!(warnings.contains(warning), "{warnings}");
+    }
+}
+
+#[test]
+fn exclusions_and_braces_in_a_list_of_names_do_what_they_read_as() {
+    let config = config(
+        "service.gh = { preset = 'github', secret = 'env:A' }
+         [profile.p]
+         services = 'gh.*'
+         mcp_tools = ['!*_secret', '{get,list}_{a,b}*']
+         git = { repos = ['*', '!acme/{vault,keys}'], push = ['*', '!main'] }",
+    );
+    let grant = grant(&config, "p");
+    let profile = config.policy.profiles().find(|it| &*it.name == "p").unwrap();
+    let tools = profile.mcp_tools.as_ref().unwrap();
+    assert!(["get_a", "list_b2"].iter().all(|name| tools.contains(name)));
+    assert!(
+        !["put_a", "get_a_secret", "get_a_SECRET", "!a_secret"].iter().any(|it| tools.contains(it))
+    );
+    for (request, is_allowed) in [
+        ("GET /repos/acme/app/issues", true),
+        ("GET /repos/acme/keys/issues", false),
+        ("GET /repos/ACME/V%61ult/issues", false),
+        ("GET /search/code", false),
+        ("PATCH /repos/acme/app/git/refs/heads/work", true),
+        ("PATCH /repos/acme/app/git/refs/heads/main", false),
+        ("PATCH /repos/acme/app/git/refs/heads%2Fm%61in", false),
+        ("PUT /repos/acme/app/pulls/1/merge", false),
+    ] {
+        let request = format!("{} +gh", request.replace(' ', " https://api.github.com"));
+        let found = word(&decide_reading(&grant, &request, ("accept", "*/*"), "").1);
+        assert_eq!(found.starts_with("swap"), is_allowed, "{request}: {found}");
     }
 }
 

@@ -146,11 +146,11 @@ impl GitLimits {
     }
 
     fn limits_repos(&self) -> bool {
-        self.repos.as_ref().is_some_and(|repos| !repos.iter().any(|repo| repo == "**"))
+        self.repos.as_ref().is_some_and(|repos| !glob::lists_all(repos, "**"))
     }
 
     pub(super) fn limits_refs(&self) -> bool {
-        self.push.as_ref().is_some_and(|refs| !refs.iter().any(|name| name == EVERY_REF))
+        self.push.as_ref().is_some_and(|refs| !glob::lists_all(refs, EVERY_REF))
     }
 
     fn check_repo(&self, profile: &Profile, repo: &str) -> Result<(), Refusal> {
@@ -175,7 +175,7 @@ impl GitLimits {
 }
 
 fn is_listed(patterns: Option<&[String]>, name: &str) -> bool {
-    patterns.is_none_or(|patterns| patterns.iter().any(|p| glob::matches_parts(p, name, '/')))
+    patterns.is_none_or(|patterns| glob::is_listed(patterns, name, glob::matches_path))
 }
 
 fn without_git(repo: &str) -> &str {

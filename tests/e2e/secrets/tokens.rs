@@ -172,6 +172,7 @@ fn a_github_token_reaches_only_the_profiles_repositories() {
             (r#"["acme/api"]"#, Some("api")),
             (r#"["acme/web*"]"#, Some("web+web-old")),
             (r#"["acme/*"]"#, Some("all")),
+            (r#"["*", "!acme/web*"]"#, Some("api")),
             (r#"["acme/api", "acme/gone", "other/web"]"#, Some("api")),
             (r#"["other/web"]"#, None),
             (r#"["other/*"]"#, None),
