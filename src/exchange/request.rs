@@ -44,8 +44,6 @@ struct Prepared {
     scrub: ScrubStream,
     /// The response must be decoded, to be scrubbed or metered.
     decode: bool,
-    /// For a model call to which Postern has added something.
-    resend: Option<Box<Resend>>,
     /// Counts the request's body against the session's memory quota while it may be sent again.
     _buffer: Option<Arc<Allocation>>,
 }
@@ -58,11 +56,10 @@ pub async fn handle(
     head: Parts,
     body: RequestBody,
 ) -> Response<DownstreamBody> {
-    let (permit, mut prepared) = match prepare(proxy, record, caller, to, head, body).await {
-        Ok(both) => both,
+    let (permit, prepared, resend) = match prepare(proxy, record, caller, to, head, body).await {
+        Ok(all) => all,
         Err(refused) => return refused.respond(proxy),
     };
-    let resend = prepared.resend.take();
     let response = match permit.meter.as_ref().is_some_and(|meter| meter.outlives_client) {
         false => forward(permit, prepared).await,
         true => {
@@ -88,7 +85,7 @@ pub async fn reject(
     admitted.map_or_else(|refused| refused, |mut it| it.refuse(refusal)).respond(proxy)
 }
 
-/// Admits, authorizes, and injects the secret.
+/// Admits, authorizes, and injects the secret. A model call that Postern adds to gets a `Resend`.
 async fn prepare(
     proxy: &Arc<ProxyState>,
     mut record: Box<RequestRecord>,
@@ -96,7 +93,7 @@ async fn prepare(
     to: Destination,
     mut head: Parts,
     body: RequestBody,
-) -> Result<(Permit, Prepared), Refused> {
+) -> Result<(Permit, Prepared, Option<Box<Resend>>), Refused> {
     let mut facts = record.describe(&to.origin, &head);
     let mut admission = Admission::new(proxy, record, caller).await?;
     admission
@@ -135,7 +132,7 @@ async fn prepare(
     })?;
     let (request, _buffer) = body.into_request(head, kept);
     let options = send_options(&request, &facts, found.needs_http2, &permit.admission);
-    Ok((permit, Prepared { request, facts, options, scrub, decode, resend, _buffer }))
+    Ok((permit, Prepared { request, facts, options, scrub, decode, _buffer }, resend))
 }
 
 /// Gives the scrubber for the response, and whether the response has to be decoded.
@@ -163,7 +160,7 @@ async fn inject(
 
 /// Sends the request. Its response is scrubbed, metered and recorded as it streams.
 async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamBody> {
-    let Prepared { request, facts, options, mut scrub, decode, _buffer, .. } = prepared;
+    let Prepared { request, facts, options, mut scrub, decode, _buffer } = prepared;
     permit.begin();
     // A meter and masked fields change the text, so it has to be decoded.
     let expectation = (decode && permit.meter.is_none() && !scrub.has_fields())

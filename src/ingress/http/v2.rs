@@ -9,8 +9,8 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use h2::server::{Builder, SendResponse};
 use h2::{Reason, SendStream};
-use http::header::{CONTENT_LENGTH, EXPECT};
-use http::{Method, Request, Response, StatusCode};
+use http::header::{CONTENT_LENGTH, EXPECT, WWW_AUTHENTICATE};
+use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::BodyExt;
 use tokio::sync::oneshot;
@@ -161,6 +161,10 @@ fn send_head(
         reply.send_reset(Reason::REFUSED_STREAM);
         return None;
     }
+    if head.status == StatusCode::UNAUTHORIZED && asks_for_ntlm(&head.headers) {
+        reply.send_reset(Reason::HTTP_1_1_REQUIRED);
+        return None;
+    }
     if let Some(length @ 1..) = body.size_hint().exact() {
         head.headers.insert(CONTENT_LENGTH, length.into());
         if is_head {
@@ -169,6 +173,14 @@ fn send_head(
     }
     let stream = reply.send_response(Response::from_parts(head, ()), body.is_end_stream());
     Some((body, stream.ok()?))
+}
+
+/// Browsers cannot finish an NTLM login that starts on HTTP/2. Like IIS, Postern has them start
+/// again on HTTP/1.1, unless the server also takes a login that is not tied to a connection.
+fn asks_for_ntlm(headers: &HeaderMap) -> bool {
+    let offers = headers.get_all(WWW_AUTHENTICATE);
+    offers.iter().any(|offer| offer == "NTLM")
+        && offers.iter().all(|offer| offer == "NTLM" || offer == "Negotiate")
 }
 
 async fn discard(unread: oneshot::Receiver<StreamReader>) {

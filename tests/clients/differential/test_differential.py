@@ -152,9 +152,7 @@ def test_an_ntlm_login(direct, sandbox, scheme):
     url = f"{scheme}://{HOSTS[0]}:{PORTS['scripted'][scheme]}/login"
     for place in direct, sandbox:
         assert place.run(f"curl -fsS --ntlm -u user:password {url} {url}") == "welcome" * 2
-        # Over TLS, Chromium speaks HTTP/2 to Postern, and cannot finish the login there.
-        if scheme == "http":
-            assert "welcome" in place.run(f"{BROWSER} {url.replace('//', '//user:password@')}")
+        assert "welcome" in place.run(f"{BROWSER} {url.replace('//', '//user:password@')}")
         assert place.run(f"curl -sS -w '%{{response_code}}' {url}") == "401"
 
 
