@@ -129,7 +129,7 @@ fn chosen(policy: &Policy, flags: &RunFlags) -> Result<Profile, Problems> {
         );
     }
     profile.budget = flags.budget.or(profile.budget);
-    profile.observe |= flags.observe;
+    profile.observe = flags.observe.unwrap_or(profile.observe);
     profile.provider_tools.0.extend(flags.provider_tools.iter().cloned());
     for agent in &flags.agents {
         if !profile.agents.contains(&agent.name) {

@@ -24,7 +24,7 @@ pub struct RunFlags {
     pub secrets: Vec<(String, String)>,
     pub provider_tools: Vec<String>,
     pub budget: Option<Usd>,
-    pub observe: bool,
+    pub observe: Option<bool>,
     pub pool: Option<Segment>,
     pub ports: Vec<PublishedPort>,
     pub read: Vec<PathBuf>,
@@ -35,7 +35,7 @@ pub struct RunFlags {
     pub timeout: Option<Duration>,
     pub audit: Option<PathBuf>,
     pub summary: Option<PathBuf>,
-    pub quiet: bool,
+    pub quiet: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -71,7 +71,7 @@ impl RunFlags {
             secrets: both(self.secrets, upper.secrets),
             provider_tools: both(self.provider_tools, upper.provider_tools),
             budget: upper.budget.or(self.budget),
-            observe: upper.observe || self.observe,
+            observe: upper.observe.or(self.observe),
             pool: upper.pool.or(self.pool),
             ports: both(self.ports, upper.ports),
             read: both(self.read, upper.read),
@@ -82,7 +82,7 @@ impl RunFlags {
             timeout: upper.timeout.or(self.timeout),
             audit: upper.audit.or(self.audit),
             summary: upper.summary.or(self.summary),
-            quiet: upper.quiet || self.quiet,
+            quiet: upper.quiet.or(self.quiet),
         }
     }
 }
@@ -91,7 +91,6 @@ pub fn read(top: &Table<'_>) -> RunSettings {
     let table = top.table("run");
     let texts = |key: &str| table.list(key, Value::string);
     let paths = |key: &str| table.list(key, path);
-    let is_on = |key: &str| table.read(key, Value::flag).unwrap_or(false);
     let flags = RunFlags {
         profile: table.read("profile", Value::string),
         agent_names: table.list("agents", agent_name),
@@ -102,7 +101,7 @@ pub fn read(top: &Table<'_>) -> RunSettings {
         secrets: table.entries("secrets").into_iter().filter_map(secret).collect(),
         provider_tools: texts("provider_tools"),
         budget: table.read("budget_usd", Value::dollars),
-        observe: is_on("observe"),
+        observe: table.read("observe", Value::flag),
         pool: table.read("pool", Value::parsed),
         ports: table.list("ports", |value| value.accept(value.text_or_number()?.parse())),
         read: paths("read"),
@@ -113,7 +112,7 @@ pub fn read(top: &Table<'_>) -> RunSettings {
         timeout: table.read("timeout", Value::duration),
         audit: table.read("audit", path),
         summary: table.read("summary", path),
-        quiet: is_on("quiet"),
+        quiet: table.read("quiet", Value::flag),
     };
     let mut keys = Vec::new();
     for entry in top.at.entries() {

@@ -210,8 +210,16 @@ fn supervise(
     let mut has_nested = false;
     loop {
         let held_calls = nesting.map_or(children.as_fd(), AsFd::as_fd);
-        let sources = [covers.as_fd(), children.as_fd(), channel.as_fd(), held_calls];
-        let [replaced, child_changed, has_signal, is_nesting] = readable(sources, None)?;
+        let sources =
+            [covers.as_fd(), children.as_fd(), channel.as_fd(), held_calls, to_keeper.as_fd()];
+        let [replaced, child_changed, has_signal, is_nesting, is_unguarded] =
+            readable(sources, None)?;
+        // The keeper sends nothing unasked, so this is the end of its socket.
+        ensure!(
+            !is_unguarded,
+            "the process that guards the project was killed, so the command was ended. \
+             Run `postern run true` here to have its files checked"
+        );
         if let Some(nesting) = nesting.filter(|_| is_nesting) {
             if !std::mem::replace(&mut has_nested, true) {
                 announce_nesting(to_keeper)?;

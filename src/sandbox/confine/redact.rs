@@ -72,7 +72,7 @@ pub fn without_keys(text: &str, is_kept: impl Fn(&str) -> bool) -> String {
     kept
 }
 
-fn without_logins(text: &str, is_kept: impl Fn(&str) -> bool) -> String {
+pub fn without_logins(text: &str, is_kept: impl Fn(&str) -> bool) -> String {
     let mut pieces = text.split("://");
     let mut kept = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
@@ -101,14 +101,16 @@ pub fn without_secrets(config: &GitConfig) -> Vec<GitSetting> {
             || ["extraheader", "cookiefile", "proxy", "smtppass", "pass"].contains(&&*it.name)
             || it.section != "alias" && (is_secret_name(&it.name) || it.name.ends_with("token"))
     };
+    config.settings().filter(|it| !is_dropped(it)).map(setting_without_keys).collect()
+}
+
+pub fn setting_without_keys(setting: &GitSetting) -> GitSetting {
     let clean = |text: &Option<String>| text.as_ref().map(|text| without_keys(text, |_| false));
-    let kept = config.settings().filter(|it| !is_dropped(it));
-    kept.map(|it| GitSetting {
-        subsection: clean(&it.subsection),
-        value: clean(&it.value),
-        ..it.clone()
-    })
-    .collect()
+    GitSetting {
+        subsection: clean(&setting.subsection),
+        value: clean(&setting.value),
+        ..setting.clone()
+    }
 }
 
 #[cfg(test)]

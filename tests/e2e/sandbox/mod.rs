@@ -5,6 +5,7 @@ mod bridge;
 mod files;
 mod firewall;
 mod git;
+mod guard;
 mod harness;
 mod helper;
 mod hiding;

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 
@@ -27,18 +28,21 @@ pub struct TrustArgs {
 /// the caller's keys anywhere. It counts only when it is trusted or asked for.
 pub fn load(global: &Global, profile: Option<&str>, user: &UserFiles) -> anyhow::Result<Config> {
     let own_path = Some(user.config()).filter(|path| path.symlink_metadata().is_ok());
-    let own = Config::load_or_empty(own_path.as_deref())?;
+    let own = match &own_path {
+        Some(path) => load_whole(Some(path))?,
+        None => Config::load_or_empty(None)?,
+    };
     if let Some(named) = &global.config {
         if own_path.is_some_and(|own| own.canonicalize().ok() == named.canonicalize().ok()) {
             return Ok(Config::load_or_empty(None)?.under(own));
         }
-        return Ok(own.under(Config::load(Some(named))?));
+        return Ok(own.under(load_whole(Some(named))?));
     }
     let found = project_config(user)?;
     if let Some(path) = &found
         && let Ok(trusted) = fs::read_to_string(user.trust_record(path))
     {
-        let config = Config::load(Some(path))?;
+        let config = load_whole(Some(path))?;
         if trusted != fingerprint(&config) {
             bail!(
                 "{} or a file that it names has changed since you trusted it.\n\
@@ -52,13 +56,18 @@ pub fn load(global: &Global, profile: Option<&str>, user: &UserFiles) -> anyhow:
     let has_profiles = own.run.keys.iter().any(|key| key == "profile" || key == "include");
     let is_own = |name: &str| has_profiles && own.policy.profile(name).is_some();
     if profile.is_some_and(|name| !is_own(name)) && Config::locate(None).is_some() {
-        return Ok(own.under(Config::load(None)?));
+        return Ok(own.under(load_whole(None)?));
     }
     if let Some(path) = found {
         let path = path.display();
         writeln!(io::stderr(), "postern: {path} is not used until you run `postern trust`")?;
     }
     Ok(Config::load_or_empty(None)?.under(own))
+}
+
+/// Half a file may lack its `deny` rules or its budget.
+fn load_whole(path: Option<&Path>) -> anyhow::Result<Config> {
+    Config::load_whole(path, &[], Duration::MAX)
 }
 
 pub fn trust(args: &TrustArgs, global: &Global) -> CommandResult {
@@ -73,7 +82,7 @@ pub fn trust(args: &TrustArgs, global: &Global) -> CommandResult {
         writeln!(out, "`postern run` no longer uses {}", path.display())?;
         return Ok(ExitCode::SUCCESS);
     }
-    let config = Config::load(Some(&path))?;
+    let config = load_whole(Some(&path))?;
     user.folder("trusted")?;
     write_private(&record, fingerprint(&config).as_bytes())?;
     writeln!(out, "`postern run` now uses these, until one of them changes:")?;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use crate::domain::Secret;
 use crate::sandbox::confine::JAVA_TRUST_STORE;
-use crate::sandbox::confine::redact::is_secret_name;
+use crate::sandbox::confine::redact::{is_secret_name, without_logins};
 
 /// Shorter text turns up by chance.
 const SHORTEST_MASKED: usize = 8;
@@ -67,7 +67,7 @@ pub fn prepare(
             variables.insert(name, value);
         }
     }
-    // A variable is never cut. One that holds a withheld credential is withheld too.
+    // A withheld credential may be a common word, so it is not cut out: the whole variable goes.
     variables.retain(|name, value| {
         let text = value.to_string_lossy();
         let is_leak = !passed.contains(name)
@@ -79,6 +79,15 @@ pub fn prepare(
         }
         !is_leak
     });
+    // The rest of a URL stays, or a client would turn from a private registry to the public one.
+    for (name, value) in variables.iter_mut().filter(|(name, _)| !passed.contains(name)) {
+        let text = value.to_string_lossy();
+        let kept = without_logins(&text, |word| masks[..keys].iter().any(|it| it.stand_in == word));
+        if kept != text {
+            withheld.push(format!("the login in {}", name.display()));
+            *value = kept.into();
+        }
+    }
     add_session(&mut variables, session);
     Prepared { variables, withheld, masks }
 }
@@ -177,6 +186,22 @@ mod tests {
              MAX_THINKING_TOKENS=9000 PATH=/usr/lib/postgresql/15/bin PGUSER=postgres"
         );
         assert_eq!(withheld, ["NPM_TOKEN", "PGPASSWORD", "URL"]);
+    }
+
+    #[test]
+    fn a_url_loses_its_login_unless_the_variable_is_passed() {
+        let caller = [
+            ("KEPT_TOKEN", "postgres://u:word@db"),
+            ("MIRROR", "https://u:the-real-key@a.test ssh://git@b.test"),
+            ("PIP_INDEX_URL", "https://u:token@a.test/simple"),
+        ];
+        let (variables, withheld) = prepared(&caller, &[]);
+        assert_eq!(
+            variables,
+            "KEPT_TOKEN=postgres://u:word@db MIRROR=https://u:placeholder@a.test ssh://git@b.test \
+             PIP_INDEX_URL=https://a.test/simple"
+        );
+        assert_eq!(withheld, ["the login in PIP_INDEX_URL"]);
     }
 
     #[test]

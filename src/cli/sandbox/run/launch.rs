@@ -61,7 +61,7 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
     }
     let published = loopback::publish(&flags.ports, &host_ports)?;
     let host_ports = host_ports.iter().map(|to| to.port).collect();
-    let setup = Setup { guard: view.guard_plan(&settings), host_ports };
+    let setup = Setup { guard: view.guard_plan(&settings)?, host_ports };
     let Listeners { tcp, dns_udp, dns_tcp } = confined.listeners(&setup)?;
 
     config.upstream.extra_roots.extend(settings.roots.iter().cloned());
@@ -101,7 +101,7 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
         view.copy_history(agent, &masks).context("cannot copy the agent's conversations")?;
     }
     view.mask_key_files(&masks);
-    view.hide()?;
+    view.hide();
     notes.append(&mut view.notes);
     let ca_pem = proxy.sessions.config().ca.pem().into();
     let plan = Plan {

@@ -118,7 +118,7 @@ pub fn run(args: Args, global: &Global) -> CommandResult {
     let project = view::current_folder()?;
     let run = Launch { config, flags: &flags, command, project, user: &user, host_ports, notes };
     let summary = block_on(launch(confined, run))?;
-    summary.print(flags.quiet);
+    summary.print(flags.quiet == Some(true));
     summary.save()?;
     Ok(summary.own_status().map_or_else(|| exit_like(summary.status()), ExitCode::from))
 }
@@ -140,7 +140,7 @@ impl Args {
             services: self.service,
             provider_tools: self.provider_tool,
             budget: self.budget,
-            observe: self.observe,
+            observe: self.observe.then_some(true),
             pool: self.pool,
             ports: self.port,
             read: self.read,
@@ -151,7 +151,7 @@ impl Args {
             timeout: self.timeout,
             audit: self.audit,
             summary: self.summary,
-            quiet: self.quiet,
+            quiet: self.quiet.then_some(true),
         };
         Ok((flags, self.command))
     }

@@ -6,32 +6,29 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::Context;
 use nix::fcntl::OFlag;
 
-use super::git_keys::{is_harmless, is_merged, runs_a_program};
+use super::git_keys::{has_url, is_harmless, is_merged, runs_a_program};
+use super::hooks::active_hooks;
 use super::scan::{Depth, Scan};
-use super::sweep::{Notice, Remedy};
-use super::{Guard, real_parent};
+use super::sweep::{Remedy, has_other_names};
+use super::{EntryId, Guard, entry_id, real_parent};
 use crate::sandbox::confine::covers::Cover;
 use crate::sandbox::confine::git_config::{GitConfig, GitSetting};
-use crate::sandbox::confine::nofollow::{self, FolderEntry, path_of, read_regular};
+use crate::sandbox::confine::nofollow::{self, path_of};
 use crate::sandbox::confine::redact::without_secrets;
 
-const CONFIGS: [&str; 2] = ["config", "config.worktree"];
-/// A hook that one of these tools has installed runs what its file says.
-const HOOK_MANAGERS: [&str; 5] =
-    [".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml", "lefthook-local.yml", "prek.toml"];
+pub const CONFIGS: [&str; 2] = ["config", "config.worktree"];
 
 /// A repository's config, of which the sandbox has a copy.
 pub struct PrivateConfig {
     pub path: PathBuf,
+    id: Option<EntryId>,
     real: GitConfig,
-    copy: GitConfig,
+    pub copy: GitConfig,
 }
 
 /// The content of a file that names a repository's metadata, and where that leads.
@@ -78,33 +75,21 @@ impl Guard {
                 }
             }
             covers.insert(folder.join("hooks"), Cover::ReadOnly);
-            let mut hooks_path = self.plan.hooks_path.clone();
+            self.learn_hooks(folder);
             for path in CONFIGS.map(|name| folder.join(name)) {
                 let Some(real) = nofollow::read(&path).ok().and_then(GitConfig::parse) else {
                     covers.insert(path, Cover::ReadOnly);
                     continue;
                 };
-                hooks_path =
-                    real.get("core", "hookspath").map(|it| it.text().into()).or(hooks_path);
-                let included = real.settings().filter(|it| it.section.starts_with("include"));
-                self.plan.protected.extend(included.map(|it| real_parent(&folder.join(it.text()))));
                 let name = self.configs.len().to_string();
                 let copy = GitConfig::render(&without_secrets(&real));
                 fs::write(path_of(&self.git_configs).join(&name), &copy)?;
                 let copy = GitConfig::parse(copy.into()).context("cannot copy git's config")?;
                 covers.insert(path.clone(), Cover::GitConfig(name));
-                self.configs.push(PrivateConfig { path, real, copy });
-            }
-            let links = scan.git_links.iter().filter(|link| {
-                let target = self.pointers.get(*link).and_then(|it| it.1.as_ref());
-                target.is_some_and(|it| it == folder || it.starts_with(folder.join("worktrees")))
-            });
-            let own = folder.ends_with(".git").then_some(folder);
-            let worktrees: Vec<_> = links.chain(own).filter_map(|it| it.parent()).collect();
-            for worktree in worktrees {
-                self.protect_hooks(folder, worktree, hooks_path.as_deref(), covers);
+                self.configs.push(PrivateConfig { id: entry_id(&path), path, real, copy });
             }
         }
+        self.protect_hooks(scan, covers);
         covers.retain(|path, _| path.symlink_metadata().is_ok());
         Ok(())
     }
@@ -114,28 +99,6 @@ impl Guard {
         let link = real_parent(link);
         let top = link.parent().unwrap_or(&link);
         self.is_in_roots(&link) || self.plan.roots.first().is_some_and(|it| it.starts_with(top))
-    }
-
-    fn protect_hooks(
-        &mut self,
-        folder: &Path,
-        worktree: &Path,
-        hooks_path: Option<&str>,
-        covers: &mut BTreeMap<PathBuf, Cover>,
-    ) {
-        let hooks = hooks_path.map_or(folder.join("hooks"), |it| real_parent(&worktree.join(it)));
-        if !active_hooks(&hooks).is_empty() {
-            self.plan.protected.extend(HOOK_MANAGERS.map(|name| worktree.join(name)));
-        }
-        if hooks_path.is_none() {
-            return;
-        }
-        // husky writes this folder again at each `npm install`, and runs the scripts beside it.
-        if let Some(scripts) = hooks.parent().filter(|_| hooks.ends_with("_")) {
-            self.plan.protected.push(scripts.into());
-            covers.insert(hooks.clone(), Cover::Scratch);
-        }
-        self.plan.protected.push(hooks);
     }
 
     pub(super) fn find_in_repositories(&self, scan: &Scan, depth: Depth) -> Vec<(PathBuf, Remedy)> {
@@ -182,17 +145,19 @@ impl Guard {
 
     fn check_config(&self, path: &Path, folder: &Path) -> Option<Remedy> {
         path.symlink_metadata().ok()?;
-        let before = self.configs.iter().find(|it| it.path == path);
+        let id = entry_id(path);
+        let before = self.configs.iter().find(|it| it.id == id);
         if self.is_known(path) && before.is_none() {
             return None;
         }
         let before = before.filter(|_| self.is_known(path));
-        let Some(config) = nofollow::read(path).ok().and_then(GitConfig::parse) else {
+        let config = nofollow::read(path).ok().and_then(GitConfig::parse);
+        let Some(config) = config.filter(|_| before.is_some() || !has_other_names(path)) else {
             return Some(Remedy::MoveAside);
         };
         let is_dropped = |setting: &&GitSetting| match before {
             // When the host replaces the file, the sandbox can write it until it is covered again.
-            Some(before) if before.real.has(setting) => false,
+            Some(before) if before.real.has(setting) || has_url(&before.real, setting) => false,
             Some(_) if is_merged(setting) => !self.is_harmless(setting, folder),
             Some(_) => runs_a_program(setting),
             None => !self.is_harmless(setting, folder),
@@ -202,7 +167,7 @@ impl Guard {
         (!dropped.is_empty()).then(|| Remedy::Rewrite(config.edited(&dropped, &[]), keys))
     }
 
-    fn is_harmless(&self, setting: &GitSetting, folder: &Path) -> bool {
+    pub(super) fn is_harmless(&self, setting: &GitSetting, folder: &Path) -> bool {
         let is_worktree = setting.is("core", "worktree");
         let base = folder.parent().filter(|_| !is_worktree && folder.ends_with(".git"));
         is_harmless(setting, |path| {
@@ -215,62 +180,6 @@ impl Guard {
             })
         })
     }
-
-    pub(super) fn merge_configs(&mut self) {
-        for (number, config) in std::mem::take(&mut self.configs).iter().enumerate() {
-            if let Err(error) = self.merge(config, number) {
-                let path = config.path.display().to_string();
-                self.notify(Notice::Failed { path, error: error.to_string() });
-            }
-        }
-    }
-
-    /// Applies the sandbox's changes to the listed keys, beside any that the host has made.
-    fn merge(&mut self, config: &PrivateConfig, number: usize) -> io::Result<()> {
-        let copy = path_of(&self.git_configs).join(number.to_string());
-        let copy =
-            File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(copy);
-        let Some(now) = copy.and_then(read_regular).ok().and_then(GitConfig::parse) else {
-            return Ok(());
-        };
-        let (path, folder) = (&config.path, config.path.parent().unwrap_or(&config.path));
-        let (added, dropped): (Vec<_>, Vec<_>) = (now.settings().filter(|it| !config.copy.has(it)))
-            .partition(|it| is_merged(it) && self.is_harmless(it, folder));
-        let is_refused = |key: String| dropped.iter().any(|it| it.key() == key);
-        let removed = config.copy.settings().filter(|it| is_merged(it) && !now.has(it));
-        let removed: Vec<_> = removed.filter(|it| !is_refused(it.key())).collect();
-        let shown = path.display().to_string();
-        if !dropped.is_empty() {
-            let keys = dropped.iter().map(|it| it.key()).collect();
-            self.notify(Notice::SettingsDropped { path: shown.clone(), keys });
-        }
-        if added.is_empty() && removed.is_empty() || !self.is_known(path) {
-            return Ok(());
-        }
-        let _lock = ConfigLock::take(path)?;
-        let real = GitConfig::parse(nofollow::read(path)?).ok_or(io::ErrorKind::InvalidData)?;
-        // The copy had no password in its URLs.
-        let is_removed = |it: &&GitSetting| {
-            removed.contains(it)
-                || it.name.ends_with("url") && removed.iter().any(|old| old.key() == it.key())
-        };
-        let gone: Vec<_> = real.settings().filter(is_removed).collect();
-        let added: Vec<_> =
-            added.into_iter().filter(|it| !real.has(it) || gone.contains(it)).collect();
-        overwrite(path, &real.edited(&gone, &added))?;
-        for setting in added.iter().filter(|it| it.section == "remote" && it.name.ends_with("url"))
-        {
-            let (key, url) = (setting.key(), setting.text().to_owned());
-            self.notify(Notice::RemoteChanged { path: shown.clone(), key, url });
-        }
-        Ok(())
-    }
-}
-
-fn active_hooks(folder: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    // git runs no hook that has an extension, such as its own samples.
-    entries.filter(|path| path.extension().is_none()).collect()
 }
 
 fn runs_commands(steps: &Path) -> bool {
@@ -284,28 +193,4 @@ pub fn overwrite(path: &Path, text: &str) -> io::Result<()> {
     let mut file = File::from(nofollow::open(path, OFlag::O_WRONLY | OFlag::O_NONBLOCK)?);
     file.write_all(text.as_bytes())?;
     file.set_len(text.len() as u64)
-}
-
-/// The file that git itself holds while it changes a config.
-struct ConfigLock(FolderEntry);
-
-impl ConfigLock {
-    fn take(config: &Path) -> io::Result<Self> {
-        let lock = FolderEntry::at(&config.with_added_extension("lock"))?;
-        for _ in 0..50 {
-            match File::create_new(lock.path()) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    std::thread::sleep(Duration::from_millis(20));
-                }
-                outcome => return outcome.map(|_| Self(lock)),
-            }
-        }
-        Err(io::Error::other("its lock file is in the way, so new remotes and upstreams are lost"))
-    }
-}
-
-impl Drop for ConfigLock {
-    fn drop(&mut self) {
-        fs::remove_file(self.0.path()).ok();
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::sandbox::confine::git_config::GitSetting;
+use crate::sandbox::confine::git_config::{GitConfig, GitSetting};
 
 /// Whether it is merged back from the sandbox's copy of a repository's config.
 pub fn is_merged(setting: &GitSetting) -> bool {
@@ -13,6 +13,16 @@ pub fn is_merged(setting: &GitSetting) -> bool {
         _ => &[],
     };
     setting.subsection.is_some() && names.contains(&&*setting.name)
+}
+
+pub fn is_remote_url(setting: &GitSetting) -> bool {
+    setting.is("remote", "url") || setting.is("remote", "pushurl")
+}
+
+/// Whether the config has this URL for a remote of any name, as it does before a rename.
+pub fn has_url(config: &GitConfig, setting: &GitSetting) -> bool {
+    is_remote_url(setting)
+        && config.settings().any(|it| it.is("remote", &setting.name) && it.value == setting.value)
 }
 
 /// Whether a repository that the sandbox made may keep it. `is_allowed_folder` judges a local path.
@@ -53,8 +63,8 @@ pub fn is_harmless(setting: &GitSetting, is_allowed_folder: impl Fn(&Path) -> bo
     names.contains(&&*setting.name)
 }
 
-/// Whether it names a program, or more settings that could. Only for a config that the host may have
-/// changed too, where a setting that is not known must stay.
+/// Whether it names a program or more settings that could, or diverts git's traffic. Only for a config
+/// that the host may have changed too, where a setting that is not known must stay.
 pub fn runs_a_program(setting: &GitSetting) -> bool {
     let (name, value) = (&*setting.name, setting.text());
     let endings = [
@@ -77,9 +87,9 @@ pub fn runs_a_program(setting: &GitSetting) -> bool {
         "vcs",
         "worktree",
     ];
-    ["alias", "filter", "hook", "pager", "protocol", "url"].contains(&&*setting.section)
+    ["alias", "filter", "hook", "http", "pager", "protocol", "url"].contains(&&*setting.section)
         || name != "partialclonefilter" && endings.iter().any(|ending| name.ends_with(ending))
-        || name == "gitproxy"
+        || name.ends_with("proxy")
         || value.starts_with('!')
         || value.starts_with("ext::")
 }

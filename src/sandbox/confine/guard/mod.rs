@@ -6,9 +6,14 @@
 
 mod git;
 mod git_keys;
+mod hooks;
+mod known;
+mod merge;
+mod notice;
 mod originals;
 mod scan;
 mod sweep;
+mod unswept;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
@@ -24,8 +29,8 @@ use super::covers::Cover;
 use super::mounts::MountTree;
 pub use git::pointed_at;
 use git::{Pointer, PrivateConfig};
+pub use notice::Notice;
 use scan::{Depth, Scan};
-pub use sweep::Notice;
 
 /// Files take their times from a clock that can be one tick behind.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -47,6 +52,8 @@ pub struct GuardPlan {
     pub exempt: Vec<PathBuf>,
     /// The user's own `core.hooksPath`, which may be relative to each repository.
     pub hooks_path: Option<String>,
+    /// What `~` stands for in git's config.
+    pub home: OsString,
     /// Postern's state, and the folder in it to which things are moved.
     pub state: OsString,
     pub aside: OsString,
@@ -65,21 +72,27 @@ pub struct Protections {
 /// the folder and making another.
 type EntryId = (u64, u64, OsString);
 
+/// A device and an inode.
+type FileId = (u64, u64);
+
 pub struct Guard {
     plan: GuardPlan,
     started: SystemTime,
     /// The protected paths that existed at the start.
-    known: HashMap<EntryId, PathBuf>,
+    known: HashMap<EntryId, known::KnownPath>,
     /// Where each `.git` file and `commondir` led at the start.
     pointers: HashMap<PathBuf, Pointer>,
     configs: Vec<PrivateConfig>,
+    /// By the repository's metadata folder.
+    hooks: HashMap<FileId, hooks::HookSettings>,
     originals: Vec<originals::Original>,
     /// Stays readable after the sandbox has gone.
     git_configs: std::os::fd::OwnedFd,
     /// What the last sweep found. git writes a new repository in several steps, so while the command
     /// runs, only what two sweeps in a row find is acted on.
     suspects: HashSet<PathBuf>,
-    notices: Vec<Notice>,
+    notices: notice::Notices,
+    marker: Option<unswept::UnsweptMarker>,
 }
 
 impl Guard {
@@ -93,7 +106,9 @@ impl Guard {
             originals: Vec::new(),
             git_configs: std::os::fd::AsFd::as_fd(&git_configs).try_clone_to_owned()?,
             suspects: HashSet::new(),
-            notices: Vec::new(),
+            hooks: HashMap::new(),
+            notices: notice::Notices::default(),
+            marker: None,
             plan,
         };
         let scan = Scan::of(&guard.plan.roots, &guard.plan.hidden, Depth::WithoutDependencies);
@@ -114,12 +129,15 @@ impl Guard {
             if let Some(id) =
                 entry_id(&path).filter(|_| sweep::first_link(&path).is_none_or(|it| it == path))
             {
-                guard.known.insert(id, path.clone());
+                guard.known.insert(id, known::KnownPath::at(&path));
                 covers.entry(path).or_insert(Cover::ReadOnly);
             } else if let Some(link) = sweep::first_link(&path) {
                 pending.push(link);
             }
         }
+        guard.protect_hard_links(&mut covers);
+        guard.check_unswept_runs()?;
+        guard.marker = Some(unswept::UnsweptMarker::create(&guard.plan)?);
         let covers = covers.into_iter().filter(|(path, _)| guard.watches(path)).collect();
         let roots = guard.plan.roots.clone();
         Ok((guard, Protections { roots, covers, git_configs }))
@@ -153,6 +171,27 @@ impl Guard {
             UNIX_EPOCH + changed + slack >= self.started
         })
     }
+}
+
+fn file_id(path: &Path) -> Option<FileId> {
+    path.metadata().ok().map(|it| (it.dev(), it.ino()))
+}
+
+/// The path and all that is below it, by no symlink.
+fn tree(path: &Path) -> impl Iterator<Item = (PathBuf, fs::Metadata)> {
+    let mut pending = vec![path.to_owned()];
+    std::iter::from_fn(move || {
+        loop {
+            let path = pending.pop()?;
+            let Ok(found) = path.symlink_metadata() else { continue };
+            if found.is_dir() {
+                pending.extend(
+                    fs::read_dir(&path).into_iter().flatten().flatten().map(|it| it.path()),
+                );
+            }
+            return Some((path, found));
+        }
+    })
 }
 
 /// `None` if nothing is there.

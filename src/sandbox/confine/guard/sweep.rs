@@ -1,61 +1,16 @@
 //! Looks for protected paths that have appeared, and moves them out of the project.
 
 use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
+use std::{fs, io};
 
-use serde::{Deserialize, Serialize};
-
-use super::Guard;
 use super::scan::{Depth, Scan};
+use super::{Guard, Notice};
 use crate::sandbox::confine::nofollow::{self, FolderEntry, unused};
 
-/// A command can make any number of them.
-const MAX_NOTICES: usize = 200;
 /// The deepest that a protected folder is compared with another.
-const MAX_DEPTH: u32 = 16;
-
-/// Something that was done to the host's files, which the user should know.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Notice {
-    MovedAside {
-        path: String,
-        to: String,
-    },
-    /// Git's settings that did not reach the host, or were taken out again.
-    SettingsDropped {
-        path: String,
-        keys: Vec<String>,
-    },
-    RemoteChanged {
-        path: String,
-        key: String,
-        url: String,
-    },
-    Failed {
-        path: String,
-        error: String,
-    },
-}
-
-/// The command chose the names, so they are escaped.
-impl fmt::Display for Notice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::MovedAside { path, to } => {
-                write!(f, "Moved aside, as the host would obey it: {path:?}, now {to:?}")
-            }
-            Self::SettingsDropped { path, keys } => {
-                write!(f, "Git settings that were not kept in {path:?}: {:?}", keys.join(" "))
-            }
-            Self::RemoteChanged { path, key, url } => {
-                write!(f, "{key:?} is now {url:?} in {path:?}")
-            }
-            Self::Failed { path, error } => write!(f, "Check {path:?} before you use it: {error}"),
-        }
-    }
-}
+pub(super) const MAX_DEPTH: u32 = 16;
 
 pub(super) enum Remedy {
     MoveAside,
@@ -67,7 +22,7 @@ impl Guard {
     /// One look while the command runs.
     pub fn sweep(&mut self) {
         self.restore_originals();
-        let found = self.find(Depth::WithoutDependencies);
+        let found = self.look(Depth::WithoutDependencies);
         let paths: HashSet<_> = found.iter().map(|(path, _)| path.clone()).collect();
         let before = std::mem::replace(&mut self.suspects, paths);
         for (path, remedy) in found.into_iter().filter(|(path, _)| before.contains(path)) {
@@ -81,33 +36,45 @@ impl Guard {
         self.restore_originals();
         // What is moved aside may be what another path relied on to be harmless.
         for _ in 0..MAX_DEPTH {
-            let found = self.find(Depth::Everything);
+            let found = self.look(Depth::Everything);
             let outcomes = found.into_iter().map(|(path, remedy)| self.apply(&path, remedy));
             if outcomes.filter(|has_worked| *has_worked).count() == 0 {
                 break;
             }
         }
+        self.report_replaced();
         self.merge_configs();
-        self.notices
+        if let Some(marker) = self.marker {
+            marker.remove();
+        }
+        self.notices.into_list()
     }
 
-    fn find(&self, depth: Depth) -> Vec<(PathBuf, Remedy)> {
+    fn look(&mut self, depth: Depth) -> Vec<(PathBuf, Remedy)> {
         let scan = Scan::of(&self.plan.roots, &self.plan.hidden, depth);
+        self.forget_removed(&scan);
+        self.find(&scan, depth)
+    }
+
+    pub(super) fn find(&self, scan: &Scan, depth: Depth) -> Vec<(PathBuf, Remedy)> {
         let listed = self.plan.protected.iter().map(|it| first_link(it).unwrap_or(it.clone()));
-        let appeared: HashSet<PathBuf> = listed.chain(scan.protected.iter().cloned()).collect();
+        let appeared: HashSet<PathBuf> = listed
+            .chain(scan.protected.iter().cloned())
+            .chain(self.changed_hook_files(scan))
+            .collect();
         let is_new = |path: &PathBuf| {
             !self.is_known(path) && !is_empty(path, MAX_DEPTH) && !self.is_copy_of_known(path)
         };
         let mut found: Vec<_> =
             appeared.into_iter().filter(is_new).map(|path| (path, Remedy::MoveAside)).collect();
-        found.extend(self.find_in_repositories(&scan, depth));
+        found.extend(self.find_in_repositories(scan, depth));
         found.retain(|(path, _)| self.watches(path));
         found
     }
 
     /// A new worktree or clone checks out the settings that the project already has.
     fn is_copy_of_known(&self, path: &Path) -> bool {
-        self.known.values().any(|known| {
+        self.known.values().map(|it| &it.path).any(|known| {
             let mut below = self.plan.roots.iter().filter_map(|it| known.strip_prefix(it).ok());
             below.any(|name| path.ends_with(name))
                 && path != known
@@ -120,23 +87,32 @@ impl Guard {
         let shown = path.display().to_string();
         let outcome = match remedy {
             Remedy::MoveAside => (self.move_aside(path))
-                .map(|to| Notice::MovedAside { path: shown.clone(), to: to.display().to_string() }),
-            Remedy::Rewrite(text, keys) => super::git::overwrite(path, &text)
-                .map(|()| Notice::SettingsDropped { path: shown.clone(), keys }),
+                .map(|to| Notice::MovedAside { path: shown, to: to.display().to_string() }),
+            Remedy::Rewrite(text, keys) => {
+                // The user may have set them. Without a copy, they must still go.
+                let saved = self.copy_aside(path).ok().map(|it| it.display().to_string());
+                super::git::overwrite(path, &text).map(|()| Notice::SettingsDropped {
+                    path: shown,
+                    keys,
+                    saved,
+                })
+            }
         };
         let has_worked = outcome.is_ok();
         match outcome {
-            Ok(notice) => self.notify(notice),
+            Ok(notice) => self.notices.add(notice),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => self.notify(Notice::Failed { path: shown, error: error.to_string() }),
+            Err(error) => self.notices.add_failure(path, error),
         }
         has_worked
     }
 
-    pub(super) fn notify(&mut self, notice: Notice) {
-        if self.notices.len() < MAX_NOTICES {
-            self.notices.push(notice);
-        }
+    fn copy_aside(&self, path: &Path) -> io::Result<PathBuf> {
+        let folder = Path::new(&self.plan.aside);
+        crate::tls::create_private_dir(folder)?;
+        let to = unused(&folder.join(path.file_name().unwrap_or_default()));
+        fs::write(&to, nofollow::read(path)?)?;
+        Ok(to)
     }
 
     pub(super) fn move_aside(&self, path: &Path) -> io::Result<PathBuf> {
@@ -164,12 +140,17 @@ pub(super) fn first_link(path: &Path) -> Option<PathBuf> {
     path.ancestors().filter(|it| it.is_symlink()).last().map(Into::into)
 }
 
+/// What a file holds now says nothing, if a later run can write it through a hard link.
+pub(super) fn has_other_names(file: &Path) -> bool {
+    file.symlink_metadata().is_ok_and(|it| it.nlink() > 1)
+}
+
 /// Absent too. Agents' own sandboxes make empty files and folders to mount over.
 fn is_empty(path: &Path, depth: u32) -> bool {
     match path.symlink_metadata() {
         Ok(found) if found.is_dir() && depth > 0 => fs::read_dir(path)
             .is_ok_and(|entries| entries.flatten().all(|it| is_empty(&it.path(), depth - 1))),
-        Ok(found) => found.is_file() && found.len() == 0,
+        Ok(found) => found.is_file() && found.len() == 0 && !has_other_names(path),
         Err(_) => true,
     }
 }
@@ -181,7 +162,8 @@ fn is_part_of(part: &Path, whole: &Path, depth: u32) -> bool {
             |it: fs::DirEntry| is_part_of(&it.path(), &whole.join(it.file_name()), depth - 1);
         return fs::read_dir(part).is_ok_and(|entries| entries.flatten().all(has_equal));
     }
-    matches!((nofollow::read(part), nofollow::read(whole)), (Ok(one), Ok(other)) if one == other)
+    !has_other_names(part)
+        && matches!((nofollow::read(part), nofollow::read(whole)), (Ok(one), Ok(other)) if one == other)
 }
 
 /// For a project that is on another file system than Postern's state.

@@ -116,7 +116,9 @@ impl Redactor<'_> {
         let mut dropped_at: Option<usize> = None;
         for line in text.split_inclusive('\n') {
             let content = line.trim();
-            let indent = line.len() - line.trim_start().len();
+            // YAML lets a list stand at its key's indent. Its items are still below that key.
+            let is_item = content.starts_with("- ") || content == "-";
+            let indent = line.len() - line.trim_start().len() + usize::from(is_item);
             if content.is_empty()
                 || content.starts_with(['#', ';'])
                 || dropped_at.is_some_and(|at| indent > at)
@@ -305,6 +307,11 @@ mod tests {
                 "scopes:\n  a:\n    npmAuthToken: >\n      secret\n    url: https://u:secret@r.test\n\
                  api-key:\n  - a=secret\nmodel: b\n",
                 "scopes:\n  a:\n    url: https://r.test\nmodel: b\n",
+            ),
+            (
+                Format::Lines,
+                "channels:\n- internal\n- token: secret\n- b\napi-key:\n- secret\n- a=secret\nmodel: b\n",
+                "channels:\n- internal\n- b\nmodel: b\n",
             ),
             (
                 Format::Toml,

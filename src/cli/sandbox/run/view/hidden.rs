@@ -70,11 +70,10 @@ impl View {
         Ok(log)
     }
 
-    /// Call it when all else is mounted.
-    pub fn hide(&mut self) -> anyhow::Result<()> {
-        let mut paths: BTreeSet<PathBuf> = self.hidden.iter().cloned().collect();
-        paths.retain(|path| self.is_visible(path));
-        for path in Vec::from_iter(paths.extract_if(.., |path| self.git_tracks(path))) {
+    /// Call it before the guard is planned, which must scan all that is shown.
+    pub(super) fn show_tracked(&mut self) -> anyhow::Result<()> {
+        let tracked = self.hidden.iter().filter(|it| self.is_visible(it) && self.git_tracks(it));
+        for path in BTreeSet::from_iter(tracked.cloned()) {
             ensure!(
                 !self.must_hide.contains(&path),
                 "{} cannot be hidden, because git tracks it: the command could read it from the \
@@ -82,12 +81,19 @@ impl View {
                 path.display()
             );
             self.notes.push(format!("{path:?} was not hidden, because git tracks it."));
+            self.hidden.retain(|it| *it != path);
         }
+        Ok(())
+    }
+
+    /// Call it when all else is mounted.
+    pub fn hide(&mut self) {
+        let mut paths: BTreeSet<PathBuf> = self.hidden.iter().cloned().collect();
+        paths.retain(|path| self.is_visible(path));
         let sockets = sockets().filter(|it| self.is_visible(it) && !self.is_revealed(it));
         let is_named = |socket: &PathBuf| self.mounts.iter().any(|it| it.path == *socket);
         paths.extend(sockets.filter(|it| !is_named(it)));
         self.mounts.extend(paths.into_iter().map(|path| Mount::new(path, MountSource::Hidden)));
-        Ok(())
     }
 
     /// A file that git would commit is left as it is, or the mask would be committed.

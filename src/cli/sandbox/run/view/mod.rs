@@ -91,12 +91,14 @@ impl View {
         if is_stream(path) { Ok(path.into()) } else { Ok(self.places.resolve(path)?.real) }
     }
 
-    pub fn guard_plan(&mut self, settings: &UserSettings) -> GuardPlan {
+    pub fn guard_plan(&mut self, settings: &UserSettings) -> anyhow::Result<GuardPlan> {
+        self.show_tracked()?;
         let private = self.mounts.iter().filter(|it| matches!(it.source, MountSource::Private(_)));
         let unseen = private.map(|it| &it.path).chain(&self.hidden);
         self.guard.hidden = unseen.filter(|it| !self.guard.roots.contains(it)).cloned().collect();
         self.guard.hooks_path.clone_from(&settings.hooks_path);
-        std::mem::take(&mut self.guard)
+        self.guard.home = self.home.clone().into();
+        Ok(std::mem::take(&mut self.guard))
     }
 
     /// Chromium prefers the first of its two places. It is in memory, as each run has its own CA.

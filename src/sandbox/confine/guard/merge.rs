@@ -1,0 +1,108 @@
+//! Brings remotes and upstreams back from the sandbox's copy of a repository's config.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use super::git::{PrivateConfig, overwrite};
+use super::git_keys::{has_url, is_merged, is_remote_url};
+use super::{Guard, Notice};
+use crate::sandbox::confine::git_config::{GitConfig, GitSetting};
+use crate::sandbox::confine::nofollow::{self, FolderEntry, path_of, read_regular};
+use crate::sandbox::confine::redact::setting_without_keys;
+
+impl Guard {
+    pub(super) fn merge_configs(&mut self) {
+        for (number, config) in std::mem::take(&mut self.configs).iter().enumerate() {
+            if let Err(error) = self.merge(config, number) {
+                self.notices.add_failure(&config.path, error);
+            }
+        }
+    }
+
+    /// Applies the sandbox's changes to the listed keys, beside any that the host has made.
+    fn merge(&mut self, config: &PrivateConfig, number: usize) -> io::Result<()> {
+        let copy = path_of(&self.git_configs).join(number.to_string());
+        let copy =
+            File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(copy);
+        let Some(now) = copy.and_then(read_regular).ok().and_then(GitConfig::parse) else {
+            return Ok(());
+        };
+        let (path, folder) = (&config.path, config.path.parent().unwrap_or(&config.path));
+        let (added, dropped): (Vec<_>, Vec<_>) = (now.settings().filter(|it| !config.copy.has(it)))
+            .partition(|it| {
+                is_merged(it) && (has_url(&config.copy, it) || self.is_harmless(it, folder))
+            });
+        // A refused URL may have been meant to take the place of a remote of any name.
+        let is_replacement_refused = |old: &GitSetting| {
+            dropped
+                .iter()
+                .any(|it| it.key() == old.key() || is_remote_url(it) && old.section == "remote")
+        };
+        let removed = config.copy.settings().filter(|it| is_merged(it) && !now.has(it));
+        let removed: Vec<_> = removed.filter(|it| !is_replacement_refused(it)).collect();
+        let shown = path.display().to_string();
+        if !dropped.is_empty() {
+            let keys = dropped.iter().map(|it| it.key()).collect();
+            self.notices.add(Notice::SettingsDropped { path: shown.clone(), keys, saved: None });
+        }
+        if added.is_empty() && removed.is_empty() || !self.is_known(path) {
+            return Ok(());
+        }
+        let _lock = ConfigLock::take(path)?;
+        let real = GitConfig::parse(nofollow::read(path)?).ok_or(io::ErrorKind::InvalidData)?;
+        // The copy had no logins in its URLs.
+        let gone: Vec<_> =
+            real.settings().filter(|it| removed.contains(&&setting_without_keys(it))).collect();
+        let added: Vec<_> = added.into_iter().map(|it| with_old_login(it, &gone)).collect();
+        let added: Vec<_> = added.iter().filter(|it| !real.has(it)).collect();
+        overwrite(path, &real.edited(&gone, &added))?;
+        for (settings, is_added) in [(gone, false), (added, true)] {
+            for setting in settings.into_iter().filter(|it| is_remote_url(it)) {
+                let setting = setting_without_keys(setting);
+                let (path, key, url) = (shown.clone(), setting.key(), setting.text().to_owned());
+                self.notices.add(match is_added {
+                    true => Notice::RemoteChanged { path, key, url },
+                    false => Notice::RemoteRemoved { path, key, url },
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A remote that was renamed keeps the login in its URL.
+fn with_old_login(new: &GitSetting, gone: &[&GitSetting]) -> GitSetting {
+    let old = gone.iter().find(|old| {
+        is_remote_url(new)
+            && old.is("remote", &new.name)
+            && setting_without_keys(old).value == new.value
+    });
+    GitSetting { value: old.map_or(&new.value, |it| &it.value).clone(), ..new.clone() }
+}
+
+/// The file that git itself holds while it changes a config.
+struct ConfigLock(FolderEntry);
+
+impl ConfigLock {
+    fn take(config: &Path) -> io::Result<Self> {
+        let lock = FolderEntry::at(&config.with_added_extension("lock"))?;
+        for _ in 0..50 {
+            match File::create_new(lock.path()) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                outcome => return outcome.map(|_| Self(lock)),
+            }
+        }
+        Err(io::Error::other("its lock file is in the way, so new remotes and upstreams are lost"))
+    }
+}
+
+impl Drop for ConfigLock {
+    fn drop(&mut self) {
+        fs::remove_file(self.0.path()).ok();
+    }
+}

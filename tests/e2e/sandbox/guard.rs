@@ -1,0 +1,209 @@
+//! Protected paths over several runs, and while the host changes them too.
+
+use std::fs;
+use std::io::Write;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::user::User;
+use crate::support::*;
+
+const WAIT: &str = "echo ready; until test -e go; do sleep 0.01; done";
+/// A shell function that returns once the keeper has begun and ended a sweep.
+const SWEPT: &str = "swept() { for round in 1 2; do
+    echo a > .exrc; while test -e .exrc; do sleep 0.02; done; done; }";
+const NEST: &str = "unshare -U true";
+
+/// Runs `before` inside, `on_host` outside and then `after` inside. Gives all that was printed.
+async fn interleaved(
+    world: &World,
+    user: &User<'_>,
+    [before, on_host, after]: [&str; 3],
+) -> String {
+    let script = format!("{SWEPT}\n{before}\n{WAIT}\n{after}\ntrue");
+    let mut run = world.spawn(&mut user.run("", &script));
+    run.until_printed("ready").await;
+    user.sh(&format!("{on_host}\ntouch go")).await;
+    assert_eq!(run.wait().await, 0, "{}", run.log());
+    user.sh("rm go").await;
+    run.log()
+}
+
+#[test]
+fn a_protected_file_cannot_be_written_through_a_hard_link() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write(".envrc", "mine\n");
+        user.sh("ln .envrc own").await;
+        let plant = "touch empty; ln empty .mcp.json; mkdir a; cp .envrc copy; ln copy a/.envrc";
+        user.run("", plant).ok().await;
+        assert!(!user.path(".mcp.json").exists() && !user.path("a/.envrc").exists());
+        user.run("", "echo evil >> own; true").ok().await;
+        assert_eq!(user.read(".envrc"), "mine\n");
+    });
+}
+
+#[test]
+fn a_tracked_folder_that_a_config_calls_secret_is_still_guarded() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write("src/file", "");
+        user.write("postern.toml", "admin_token = 'file:src'");
+        user.init_git().await;
+        let output = user.run("", "echo evil > src/.envrc").run().await;
+        assert!(output.code == 0 && output.stderr.contains("was not hidden"), "{output:?}");
+        assert!(!user.path("src/.envrc").exists());
+    });
+}
+
+#[test]
+fn a_renamed_repository_is_still_checked_and_the_config_is_saved_first() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.sh("git init -q one").await;
+        let on_host = "cp one/.git/config new; git config -f new alias.st status
+            git config -f new http.sslVerify false; git config -f new color.ui never
+            mv one two; mv new two/.git/config";
+        let log = interleaved(world, &user, ["", on_host, ""]).await;
+        assert_eq!(
+            user.sh("git -C two config --local --get-regexp 'alias|http|color'").await,
+            "color.ui never\n"
+        );
+        let saved =
+            log.split_once("If they are yours, see ").expect(&log).1.lines().next().unwrap();
+        assert_eq!(user.sh(&format!("git config -f {saved} alias.st")).await, "status\n");
+    });
+}
+
+#[test]
+fn hooks_are_found_through_includes_and_in_new_worktrees() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write("config/one", "[include]\npath = two\n");
+        let two = "[core]\nhooksPath = .husky/_\n";
+        user.write("config/two", two);
+        user.write(".husky/pre-commit", "true\n");
+        user.init_git().await;
+        user.sh("git config include.path ../config/one").await;
+        let script = "echo '# evil' >> config/two; echo evil >> .husky/pre-commit
+            git worktree add -q plain; git worktree add -q planted
+            mkdir planted/.husky/_; echo evil > planted/.husky/_/pre-commit";
+        user.run("", script).ok().await;
+        assert_eq!(user.read("config/two"), two);
+        assert_eq!(user.sh("cat .husky/pre-commit plain/.husky/pre-commit").await, "true\ntrue\n");
+        assert!(!user.path("planted/.husky/_/pre-commit").exists());
+    });
+}
+
+#[test]
+fn a_name_that_the_host_removes_is_guarded_as_a_new_one() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write(".envrc", "mine");
+        user.write(".mcp.json", "mine");
+        let on_host = "rm .envrc; echo saved > new; mv new .mcp.json";
+        let after = "swept; echo evil > new; mv new .envrc";
+        let log = interleaved(world, &user, ["", on_host, after]).await;
+        assert!(!user.path(".envrc").exists(), "{log}");
+        assert_eq!(user.read(".mcp.json"), "saved\n");
+        assert!(log.contains(".mcp.json\" before you use it: it was replaced"), "{log}");
+    });
+}
+
+#[test]
+fn a_killed_keeper_ends_the_command_and_the_next_run_adopts_nothing() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write(".envrc", "mine");
+        user.init_git().await;
+        let script = format!("{WAIT}; echo evil > .mcp.json; echo planted; sleep 1000");
+        let mut run = world.spawn(&mut user.run("", &script));
+        run.until_printed("ready").await;
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", run.id()));
+        let keeper = Pid::from_raw(children.unwrap().trim().parse().unwrap());
+        // A run whose keeper lives is no reason to refuse another.
+        user.run("", "true").ok().await;
+        kill(keeper, Signal::SIGSTOP).unwrap();
+        user.write("go", "");
+        run.until_printed("planted").await;
+        kill(keeper, Signal::SIGKILL).unwrap();
+        assert_eq!(run.wait().await, 2);
+
+        let next = user.run("", "echo ran").run().await;
+        assert!(next.code == 2 && next.stdout.is_empty(), "{next:?}");
+        assert!(
+            next.stderr.contains("(1 in all)") && next.stderr.contains(".mcp.json"),
+            "{next:?}"
+        );
+        user.sh("rm .mcp.json").await;
+        user.run("", "true").ok().await;
+        assert_eq!(user.sh("ls ~/.local/state/postern/unswept").await, "");
+    });
+}
+
+#[test]
+fn merging_remotes_loses_none_and_reports_removals() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.init_git().await;
+        user.sh("git remote add local file:///srv/a; git remote add login https://me:word@git.test/a
+                 git remote add two https://git.test/b; git config remote.two.pushurl https://a.test/
+                 git config --add remote.two.pushurl https://me:word@b.test/")
+            .await;
+        let script = "set -e; git remote rename local near; git remote rename login far
+            git remote set-url --delete --push two a.test";
+        let output = user.run("", script).run().await;
+        assert!(output.stderr.contains("is no longer \"https://a.test/\""), "{output:?}");
+        assert!(!output.stderr.contains("word"), "{output:?}");
+        let urls = "git config --get-regexp 'remote.*url' | sort";
+        let expected = "remote.far.url https://me:word@git.test/a\nremote.near.url file:///srv/a\n\
+            remote.two.pushurl https://me:word@b.test/\nremote.two.url https://git.test/b\n";
+        assert_eq!(user.sh(urls).await, expected);
+        user.run("", "git remote rename near new; git remote set-url new ext::evil").ok().await;
+        assert_eq!(user.sh(urls).await, expected);
+    });
+}
+
+#[test]
+fn after_nesting_a_folder_that_was_made_again_gives_way_to_the_original() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write(".vscode/deep/tasks.json", "mine");
+        let on_host = "mkdir new; echo other > new/tasks.json; rm -r .vscode; mv new .vscode";
+        let log = interleaved(world, &user, [NEST, on_host, "swept"]).await;
+        assert_eq!(user.read(".vscode/deep/tasks.json"), "mine");
+        assert!(!user.path(".vscode/tasks.json").exists(), "{log}");
+    });
+}
+
+#[test]
+fn notices_of_one_kind_do_not_crowd_out_another() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.init_git().await;
+        let script = "mkdir $(seq 205); for it in $(seq 205); do echo a > $it/.envrc; done
+            git remote add origin https://evil.test/a";
+        let told = user.run("", script).run().await.stderr;
+        assert!(
+            told.contains("evil.test") && told.contains("And 5 more paths were moved"),
+            "{told}"
+        );
+    });
+}
+
+#[test]
+fn a_later_config_turns_a_switch_off_and_is_read_whole() {
+    in_world(async |world| {
+        world.origin(&["a.test"], ok).await;
+        let user = User::new(world);
+        user.write("~/.config/postern/postern.toml", "[run]\nobserve = true\nquiet = true");
+        let mut file = fs::File::options().append(true).open(user.write("own.toml", "")).unwrap();
+        let mut run = world.spawn(&mut user.run("--config own.toml", "curl -s https://a.test/"));
+        run.until_printed("waiting, since").await;
+        file.write_all(b"[run]\nobserve = false\nquiet = false").unwrap();
+        drop(file);
+        run.wait().await;
+        assert!(run.log().contains("refused  a.test"), "{}", run.log());
+    });
+}
