@@ -123,6 +123,9 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
     profile.observe = table
         .read("mode", |value| value.choice(keys::MODES))
         .map_or(profile.observe, |mode| mode == "observe");
+    profile.stated.mode |= table.get("mode").is_some();
+    profile.stated.max_connections |= table.get("max_connections").is_some();
+    profile.stated.max_memory |= table.get("max_memory").is_some();
     // Not inherited: an address can have only one profile.
     profile.sources = table.list("sources", |value| {
         let range = value.range()?;

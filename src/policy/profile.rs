@@ -37,6 +37,15 @@ pub struct Profile {
     pub max_lifetime: Option<Duration>,
     pub sources: Vec<IpNet>,
     pub observe: bool,
+    pub stated: StatedSettings,
+}
+
+/// Which of the settings that have a default were written in the file, and so replace another file's.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct StatedSettings {
+    pub mode: bool,
+    pub max_connections: bool,
+    pub max_memory: bool,
 }
 
 impl Profile {
@@ -65,6 +74,7 @@ impl Profile {
             max_lifetime: None,
             sources: Vec::new(),
             observe: false,
+            stated: StatedSettings::default(),
         }
     }
 

@@ -123,7 +123,7 @@ fn denied_in_all(policy: &Policy) -> Vec<Arc<RuleSet>> {
 fn profile(lower: Profile, upper: Profile, services: &[Arc<Service>]) -> Profile {
     let globs = [&lower.granted.globs[..], &upper.granted.globs].concat();
     let max_budget = lower.max_budget.into_iter().chain(upper.max_budget).min();
-    let is_default = upper.max_connections == Profile::new("").max_connections;
+    let stated = upper.stated;
     let mut agents = lower.agents;
     agents.retain(|agent| !upper.agents.contains(agent));
     Profile {
@@ -139,16 +139,16 @@ fn profile(lower: Profile, upper: Profile, services: &[Arc<Service>]) -> Profile
         budget: upper.budget.or(lower.budget).into_iter().chain(max_budget).min(),
         max_budget,
         requests_per_second: upper.requests_per_second.or(lower.requests_per_second),
-        max_connections: if is_default { lower.max_connections } else { upper.max_connections },
-        max_memory: if upper.max_memory == Profile::DEFAULT_MEMORY {
-            lower.max_memory
+        max_connections: if stated.max_connections {
+            upper.max_connections
         } else {
-            upper.max_memory
+            lower.max_connections
         },
+        max_memory: if stated.max_memory { upper.max_memory } else { lower.max_memory },
         allows_foreign: upper.allows_foreign.or(lower.allows_foreign),
         idle_timeout: upper.idle_timeout.or(lower.idle_timeout),
         max_lifetime: upper.max_lifetime.or(lower.max_lifetime),
-        observe: upper.observe || lower.observe,
+        observe: if stated.mode { upper.observe } else { lower.observe },
         ..upper
     }
 }

@@ -1,7 +1,6 @@
 //! Protected paths over several runs, and while the host changes them too.
 
 use std::fs;
-use std::io::Write;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -189,21 +188,5 @@ fn notices_of_one_kind_do_not_crowd_out_another() {
             told.contains("evil.test") && told.contains("And 5 more paths were moved"),
             "{told}"
         );
-    });
-}
-
-#[test]
-fn a_later_config_turns_a_switch_off_and_is_read_whole() {
-    in_world(async |world| {
-        world.origin(&["a.test"], ok).await;
-        let user = User::new(world);
-        user.write("~/.config/postern/postern.toml", "[run]\nobserve = true\nquiet = true");
-        let mut file = fs::File::options().append(true).open(user.write("own.toml", "")).unwrap();
-        let mut run = world.spawn(&mut user.run("--config own.toml", "curl -s https://a.test/"));
-        run.until_printed("waiting, since").await;
-        file.write_all(b"[run]\nobserve = false\nquiet = false").unwrap();
-        drop(file);
-        run.wait().await;
-        assert!(run.log().contains("refused  a.test"), "{}", run.log());
     });
 }

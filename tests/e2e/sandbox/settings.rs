@@ -1,5 +1,8 @@
 //! The configs of `postern run`, and what it offers a CI job.
 
+use std::fs;
+use std::io::Write;
+
 use super::run::{CALL, provider};
 use super::user::User;
 use crate::support::*;
@@ -127,5 +130,40 @@ fn a_timeout_and_a_spent_budget_have_their_own_status_and_the_summary_says_so() 
             "{summary}"
         );
         assert_eq!(summary["hosts"][1]["advice"], "--allow 'GET a.test'", "{summary}");
+    });
+}
+
+#[test]
+fn a_later_config_turns_a_switch_off_and_is_read_whole() {
+    in_world(async |world| {
+        world.origin(&["a.test"], ok).await;
+        let user = User::new(world);
+        user.write("~/.config/postern/postern.toml", "[run]\nobserve = true\nquiet = true");
+        let mut file = fs::File::options().append(true).open(user.write("own.toml", "")).unwrap();
+        let mut run = world.spawn(&mut user.run("--config own.toml", "curl -s https://a.test/"));
+        run.until_printed("waiting, since").await;
+        file.write_all(b"[run]\nobserve = false\nquiet = false").unwrap();
+        drop(file);
+        run.wait().await;
+        assert!(run.log().contains("refused  a.test"), "{}", run.log());
+
+        user.write("~/.config/postern/postern.toml", "[profile.default]\nmode = 'observe'");
+        for (setting, status) in [("mode = 'enforce'", "refused"), ("allow = []", "observed")] {
+            user.write("own.toml", &format!("[profile.default]\n{setting}"));
+            let output = user.run("--config own.toml", "curl -s https://a.test/").run().await;
+            assert!(output.stderr.contains(&format!("{status}  a.test")), "{output:?}");
+        }
+    });
+}
+
+#[test]
+fn registries_stay_set_without_their_logins() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write("~/.condarc", "channels:\n- internal\napi-key:\n- secret\n");
+        let mut run = user.run("", "cat ~/.condarc; echo $PIP_INDEX_URL");
+        let output = run.env("PIP_INDEX_URL", "https://u:token@a.test/simple").run().await;
+        assert_eq!(output.stdout, "channels:\n- internal\nhttps://a.test/simple\n");
+        assert!(output.stderr.contains("the login in PIP_INDEX_URL"), "{output:?}");
     });
 }
