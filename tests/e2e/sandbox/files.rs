@@ -154,7 +154,7 @@ fn a_protected_path_that_appears_is_moved_aside_while_the_command_runs() {
 fn the_project_is_swept_even_if_postern_is_killed() {
     in_world(async |world| {
         let user = User::new(world);
-        let script = "echo planted > .envrc; echo ready; while :; do echo planted > .envrc; done";
+        let script = "echo planted > .envrc; echo ready; while :; do echo planted >> .envrc; done";
         let mut run = world.spawn(&mut user.run("", script));
         run.until_printed("ready").await;
         run.signal(Signal::SIGKILL);
