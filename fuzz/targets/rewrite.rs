@@ -57,8 +57,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     {
         return;
     }
-    assert!(first.least() <= first.worst());
-    let held = first.least() + (first.worst() - first.least()).times(u64::from(*share), 255);
+    assert!(first.minimum() <= first.worst());
+    let held = first.minimum() + (first.worst() - first.minimum()).times(u64::from(*share), 255);
     let tools = call.provider_tools().to_vec();
     let sent = first.fit(&call, held);
 

@@ -176,7 +176,7 @@ async fn read_json<T: DeserializeOwned + Send + 'static>(
     let mut buffer = Buffer::new(&quota);
     let mut reserve = async |bytes: usize| {
         if !is_known && bytes > SMALL_BUFFER {
-            peer.shared.pending.make_room(peer.source, bytes.min(MAX_BODY), Fill::Half).await;
+            peer.shared.pending.evict_for(peer.source, bytes.min(MAX_BODY), Fill::Half).await;
         }
         buffer.reserve(bytes, 0).await
     };

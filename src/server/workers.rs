@@ -101,7 +101,7 @@ impl Workers {
                     let waiting = shared.pending.enter(from.ip(), scheduler::current());
                     set_owner_and_wait(owner).await;
                     if !is_known {
-                        shared.pending.make_room(from.ip(), 0, resources::Fill::Most).await;
+                        shared.pending.evict_for(from.ip(), 0, resources::Fill::Most).await;
                     }
                     drop(waiting);
                     if let Ok(stream) = TcpStream::from_std(stream.into()) {

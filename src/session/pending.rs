@@ -65,7 +65,7 @@ impl PendingConnections {
     /// Aborts the oldest connections of the source that has the most, until `bytes` more fit in the
     /// shared memory. Where that source is the one that asks, it has to be near the limit first,
     /// so that its own large bodies take turns.
-    pub async fn make_room(&self, source: IpAddr, bytes: usize, fill: Fill) {
+    pub async fn evict_for(&self, source: IpAddr, bytes: usize, fill: Fill) {
         let fits = |fill| self.quota.has_space(ResourceKind::Memory, bytes, fill);
         for _ in 0..MAX_EVICTION_ROUNDS {
             if fits(fill) || !self.waiting.lock().evict(fits(Fill::Most).then_some(source)) {

@@ -40,6 +40,9 @@ pub fn explain(error: &Error) -> String {
             | PeerIncompatible::Tls12NotOffered
             | PeerIncompatible::Tls12NotOfferedOrEnabled,
         ) => NOTHING_SHARED.into(),
+        Error::AlertReceived(AlertDescription::Unknown(code)) => {
+            format!("it sent the TLS alert {code}")
+        }
         Error::AlertReceived(alert) => format!("it sent the TLS alert \"{}\"", words(alert)),
         Error::PeerIncompatible(why) => format!("its TLS is incompatible ({})", words(why)),
         Error::PeerMisbehaved(why) => format!("it broke the rules of TLS ({})", words(why)),
@@ -117,10 +120,7 @@ mod tests {
                 PeerMisbehaved::SelectedUnofferedCipherSuite.into(),
                 "it broke the rules of TLS (selected unoffered cipher suite)",
             ),
-            (
-                Error::AlertReceived(AlertDescription::Unknown(200)),
-                "it sent the TLS alert \"unknown\"",
-            ),
+            (Error::AlertReceived(AlertDescription::Unknown(200)), "it sent the TLS alert 200"),
             (
                 CertificateError::InvalidPurpose.into(),
                 "its certificate is not acceptable (invalid purpose)",

@@ -223,13 +223,14 @@ fn decoders_with_large_windows_count_against_the_sessions_memory() {
         let scene = Scene::new(world, "").await;
         let mut sender = bare_http2(&scene, 65_535).await;
         let mut answers = Vec::new();
-        for _ in 0..16 {
+        for _ in 0..20 {
             let (answer, _) =
                 sender.send_request(head("GET https://api.test/", &[]), true).unwrap();
             answers.push(answer.await.unwrap());
         }
         let statuses: Vec<_> = answers.iter().map(|answer| answer.status().as_u16()).collect();
-        assert_eq!(statuses, [[200; 15].as_slice(), &[429]].concat());
+        // Responses may take a session a quarter past its limit.
+        assert_eq!(statuses, [[200; 19].as_slice(), &[413]].concat());
     });
 }
 

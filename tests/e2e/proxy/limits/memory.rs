@@ -48,8 +48,12 @@ async fn send(sender: &SendRequest<Bytes>, head: http::Request<()>, body: Bytes)
     response
 }
 
-/// Starts 256 downloads on each of `connections`. Gives the bodies of those that were not refused.
-async fn download(client: &Client, connections: usize, chunks: usize) -> Vec<RecvStream> {
+/// Starts 256 downloads on each of `connections`.
+async fn start_downloads(
+    client: &Client,
+    connections: usize,
+    chunks: usize,
+) -> Vec<ResponseFuture> {
     let (line, mut responses) = (format!("GET https://files.test/{chunks}"), Vec::new());
     for _ in 0..connections {
         // A session that is past its limit gets no new connection.
@@ -59,6 +63,12 @@ async fn download(client: &Client, connections: usize, chunks: usize) -> Vec<Rec
             responses.extend(sent.map(|(response, _)| response));
         }
     }
+    responses
+}
+
+/// Gives the bodies of those that were not refused.
+async fn download(client: &Client, connections: usize, chunks: usize) -> Vec<RecvStream> {
+    let responses = start_downloads(client, connections, chunks).await;
     let responses = join_all(responses).await.into_iter().flatten();
     responses.filter(|it| it.status() == 200).map(http::Response::into_body).collect()
 }
@@ -101,9 +111,10 @@ fn many_such_sessions_stay_within_the_nodes_limit_and_a_neighbour_is_served() {
         let mut crowd = Crowd::start(world, "max_memory = \"128 MiB\"", "", &[]).await;
         let mut unread = Vec::new();
         for _ in 0..10 {
-            unread.push(download(&crowd.join(world).await.1, 2, 256).await);
+            // Past a session's share its upstream is not read, so some heads never arrive.
+            unread.push(start_downloads(&crowd.join(world).await.1, 2, 256).await);
+            crowd.settle().await;
         }
-        crowd.settle().await;
         assert!(crowd.postern.metric("postern_memory_used_bytes", &[]).await > 96e6);
         crowd.assert_neighbour_is_served().await;
         crowd.assert_peak_is_within_twice(128);
