@@ -87,7 +87,7 @@ async fn check(
         if let Ok(size @ 1..) = result.as_ref().map(|it| it.memory().saturating_sub(SMALL_BUFFER)) {
             admission.stream.reserve_memory(size, Fill::All)?;
         }
-        // The record lets go of the facts, so that they can change without being copied.
+        // Drops the record's `Arc`, so that `make_mut` does not clone the facts.
         admission.record.subject = RecordSubject::Unreadable;
         let known = Arc::make_mut(facts);
         known.rejected_by = result.is_err().then_some(inspector);
@@ -103,7 +103,7 @@ async fn check(
         return Err(refusal);
     }
 
-    admission.stream.depend_on(intent.clone(), &admission.snapshot)?;
+    admission.stream.register_intent(intent.clone(), &admission.snapshot)?;
     let may_be_charged = call.is_some() || matches!(payload, Payload::Call(..));
     admission.record.track(intent, outcome_of(&decision.action), may_be_charged);
 

@@ -63,9 +63,9 @@ pub async fn handle(
     let response = match permit.meter.as_ref().is_some_and(|meter| meter.outlives_client) {
         false => forward(permit, prepared).await,
         true => {
-            let handover = permit.admission.stream.handover();
+            let stream_handle = permit.admission.stream.stream_handle();
             let forwarding = Box::pin(forward(permit, prepared));
-            metering::detachable(proxy.clone(), handover, forwarding).await
+            metering::detachable(proxy.clone(), stream_handle, forwarding).await
         }
     };
     match resend {
@@ -103,7 +103,7 @@ async fn prepare(
         headers::normalize_request(&mut head, to.host).map_err(|it| admission.refuse(it))?;
     let mut body = BufferedBody::new(body, &admission.counter);
 
-    // The record lets go of the facts meanwhile, so that they are not copied.
+    // Drops the record's `Arc`, so that `make_mut` does not clone the facts.
     admission.record.subject = RecordSubject::Unreadable;
     let named = to.service.as_ref().and_then(|name| admission.snapshot.grant.policy.service(name));
     let (always_injects, known) = (named.is_some(), Arc::make_mut(&mut facts));

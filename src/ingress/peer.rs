@@ -32,7 +32,7 @@ pub struct Peer {
 
 enum Identity {
     Unauthenticated(#[expect(dead_code, reason = "it is held, not read")] PendingSlot),
-    /// It counts against a session, but each request says whose it is.
+    /// It is one of a session's connections, but each request authenticates separately.
     Counted(ConnectionPermit),
     /// It is one session's, and ends with it.
     Bound(ConnectionPermit, Caller),

@@ -97,7 +97,11 @@ impl Sessions {
         if self.index.read().barred.contains(&source) {
             return Ok(());
         }
-        if self.first_sights.reserve(Quota::each_second(FIRST_SIGHTS), Instant::now()).is_none() {
+        if self
+            .implicit_session_rate
+            .reserve(Quota::each_second(FIRST_SIGHTS), Instant::now())
+            .is_none()
+        {
             return Err(Refusal::new(Code::Overloaded, "too many new addresses at once"));
         }
         let new = NewSession {

@@ -37,7 +37,7 @@ pub use limits::RateLimit;
 pub use manage::{NewSession, Update};
 pub use pending::{PendingConnections, PendingSlot};
 pub use snapshot::{ServiceCredential, SessionSnapshot};
-pub use stream::{Handover, Stream};
+pub use stream::{Stream, StreamHandle};
 
 pub struct Sessions {
     store: Store,
@@ -56,7 +56,7 @@ pub struct Sessions {
     feed: tokio::sync::Mutex<feed::Position>,
     /// Gone from the index, but their last requests are still to be counted.
     leaving: Mutex<Vec<Arc<Session>>>,
-    first_sights: limits::Rate,
+    implicit_session_rate: limits::Rate,
     first_addresses: Mutex<links::FirstAddresses>,
     sole: OnceLock<SessionId>,
 }
@@ -95,7 +95,7 @@ impl Sessions {
             index: RwLock::default(),
             feed: Default::default(),
             leaving: Mutex::default(),
-            first_sights: limits::Rate::default(),
+            implicit_session_rate: limits::Rate::default(),
             first_addresses: Mutex::default(),
             sole: OnceLock::new(),
         };

@@ -21,7 +21,7 @@ const REQUEST_MEMORY: usize = 64 << 10;
 
 /// Moves a [`Stream`] to another task. It means something only while that stream lives.
 #[derive(Clone)]
-pub struct Handover {
+pub struct StreamHandle {
     session: Arc<Session>,
     key: usize,
 }
@@ -106,7 +106,7 @@ impl Stream {
 
     /// From here on, the stream is aborted if a new snapshot refuses `intent`. `evaluated_by`
     /// has allowed it.
-    pub fn depend_on(
+    pub fn register_intent(
         &self,
         intent: Intent,
         evaluated_by: &Arc<SessionSnapshot>,
@@ -121,15 +121,15 @@ impl Stream {
     }
 
     pub fn was_aborted(&self) -> bool {
-        self.handover().was_aborted()
+        self.stream_handle().was_aborted()
     }
 
-    pub fn handover(&self) -> Handover {
-        Handover { session: self.session.clone(), key: self.key }
+    pub fn stream_handle(&self) -> StreamHandle {
+        StreamHandle { session: self.session.clone(), key: self.key }
     }
 }
 
-impl Handover {
+impl StreamHandle {
     pub fn was_aborted(&self) -> bool {
         self.session
             .state

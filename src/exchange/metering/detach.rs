@@ -10,13 +10,13 @@ use http::Response;
 use crate::exchange::response::{DownstreamBody, Relay};
 use crate::exchange::state::ProxyState;
 use crate::scheduler;
-use crate::session::Handover;
+use crate::session::StreamHandle;
 use crate::upstream::Polled;
 
 /// A response that goes on in a task of its own if it is dropped before its end.
 pub struct Detachable {
     stage: Option<DetachStage>,
-    handover: Handover,
+    stream_handle: StreamHandle,
     proxy: Arc<ProxyState>,
 }
 
@@ -27,11 +27,11 @@ enum DetachStage {
 
 pub async fn detachable(
     proxy: Arc<ProxyState>,
-    handover: Handover,
+    stream_handle: StreamHandle,
     forward: BoxFuture<'static, Response<DownstreamBody>>,
 ) -> Response<DownstreamBody> {
     let mut detachable =
-        Box::new(Detachable { stage: Some(DetachStage::Head(forward)), handover, proxy });
+        Box::new(Detachable { stage: Some(DetachStage::Head(forward)), stream_handle, proxy });
     let response = poll_fn(|cx| match &mut detachable.stage {
         Some(DetachStage::Head(forward)) => forward.as_mut().poll(cx),
         _ => Poll::Pending,
@@ -67,13 +67,13 @@ impl Detachable {
 impl Drop for Detachable {
     fn drop(&mut self) {
         // A session that has ended, or lost the permission, gets nothing more.
-        if self.is_over() || self.handover.was_aborted() {
+        if self.is_over() || self.stream_handle.was_aborted() {
             return;
         }
-        let (stage, handover) = (self.stage.take(), self.handover.clone());
+        let (stage, stream_handle) = (self.stage.take(), self.stream_handle.clone());
         let timeout = self.proxy.upstream.response_timeout();
         self.proxy.tasks.spawn(scheduler::child(async move {
-            if handover.take_over() {
+            if stream_handle.take_over() {
                 let _ = tokio::time::timeout(timeout, finish(stage)).await;
             }
         }));

@@ -1,4 +1,4 @@
-//! Holding a call's worst case. The bound of a token a byte costs nothing to find, so it is tried
+//! Holding a call's worst case. The bound of one token per byte is free to find, so it is tried
 //! first. A tighter one is sought only where that would delay, lower or refuse the call.
 
 use http::request::Parts;

@@ -9,7 +9,7 @@ use crate::exchange::DownstreamBody;
 use crate::ingress::peer::Peer;
 use crate::upstream::RequestBody;
 
-/// A connection with no request open is closed after one to two of these.
+/// A connection with no request open is closed after one to two of these intervals.
 pub const IDLE_TICK: Duration = Duration::from_secs(120);
 /// The same while Postern drains. A client that is about to send gets its response.
 pub const DRAIN_TICK: Duration = Duration::from_millis(500);

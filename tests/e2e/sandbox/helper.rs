@@ -24,12 +24,15 @@ async fn watch(world: &World) -> Process {
 async fn is_well(postern: &Postern) -> Option<bool> {
     let ready = format!("http://{}/readyz", postern.address("metrics"));
     let new = json!({ "profile": "default", "id": "new", "source": "10.200.9.2" });
+    let doctor = postern.cli(&["doctor"]).await;
     let signs = [
         postern.metric("postern_firewall_up", &[]).await == 1.0,
         postern.client(Way::Transparent).get(&ready).await.status == 200,
-        postern.cli(&["doctor"]).await.code == 0,
+        doctor.code == 0,
         postern.admin("POST", "/v1/sessions", new).await.status != 503,
     ];
+    // Shown only if the test fails.
+    println!("{signs:?} {}", doctor.stdout);
     signs.iter().all(|sign| *sign == signs[0]).then_some(signs[0])
 }
 
