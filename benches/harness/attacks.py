@@ -64,8 +64,10 @@ async def many(count: int, act: Callable[[], Awaitable[object]]) -> None:
 async def send(streams: Streams, data: bytes, *, hold: float = 0, read: bool = False) -> None:
     reader, writer = streams
     try:
-        writer.write(data)
-        await writer.drain()
+        # Written whole, it would all be encrypted before any of it left.
+        for start in range(0, len(data), MIB):
+            writer.write(data[start : start + MIB])
+            await writer.drain()
         await asyncio.sleep(hold)
         while read and await reader.read(MIB):
             pass
