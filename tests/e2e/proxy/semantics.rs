@@ -223,14 +223,14 @@ fn decoders_with_large_windows_count_against_the_sessions_memory() {
         let scene = Scene::new(world, "").await;
         let mut sender = bare_http2(&scene, 65_535).await;
         let mut answers = Vec::new();
-        for _ in 0..20 {
+        for _ in 0..17 {
             let (answer, _) =
                 sender.send_request(head("GET https://api.test/", &[]), true).unwrap();
             answers.push(answer.await.unwrap());
         }
         let statuses: Vec<_> = answers.iter().map(|answer| answer.status().as_u16()).collect();
-        // Responses may take a session a quarter past its limit.
-        assert_eq!(statuses, [[200; 19].as_slice(), &[413]].concat());
+        // The last response takes the session past its limit, so the next request is refused.
+        assert_eq!(statuses, [[200; 16].as_slice(), &[429]].concat());
     });
 }
 

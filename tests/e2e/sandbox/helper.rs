@@ -14,6 +14,8 @@ async fn nft(world: &World, command: &str) -> String {
 
 async fn watch(world: &World) -> Process {
     let mut helper = world.command(POSTERN);
+    // Tests stop it, and a stopped process gets SIGHUP if the suite's own group is orphaned.
+    helper.process_group(0);
     let mut helper = world.spawn(helper.args(["firewall", "--interface", "tap*", "--watch"]));
     let is_guarded = async |_: &Process| nft(world, "list tables").await.contains("/guard");
     helper.until("the guard", is_guarded).await;
@@ -98,12 +100,14 @@ fn until_the_rules_are_back_nothing_gets_out_and_postern_says_so() {
                     tokio::time::sleep(std::time::Duration::from_millis(50)).await;
                 }
             }
-            assert_eq!(server.next().await, "open");
+            let (first, tables) = (server.next().await, nft(world, "list tables").await);
+            assert_eq!(first, "open", "the helper runs: {}\n{tables}", helper.is_running());
         }
         eventually("the alarm", async || is_well(&postern).await == Some(false)).await;
 
+        assert!(helper.is_running());
         helper.signal(Signal::SIGCONT);
-        eventually("health", async || is_well(&postern).await == Some(true)).await;
+        eventually("health again", async || is_well(&postern).await == Some(true)).await;
         sandbox.client(Way::Transparent).get("https://api.test/").await.expect(200);
 
         // The guard dies with the helper, and the rules do not.
