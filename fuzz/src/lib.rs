@@ -8,7 +8,7 @@ use http::request::Parts;
 use postern::config::{Config, DescribedRequest};
 use postern::credential::{ScrubStream, Scrubber};
 use postern::domain::{Dialect, Secret, Vars};
-use postern::policy::{Grant, Inspection, Intent, Scope, Verdict};
+use postern::policy::{Inspection, Intent, Permissions, Scope, Verdict};
 
 /// Short, with characters that have escapes, and with a start that repeats inside it.
 pub const SECRET: &str = "sk/sk%1 k\\9";
@@ -59,9 +59,13 @@ pub fn scope(url: &str) -> Scope {
     let text = "service.linear = { preset = 'linear', secret = 'env:KEY' }
         profile.p = { allow = '*', services = 'linear', mcp_tools = [], git.push = [] }";
     let policy = Config::from_toml(text, Path::new("fuzz.toml")).unwrap().policy;
-    let grant =
-        Grant::new(&policy, policy.profile("p").unwrap(), &"s".parse().unwrap(), &Vars::new());
-    match grant
+    let permissions = Permissions::new(
+        &policy,
+        policy.profile("p").unwrap(),
+        &"s".parse().unwrap(),
+        &Vars::new(),
+    );
+    match permissions
         .evaluate(&Intent::Request(DescribedRequest::new("POST", url).unwrap().facts.into()), false)
     {
         Verdict::Inspect(Inspection::Scope(scope)) => scope,

@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use postern::config::DescribedRequest;
 use postern::domain::{Host, Vars};
 use postern::policy::{
-    Action, Effect, Grant, HostPattern, HostSet, Intent, Policy, Profile, Rule, RuleSet,
+    Action, Effect, HostPattern, HostSet, Intent, Permissions, Policy, Profile, Rule, RuleSet,
     RuleSource, Verdict,
 };
 
@@ -34,13 +34,13 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     );
 
     let passes = |profile: Profile| {
-        let grant = Grant::new(
+        let permissions = Permissions::new(
             &Arc::new(Policy::default()),
             &Arc::new(profile),
             &"s".parse().unwrap(),
             &Vars::new(),
         );
-        matches!(grant.evaluate(&Intent::Request(facts.clone().into()), false), Verdict::Decided(decision) if !matches!(decision.action, Action::Refuse(_)))
+        matches!(permissions.evaluate(&Intent::Request(facts.clone().into()), false), Verdict::Decided(decision) if !matches!(decision.action, Action::Refuse(_)))
     };
     let set = |rule: Rule| Arc::new(RuleSet::new(vec![rule]));
     if !passes(Profile { allow: set(allow.clone()), ..Profile::new("p") }) {

@@ -153,7 +153,7 @@ impl Admin {
         let issued: Vec<&ServiceCredential> = issued.iter().map(|issued| &**issued).collect();
         let connects = record.sources.is_empty() && self.proxy_url().is_some();
         let default = if connects { Way::Connect } else { Way::Transparent };
-        let agents = Agent::of(&snapshot.grant.profile).collect();
+        let agents = Agent::of(&snapshot.permissions.profile).collect();
         let named = |it: &&ServiceCredential| (it.service.name.to_string(), it.placeholder.clone());
         Ok(Json(Credentials {
             id: record.id.clone(),

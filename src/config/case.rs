@@ -11,7 +11,7 @@ use super::{Config, keys};
 use crate::domain::{Authority, Code, Host, Invalid, Origin, Refusal, SessionId, Vars};
 use crate::meter::ModelCall;
 use crate::policy::{
-    Action, Decision, Details, Facts, Grant, Inspection, Intent, Policy, Profile, Verdict,
+    Action, Decision, Details, Facts, Inspection, Intent, Permissions, Policy, Profile, Verdict,
 };
 use crate::upstream::{AddressClass, classify};
 
@@ -81,9 +81,9 @@ impl DescribedRequest {
     }
 
     fn evaluate(&self, policy: &Arc<Policy>, profile: &Arc<Profile>) -> Explanation {
-        let grant = Grant::new(policy, profile, &self.session, &self.vars);
+        let permissions = Permissions::new(policy, profile, &self.session, &self.vars);
         let mut facts = self.facts.clone();
-        let tunnel = Some(facts.origin.authority()).filter(|to| grant.tunnels_to(to));
+        let tunnel = Some(facts.origin.authority()).filter(|to| permissions.tunnels_to(to));
         let strict =
             policy.services_at(&facts.origin.host).find(|service| service.requires_placeholder);
         facts.credential.placeholder =
@@ -91,7 +91,7 @@ impl DescribedRequest {
         let decision = loop {
             let intent =
                 tunnel.clone().map_or(Intent::Request(facts.clone().into()), Intent::Tunnel);
-            match grant.evaluate(&intent, profile.budget.is_some()) {
+            match permissions.evaluate(&intent, profile.budget.is_some()) {
                 Verdict::Decided(decision) => break decision,
                 Verdict::Inspect(inspection) => facts
                     .inspections

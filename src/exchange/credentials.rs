@@ -46,7 +46,7 @@ pub fn carried(
     head: &Parts,
 ) -> Credential {
     let mut found = Credential::default();
-    let services: Vec<_> = snapshot.grant.policy.services_at(&origin.host).collect();
+    let services: Vec<_> = snapshot.permissions.policy.services_at(&origin.host).collect();
     let here = || services.iter().copied();
     let holder =
         |credential: &[u8]| snapshot.holder_of(credential).map(|issued| issued.service.clone());
@@ -134,7 +134,7 @@ pub async fn secrets(permit: &Permit) -> Result<InjectedSecrets, Refusal> {
         secrets.scrub.add_fields(operation.issues.clone());
         secrets.are_echoable = true;
     }
-    for service in snapshot.grant.policy.services_at(&origin.host) {
+    for service in snapshot.permissions.policy.services_at(&origin.host) {
         let Some(auth) = &service.auth else { continue };
         let issued = snapshot.credential(service);
         let slot = snapshot.slot(&proxy.vault, &issued);
@@ -231,8 +231,9 @@ mod tests {
         let policy = Config::from_toml(CONFIG, "postern.toml".as_ref()).unwrap().policy;
         let record = Arc::new(SessionRecord { profile: "p".into(), ..SessionRecord::plain("s") });
         let account = Telemetry::new(AuditSink::Discard, false).unwrap().account(&record);
-        let (grant, key) = (policy.grant(&record).unwrap(), TokenKey::new(&Secret::new("key")));
-        let snapshot = SessionSnapshot::new(record, grant, account, key.into());
+        let (permissions, key) =
+            (policy.permissions(&record).unwrap(), TokenKey::new(&Secret::new("key")));
+        let snapshot = SessionSnapshot::new(record, permissions, account, key.into());
         let cases = policy.services().iter().fold(CASES.to_owned(), |cases, service| {
             cases.replace(&format!("<{}>", service.name), &snapshot.credential(service).placeholder)
         });

@@ -37,7 +37,7 @@ pub async fn presign(
     request: PresignRequest,
 ) -> Result<(Permit, Value), Refused> {
     let snapshot = admission.snapshot.clone();
-    let service = snapshot.grant.policy.service(&request.service);
+    let service = snapshot.permissions.policy.service(&request.service);
     let service = service.ok_or_else(|| admission.refuse(no_service(&request.service)))?;
     let (Some(bucket), Authenticator::SigV4 { region, .. }) =
         (service.kind.bucket(), &service.authenticator)
@@ -104,7 +104,7 @@ fn full_key(
     service: &Service,
     request: &PresignRequest,
 ) -> Result<String, Refusal> {
-    let prefixes = snapshot.grant.prefixes(service);
+    let prefixes = snapshot.permissions.prefixes(service);
     let is_wanted = |own: &&String| {
         request
             .prefix

@@ -105,10 +105,11 @@ async fn prepare(
 
     // Drops the record's `Arc`, so that `make_mut` does not clone the facts.
     admission.record.subject = RecordSubject::Unreadable;
-    let named = to.service.as_ref().and_then(|name| admission.snapshot.grant.policy.service(name));
+    let named =
+        to.service.as_ref().and_then(|name| admission.snapshot.permissions.policy.service(name));
     let (always_injects, known) = (named.is_some(), Arc::make_mut(&mut facts));
     known.credential = credentials::carried(&admission.snapshot, &to.origin, named, &head);
-    admission.snapshot.grant.policy.classify(known);
+    admission.snapshot.permissions.policy.classify(known);
     (known.websocket, known.method_override) = (found.websocket, found.override_method);
     admission.record.subject = RecordSubject::Request(facts.clone());
 
@@ -167,7 +168,7 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
         .then(|| Expectation::of(&request));
     let (origin, Permit { admission, meter, .. }) = (&facts.origin, &mut permit);
     let (upstream, counter) = (&admission.proxy.upstream, &admission.counter);
-    let denied = &admission.snapshot.grant.denied_addresses;
+    let denied = &admission.snapshot.permissions.denied_addresses;
     let timeout = upstream.response_timeout();
     let on_send = || meter.iter_mut().for_each(|meter| meter.sending());
     let outcome = {

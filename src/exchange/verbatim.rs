@@ -136,7 +136,7 @@ async fn restart(
     })?;
     second.begin();
     let (admission, upstream) = (&second.admission, &permit.admission.proxy.upstream);
-    let denied = &admission.snapshot.grant.denied_addresses;
+    let denied = &admission.snapshot.permissions.denied_addresses;
     let sending = upstream.send(second.origin(), denied, admission, options, *request, || ());
     let whole = timeout(upstream.response_timeout(), sending).await.ok().and_then(Result::ok);
     whole.iter().for_each(|whole| second.admission.record.responded(whole.status()));

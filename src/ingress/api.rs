@@ -95,7 +95,7 @@ async fn call(
     if let Some((snapshot, operation)) =
         caller.session.snapshot().zip(service.operation(&call.method))
     {
-        snapshot.grant.add_variables(operation, &mut args);
+        snapshot.permissions.add_variables(operation, &mut args);
     }
     let (origin, mut request) = service.call(&call.method, args)?;
     if let length @ 1.. = request.body().len() {
@@ -147,12 +147,14 @@ async fn describe(
     let left = |budget: Usd, spent: Usd| (budget - spent).max(Usd::ZERO);
     let own_left = snapshot.budget().map(|budget| left(budget, stored.usage.cost_usd));
     let pool_left = pool.map(|pool| left(pool.budget, pool.spent));
-    let operations =
-        snapshot.grant.operations().map(|(service, it)| format!("{}.{}", service.name, it.name));
+    let operations = snapshot
+        .permissions
+        .operations()
+        .map(|(service, it)| format!("{}.{}", service.name, it.name));
     Ok(json!({
         "id": snapshot.record.id,
         "profile": snapshot.record.profile,
-        "permissions": snapshot.grant.profile.describe(),
+        "permissions": snapshot.permissions.profile.describe(),
         "operations": operations.collect::<Vec<_>>(),
         "usage": stored.usage,
         "budget_usd": snapshot.budget(),

@@ -19,7 +19,7 @@ use super::target::OWN_NAME;
 use super::udp::Datagrams;
 use crate::domain::{Code, HostName, Refusal, Time, Via};
 use crate::exchange::{RecordSubject, RequestRecord};
-use crate::policy::Grant;
+use crate::policy::Permissions;
 use crate::resources::Fill;
 use crate::session::{Caller, RateLimit, SessionSnapshot};
 use crate::upstream::{DESCRIPTORS_TO_RESOLVE, LOCAL_ANSWER, LOCAL_ANSWER_V6, Unresolved};
@@ -158,15 +158,16 @@ async fn answers(
     if spelled == OWN_NAME {
         return Ok(address_records(local));
     }
-    let grant = snapshot.as_ref().map(|snapshot| &snapshot.grant);
+    let permissions = snapshot.as_ref().map(|snapshot| &snapshot.permissions);
     // RFC 6761: these names are the sandbox's own loopback.
     if spelled.ends_with(".localhost") {
         let loopback = wanted.filter(IpAddr::is_ipv4).map(|_| Ipv4Addr::LOCALHOST.into());
         return Ok(address_records(loopback));
     }
     let is_for_tunnel =
-        grant.zip(name.as_ref()).is_some_and(|(it, name)| locates_tunnel(it, name, question));
-    let allowed = name.filter(|name| is_for_tunnel || grant.is_some_and(|it| it.may_resolve(name)));
+        permissions.zip(name.as_ref()).is_some_and(|(it, name)| locates_tunnel(it, name, question));
+    let allowed =
+        name.filter(|name| is_for_tunnel || permissions.is_some_and(|it| it.may_resolve(name)));
     let (Ok(caller), Some(name), Some(snapshot)) = (&caller, allowed, snapshot) else {
         // Clients ask for these beside A, which would make three records of one name.
         if local.is_some() || !matches!(question.query_type, RecordType::AAAA | RecordType::HTTPS) {
@@ -192,24 +193,26 @@ async fn answers(
     found.truncate(MAX_ANSWERS);
     if found.is_empty() {
         found.extend(local.map(|local| {
-            if snapshot.grant.has_tunnels() { synthetic_address(&name, local) } else { local }
+            if snapshot.permissions.has_tunnels() { synthetic_address(&name, local) } else { local }
         }));
     }
-    if snapshot.grant.has_tunnels() {
+    if snapshot.permissions.has_tunnels() {
         caller.session.remember(&name, &found);
     }
     Ok(address_records(found))
 }
 
 /// Whether this is how a client finds the servers of a tunnelled name, as `mongodb+srv` does.
-fn locates_tunnel(grant: &Grant, name: &HostName, question: &Query) -> bool {
+fn locates_tunnel(permissions: &Permissions, name: &HostName, question: &Query) -> bool {
     let parent = || {
         let (service, parent) = name.as_str().strip_prefix('_')?.split_once("._tcp.")?;
         SERVICES.split(' ').any(|known| known == service).then(|| parent.parse().ok())?
     };
     match (question.query_class, question.query_type) {
-        (DNSClass::IN, RecordType::TXT | RecordType::MX) => grant.may_tunnel_to(name),
-        (DNSClass::IN, RecordType::SRV) => grant.may_tunnel_to(&parent().unwrap_or(name.clone())),
+        (DNSClass::IN, RecordType::TXT | RecordType::MX) => permissions.may_tunnel_to(name),
+        (DNSClass::IN, RecordType::SRV) => {
+            permissions.may_tunnel_to(&parent().unwrap_or(name.clone()))
+        }
         _ => false,
     }
 }

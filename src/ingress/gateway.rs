@@ -52,7 +52,7 @@ fn rewrite(
     if let Some(snapshot) = caller.and_then(|caller| caller.session.snapshot()) {
         // The token must never leave Postern.
         let is_token = |credential: &[u8]| snapshot.generation_of(credential).is_some();
-        if let Some(service) = snapshot.grant.policy.service(&service.name) {
+        if let Some(service) = snapshot.permissions.policy.service(&service.name) {
             swap::replace(
                 head,
                 &service.places,

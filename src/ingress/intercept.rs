@@ -168,7 +168,7 @@ pub async fn relay_checked(
 }
 
 pub fn is_tunnel(caller: &Caller, to: &Authority) -> bool {
-    caller.session.snapshot().is_some_and(|snapshot| snapshot.grant.tunnels_to(to))
+    caller.session.snapshot().is_some_and(|snapshot| snapshot.permissions.tunnels_to(to))
 }
 
 /// A tunnel to a name that the session was told is at this address, or to the address itself.

@@ -7,12 +7,12 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value};
 
 use super::path::Path;
-use super::{Facts, Grant, Operation, PathPattern, Service, Site};
+use super::{Facts, Operation, PathPattern, Permissions, Service, Site};
 use crate::domain::{Code, Origin, Place, Refusal};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
-impl Grant {
+impl Permissions {
     /// Sets the arguments that the operation's path takes from the session's variables.
     pub fn add_variables(&self, operation: &Operation, args: &mut Map<String, Value>) {
         for name in operation.endpoints[0].path.iter().flat_map(PathPattern::variables) {

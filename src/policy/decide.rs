@@ -9,7 +9,9 @@ use super::advice::{suggest_endpoint, suggest_rule};
 use super::path::Ambiguity;
 use super::scope::{self, Unmet};
 use super::service::Candidate;
-use super::{Action, Cost, Decision, Effect, Facts, Grant, Rule, RuleSource, Service, Verdict};
+use super::{
+    Action, Cost, Decision, Effect, Facts, Permissions, Rule, RuleSource, Service, Verdict,
+};
 use crate::domain::{Authority, Code, Refusal};
 
 /// How much of a path a refusal quotes.
@@ -25,7 +27,7 @@ struct Misses<'a> {
     limit: Option<(Refusal, &'a Arc<RuleSource>)>,
 }
 
-impl Grant {
+impl Permissions {
     pub(super) fn decide(&self, facts: &Facts) -> Verdict {
         self.decide_readable(facts).unwrap_or_else(|why| {
             let message = format!("servers differ on what this path means, as it has {why}");

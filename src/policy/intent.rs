@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::scope::{self, Unmet};
-use super::{Action, Cost, Decision, Facts, Grant, Verdict};
+use super::{Action, Cost, Decision, Facts, Permissions, Verdict};
 use crate::domain::{Authority, Code, Refusal};
 
 #[derive(Debug, Clone)]
@@ -15,7 +15,7 @@ pub enum Intent {
     Tunnel(Authority),
 }
 
-impl Grant {
+impl Permissions {
     /// The proxy, revocation, `explain`, `[[test]]` and `replay` all call this and nothing else.
     /// `is_capped` says that the session has a budget or a pool.
     pub fn evaluate(&self, intent: &Intent, is_capped: bool) -> Verdict {

@@ -1,6 +1,6 @@
 //! Rules, and the decision that they give for the facts of a request. Nothing here does I/O.
 //!
-//! Start at [`Grant::evaluate`].
+//! Start at [`Permissions::evaluate`].
 
 mod addresses;
 mod advice;
@@ -8,13 +8,13 @@ mod call;
 mod decide;
 mod facts;
 pub mod glob;
-mod grant;
 mod host;
 mod index;
 mod intent;
 mod methods;
 mod operation;
 mod path;
+mod permissions;
 mod pointer;
 mod profile;
 mod rule;
@@ -32,13 +32,13 @@ pub use addresses::DeniedAddresses;
 pub use advice::{site_in_rule, suggest_rule};
 pub use facts::{Action, Credential, Decision, Details, Facts, Inspection, Inspector, Verdict};
 pub use glob::{Globs, ServiceGlob};
-pub use grant::Grant;
 pub use host::{HostPattern, Ports, Site};
 pub use index::HostSet;
 pub use intent::Intent;
 pub use methods::Methods;
 pub use operation::{Cost, Endpoint, Moves, Operation};
 pub use path::{PathPattern, plain_start};
+pub use permissions::Permissions;
 pub use pointer::JsonPointer;
 pub use profile::{Granted, Profile};
 pub use rule::{Effect, Rule, RuleSource};
@@ -140,12 +140,12 @@ impl Policy {
     }
 
     /// `None` if the session's profile is gone.
-    pub fn grant(self: &Arc<Self>, session: &SessionRecord) -> Option<Grant> {
+    pub fn permissions(self: &Arc<Self>, session: &SessionRecord) -> Option<Permissions> {
         let profile = self.profile(&session.profile)?;
-        let grant = Grant::new(self, profile, &session.id, &session.vars);
+        let permissions = Permissions::new(self, profile, &session.id, &session.vars);
         Some(match &session.services {
-            Some(globs) => grant.narrowed(globs),
-            None => grant,
+            Some(globs) => permissions.narrowed(globs),
+            None => permissions,
         })
     }
 

@@ -102,7 +102,7 @@ impl Session {
         abort_handle: Option<AbortHandle>,
     ) -> Result<ConnectionPermit, Refusal> {
         let state = &mut *self.state.lock();
-        let profile = &state.snapshot.as_ref().ok_or_else(gone)?.grant.profile;
+        let profile = &state.snapshot.as_ref().ok_or_else(gone)?.permissions.profile;
         let limit = profile.max_connections;
         if state.connections.len() >= limit as usize {
             return Err(over(
@@ -163,7 +163,7 @@ impl Session {
     /// Puts a new snapshot in force, and aborts the requests that it does not allow.
     pub(super) fn update(&self, snapshot: Arc<SessionSnapshot>) {
         let state = &mut *self.state.lock();
-        self.quota.set_limit(Memory, snapshot.grant.profile.max_memory);
+        self.quota.set_limit(Memory, snapshot.permissions.profile.max_memory);
         (state.record, state.snapshot) = (snapshot.record.clone(), Some(snapshot));
         state.abort_forbidden();
     }

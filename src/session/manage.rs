@@ -201,7 +201,7 @@ fn check(record: &SessionRecord, policy: &Arc<Policy>) -> Result<(), Invalid> {
             "`vars`, `labels` and `services` take {MAX_ENTRIES} entries each"
         )));
     }
-    let Some(grant) = policy.grant(record) else {
+    let Some(permissions) = policy.permissions(record) else {
         let known: Vec<&str> = policy.profiles().map(|profile| &*profile.name).take(20).collect();
         let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
         return Err(Invalid(format!(
@@ -209,14 +209,14 @@ fn check(record: &SessionRecord, policy: &Arc<Policy>) -> Result<(), Invalid> {
             record.profile
         )));
     };
-    if let (Some(budget), Some(most)) = (record.budget, grant.profile.max_budget)
+    if let (Some(budget), Some(most)) = (record.budget, permissions.profile.max_budget)
         && budget > most
     {
         return Err(Invalid(format!(
             "the budget is above the profile's `max_budget_usd` of {most}"
         )));
     }
-    for service in grant.services() {
+    for service in permissions.services() {
         if let Some(secret) = service.auth.as_ref().and_then(Auth::secret) {
             (secret.fill(&record.id, &record.vars))
                 .map_err(|why| Invalid(format!("the secret of `{}`: {why}", service.name)))?;

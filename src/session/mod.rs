@@ -144,8 +144,8 @@ impl Sessions {
         policy: &Arc<Policy>,
         record: &Arc<SessionRecord>,
     ) -> Option<Arc<SessionSnapshot>> {
-        let grant = policy.grant(record)?;
+        let permissions = policy.permissions(record)?;
         let account = self.telemetry.account(record);
-        Some(Arc::new(SessionSnapshot::new(record.clone(), grant, account, self.key.clone())))
+        Some(Arc::new(SessionSnapshot::new(record.clone(), permissions, account, self.key.clone())))
     }
 }

@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 
 use crate::credential::TokenKey;
 use crate::domain::{Place, Secret, SessionRecord, Time, Usd};
-use crate::policy::{Grant, Intent, Profile, Service, Verdict};
+use crate::policy::{Intent, Permissions, Profile, Service, Verdict};
 use crate::telemetry::SessionTelemetry;
 use crate::vault::{CredentialHandle, Vault};
 
 pub struct SessionSnapshot {
     pub record: Arc<SessionRecord>,
-    pub grant: Grant,
+    pub permissions: Permissions,
     pub account: Arc<SessionTelemetry>,
     key: Arc<TokenKey>,
     // The rest is derived on first use, so that a reload costs little for each session.
@@ -39,12 +39,12 @@ struct GrantedService {
 impl SessionSnapshot {
     pub(crate) fn new(
         record: Arc<SessionRecord>,
-        grant: Grant,
+        permissions: Permissions,
         account: Arc<SessionTelemetry>,
         key: Arc<TokenKey>,
     ) -> Self {
         let (token, credentials, granted) = Default::default();
-        Self { record, grant, account, key, token, credentials, granted }
+        Self { record, permissions, account, key, token, credentials, granted }
     }
 
     pub fn token(&self) -> &Secret {
@@ -83,7 +83,7 @@ impl SessionSnapshot {
 
     /// Those of the granted services that have a credential.
     pub fn placeholders(&self) -> Vec<Arc<ServiceCredential>> {
-        let services = self.grant.services().filter(|service| service.auth.is_some());
+        let services = self.permissions.services().filter(|service| service.auth.is_some());
         services.map(|service| self.credential(service)).collect()
     }
 
@@ -118,7 +118,7 @@ impl SessionSnapshot {
         vault: &Arc<Vault>,
         issued: &'a ServiceCredential,
     ) -> &'a CredentialHandle {
-        let repos = self.grant.profile.git_repos();
+        let repos = self.permissions.profile.git_repos();
         issued.slot.get_or_init(|| vault.slot(&issued.service, &self.record, repos))
     }
 
@@ -128,11 +128,11 @@ impl SessionSnapshot {
     }
 
     pub fn budget(&self) -> Option<Usd> {
-        EffectiveLimits::of(&self.record, Some(&self.grant.profile)).budget
+        EffectiveLimits::of(&self.record, Some(&self.permissions.profile)).budget
     }
 
     pub fn evaluate(&self, intent: &Intent) -> Verdict {
-        self.grant.evaluate(intent, self.is_capped())
+        self.permissions.evaluate(intent, self.is_capped())
     }
 
     pub fn is_capped(&self) -> bool {

@@ -47,7 +47,7 @@ impl Caller {
             self.token.is_none_or(|token| snapshot.honours(token))
         };
         let snapshot = state.snapshot.clone().filter(honoured).ok_or_else(gone)?;
-        let profile = &snapshot.grant.profile;
+        let profile = &snapshot.permissions.profile;
         let too_fast = |rate: &u32| {
             self.session.requests.reserve(Quota::each_second(*rate), Instant::now()).is_none()
         };

@@ -64,7 +64,7 @@ impl Sessions {
             let record = state.record.clone();
             let terms = EffectiveLimits::of(
                 &record,
-                state.snapshot.as_ref().map(|snapshot| &*snapshot.grant.profile),
+                state.snapshot.as_ref().map(|snapshot| &*snapshot.permissions.profile),
             );
             let outdated = || record.network == self.network && is_outdated(&record, &policy);
             if terms.deadline.is_some_and(|end| end <= now)

@@ -10,7 +10,7 @@ use anyhow::{Context, bail};
 
 use super::counted;
 use crate::domain::Via;
-use crate::policy::{Details, Facts, Grant, Inspection, Intent, Policy, Profile, Verdict};
+use crate::policy::{Details, Facts, Inspection, Intent, Permissions, Policy, Profile, Verdict};
 use crate::telemetry::{Kind, Line};
 
 /// What each core is given at a time.
@@ -124,19 +124,19 @@ pub fn evaluate(
     line: &Line,
     facts: Option<&Facts>,
 ) -> Option<Verdict> {
-    let mut grant = Grant::new(policy, profile, line.session.as_ref()?, &line.vars);
+    let mut permissions = Permissions::new(policy, profile, line.session.as_ref()?, &line.vars);
     if let Some(globs) = &line.services {
-        grant = grant.narrowed(globs);
+        permissions = permissions.narrowed(globs);
     }
     let may_tunnel = line.kind == Kind::Tunnel
-        || (grant.has_tunnels() && matches!(line.via, Via::Transparent | Via::Connect));
-    if let Some(to) = line.authority().filter(|to| may_tunnel && grant.tunnels_to(to)) {
-        return Some(grant.evaluate(&Intent::Tunnel(to), false));
+        || (permissions.has_tunnels() && matches!(line.via, Via::Transparent | Via::Connect));
+    if let Some(to) = line.authority().filter(|to| may_tunnel && permissions.tunnels_to(to)) {
+        return Some(permissions.evaluate(&Intent::Tunnel(to), false));
     }
     let mut facts = facts?.clone();
     loop {
         // Whether a budget would refuse it is not up to the rules.
-        match grant.evaluate(&Intent::Request(facts.clone().into()), false) {
+        match permissions.evaluate(&Intent::Request(facts.clone().into()), false) {
             Verdict::Inspect(Inspection::Scope(scope)) if scope.is_optional() => {
                 facts.inspections.push((scope.inspector(), Details::default()))
             }

@@ -6,21 +6,21 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-fn fix(grant: &Grant, facts: &Facts) -> Option<String> {
-    match evaluate(grant, facts) {
+fn fix(permissions: &Permissions, facts: &Facts) -> Option<String> {
+    match evaluate(permissions, facts) {
         Verdict::Decided(Decision { action: Action::Refuse(refusal), .. }) => refusal.fix,
         other => panic!("not refused: {other:?}"),
     }
 }
 
 /// The first entry in the advice, with its quotes.
-fn advised(grant: &Grant, facts: &Facts) -> String {
-    let fix = fix(grant, facts).unwrap();
+fn advised(permissions: &Permissions, facts: &Facts) -> String {
+    let fix = fix(permissions, facts).unwrap();
     format!("\"{}\"", fix.split('"').nth(1).unwrap())
 }
 
-fn allowing(entries: &str) -> Grant {
-    grant(&config(&format!("profile.p.allow = [{entries}]")), "p")
+fn allowing(entries: &str) -> Permissions {
+    permissions(&config(&format!("profile.p.allow = [{entries}]")), "p")
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn the_advice_has_no_query_no_key_and_no_wildcard_of_the_sandboxs() {
 #[test]
 fn a_secret_is_advised_only_for_a_request_that_needs_it() {
     let service = "service.gh = { preset = 'github', secret = 'env:A' }";
-    let nothing = grant(&config(&format!("{service}\nprofile.p = {{}}")), "p");
+    let nothing = permissions(&config(&format!("{service}\nprofile.p = {{}}")), "p");
     let advice = |request| advised(&nothing, &facts(request));
     assert_eq!(advice("GET https://api.github.com/repos/a/b"), "\"GET api.github.com/repos/a/b\"");
     assert_eq!(advice("GET https://api.github.com/repos/a/b +gh"), "\"gh.read\"");
@@ -81,17 +81,17 @@ fn a_secret_is_advised_only_for_a_request_that_needs_it() {
         "[service.gh]\npreset = 'github'\nsecret = 'env:A'\noperations.own = {}\n[profile.p]\nservices = 'gh.own'",
         advice(request)
     );
-    assert_decisions(&grant(&config(&own), "p"), &format!("{request} => swap gh.own"));
+    assert_decisions(&permissions(&config(&own), "p"), &format!("{request} => swap gh.own"));
 }
 
 #[test]
 fn a_name_that_would_be_a_glob_is_not_advised() {
-    let grant = grant(&config("profile.p = { allow = 'a.test', mcp_tools = [] }"), "p");
+    let permissions = permissions(&config("profile.p = { allow = 'a.test', mcp_tools = [] }"), "p");
     for (tool, is_advised) in [("search_docs", true), ("*", false), ("a\", \"b", false)] {
         let mut facts = facts("POST https://a.test/");
         let details = Details { mcp_tools: vec![tool.into()], ..Default::default() };
         facts.inspections.push((Inspector::Mcp, details));
-        assert_eq!(fix(&grant, &facts).is_some(), is_advised, "{tool}");
+        assert_eq!(fix(&permissions, &facts).is_some(), is_advised, "{tool}");
     }
 }
 

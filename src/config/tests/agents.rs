@@ -43,7 +43,7 @@ fn a_profile_that_names_an_agent_gets_its_urls_and_its_service() {
     );
     for profile in ["p", "child"] {
         assert_decisions(
-            &grant(&config, profile),
+            &permissions(&config, profile),
             "GET https://api.anthropic.com/api/web/domain_info?domain=docs.test => forward
              GET https://api.anthropic.com/api/claude_code/settings +anthropic => swap anthropic.getManagedSettings
              GET https://api.anthropic.com/v1/models +spare => not_allowed spare.listModels
@@ -53,9 +53,9 @@ fn a_profile_that_names_an_agent_gets_its_urls_and_its_service() {
     }
     let catalog = "GET https://downloads.claude.ai/model-catalog/v1/catalog.json";
     for (profile, word) in [("p", "forward"), ("child", "denied"), ("without", "not_allowed")] {
-        assert_decisions(&grant(&config, profile), &format!("{catalog} => {word}"));
+        assert_decisions(&permissions(&config, profile), &format!("{catalog} => {word}"));
     }
-    assert_eq!(grant(&config, "without").services().count(), 0);
+    assert_eq!(permissions(&config, "without").services().count(), 0);
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn copilots_token_opens_nothing_else_at_github() {
         "[service.copilot]\npreset = 'copilot'\nsecret = 'env:A'\n[profile.p]\nagents = 'copilot'",
     );
     assert_decisions(
-        &grant(&config, "p"),
+        &permissions(&config, "p"),
         "GET https://api.github.com/copilot_internal/user +copilot => swap copilot.getUser
          GET https://api.business.githubcopilot.com/models +copilot => swap copilot.listModels
          GET https://api.github.com/models +copilot => not_allowed

@@ -2,9 +2,9 @@
 
 use super::*;
 
-fn at(preset: &str, url: &str, keys: &str) -> Grant {
+fn at(preset: &str, url: &str, keys: &str) -> Permissions {
     let service = format!("preset = '{preset}'\nsecret = 'env:A'\nbase_url = '{url}'\n{keys}");
-    grant(&config(&format!("[service.it]\n{service}\n[profile.p]\nservices = 'it'")), "p")
+    permissions(&config(&format!("[service.it]\n{service}\n[profile.p]\nservices = 'it'")), "p")
 }
 
 #[test]
@@ -40,10 +40,13 @@ fn only_a_host_of_its_own_makes_a_presets_provider_doubtful() {
 #[test]
 fn an_ending_that_the_preset_has_too_is_not_repeated() {
     for (url, path) in [("https://llm.test/v1", "/v1"), ("https://llm.test/a/v1", "/a/v1")] {
-        let grant = at("openai", url, "");
-        assert_decisions(&grant, &format!("GET {url}/models +it => swap it.listModels"));
+        let permissions = at("openai", url, "");
+        assert_decisions(&permissions, &format!("GET {url}/models +it => swap it.listModels"));
         for sent in ["/models?a", "/v1/models?a"] {
-            assert_eq!(grant.policy.services()[0].under_base(sent), format!("{path}/models?a"));
+            assert_eq!(
+                permissions.policy.services()[0].under_base(sent),
+                format!("{path}/models?a")
+            );
         }
     }
 }

@@ -19,7 +19,7 @@ fn assert_starts(cases: &[(&str, String, bool)]) {
     let config = config(POLICY);
     for (line, body, starts) in cases {
         let request = format!("{} +gh", line.replace(' ', " https://api.github.com"));
-        let decide = |it| word(&decide_reading(&grant(&config, it), &request, JSON, body).1);
+        let decide = |it| word(&decide_reading(&permissions(&config, it), &request, JSON, body).1);
         let (everyday, named) = (decide("everyday"), decide("named"));
         if *starts {
             assert_eq!(
@@ -75,11 +75,11 @@ fn no_rest_call_starts_an_agent_unless_that_is_granted() {
         ("DELETE /repos/a/b/issues/1/assignees", r#"{"assignees":["Copilot"]}"#.into(), false),
         ("PUT /repos/a/issues/contents/issues/a", comment("@copilot"), false),
     ]);
-    let grant = grant(&config(POLICY), "everyday");
+    let permissions = permissions(&config(POLICY), "everyday");
     let form = ("content-type", "application/x-www-form-urlencoded");
     for (query, body) in [("?assignees[]=Copilot", "{}"), ("", "assignees[]=Copilot")] {
         let request = format!("POST https://api.github.com/repos/a/b/issues{query} +gh");
-        assert_eq!(word(&decide_reading(&grant, &request, form, body).1), "bad_request");
+        assert_eq!(word(&decide_reading(&permissions, &request, form, body).1), "bad_request");
     }
 }
 
@@ -125,7 +125,7 @@ fn a_token_is_found_in_every_form_of_a_slack_body() {
     let part = |name: &str, value: &str| {
         format!("--b\r\nContent-Disposition: form-data; {name}\r\n\r\n{value}\r\n--b--\r\n")
     };
-    let grant = grant(&config(POLICY), "everyday");
+    let permissions = permissions(&config(POLICY), "everyday");
     for (label, body, is_foreign) in [
         (form, "text=a&token=other".into(), true),
         (form, "token=own&+%74oken[]=other".into(), true),
@@ -143,7 +143,7 @@ fn a_token_is_found_in_every_form_of_a_slack_body() {
         (parts, part("name=\"token\"", "own") + &part("name=a; filename=token", "&token=x"), false),
     ] {
         let request = "POST https://slack.com/api/chat.postMessage?token=own +slack";
-        let found = word(&decide_reading(&grant, request, ("content-type", label), &body).1);
+        let found = word(&decide_reading(&permissions, request, ("content-type", label), &body).1);
         let expected = if is_foreign { "foreign_credential" } else { "swap" };
         assert_eq!(found, format!("{expected} slack.chat.postMessage"), "{body}");
     }
@@ -155,7 +155,7 @@ fn a_token_is_found_in_every_form_of_a_slack_body() {
         (JSON.1, r#"{"token":"other",}"#.into()),
     ] {
         let request = "POST https://slack.com/api/chat.postMessage +slack";
-        let found = word(&decide_reading(&grant, request, ("content-type", label), &body).1);
+        let found = word(&decide_reading(&permissions, request, ("content-type", label), &body).1);
         assert_eq!(found, "bad_request", "{body}");
     }
 }
@@ -164,9 +164,9 @@ fn a_token_is_found_in_every_form_of_a_slack_body() {
 fn a_profiles_foreign_credentials_replace_the_services() {
     let config =
         config(&format!("{POLICY}\nprofile.child.extends = 'strict'\nprofile.any.allow = '*'"));
-    assert_decisions(&grant(&config, "any"), "GET https://open.test/ +foreign => forward");
+    assert_decisions(&permissions(&config, "any"), "GET https://open.test/ +foreign => forward");
     assert_decisions(
-        &grant(&config, "child"),
+        &permissions(&config, "child"),
         "GET https://open.test/ +foreign => foreign_credential",
     );
 }

@@ -36,7 +36,7 @@ mode = "observe"
 #[test]
 fn only_what_is_granted_goes_through() {
     assert_decisions(
-        &grant(&config(CRM), "default"),
+        &permissions(&config(CRM), "default"),
         "GET https://a.b.example.test/ => forward
          GET http://A.EXAMPLE.test./ => forward
          GET https://example.test/ => not_allowed
@@ -57,7 +57,7 @@ fn only_what_is_granted_goes_through() {
 #[test]
 fn a_secret_goes_only_to_granted_operations_over_tls() {
     assert_decisions(
-        &grant(&config(CRM), "open"),
+        &permissions(&config(CRM), "open"),
         "GET https://api.crm.test/contacts/7 +crm => swap crm.getContact
          GET https://api.crm.test/contacts/7 => forward crm.getContact
          GET http://api.crm.test/contacts/7 +crm => not_allowed crm.getContact
@@ -77,11 +77,11 @@ fn denials_add_up_and_hold_in_observe_mode() {
     let config = config(CRM);
     let denied = "GET https://x.paste.test/ => denied\nGET https://admin.example.test/ => denied";
     assert_decisions(
-        &grant(&config, "open"),
+        &permissions(&config, "open"),
         &format!("{denied}\ndelete https://any.test/ => denied"),
     );
     assert_decisions(
-        &grant(&config, "watch"),
+        &permissions(&config, "watch"),
         &format!(
             "{denied}
              GET https://new.test/ => observe
@@ -93,10 +93,10 @@ fn denials_add_up_and_hold_in_observe_mode() {
 
 #[test]
 fn tunnels_and_lookups_follow_the_rules() {
-    let grant = grant(&config(CRM), "default");
+    let permissions = permissions(&config(CRM), "default");
     let tunnel = |to: &str| {
         let to = to.parse().unwrap();
-        grant.tunnels_to(&to).then(|| word(&grant.evaluate(&Intent::Tunnel(to), false)))
+        permissions.tunnels_to(&to).then(|| word(&permissions.evaluate(&Intent::Tunnel(to), false)))
     };
     assert_eq!(tunnel("db.test:5432").unwrap(), "tunnel");
     assert_eq!(tunnel("admin.example.test:22").unwrap(), "denied");
@@ -107,14 +107,14 @@ fn tunnels_and_lookups_follow_the_rules() {
         ("data.denied.test", false),
         ("admin.example.test", false),
     ] {
-        assert_eq!(grant.may_resolve(&name.parse().unwrap()), expected, "{name}");
+        assert_eq!(permissions.may_resolve(&name.parse().unwrap()), expected, "{name}");
     }
 }
 
 #[test]
 fn a_decision_names_its_line() {
     let Verdict::Decided(decision) =
-        evaluate(&grant(&config(CRM), "open"), &facts("https://paste.test"))
+        evaluate(&permissions(&config(CRM), "open"), &facts("https://paste.test"))
     else {
         panic!()
     };
@@ -125,7 +125,7 @@ fn a_decision_names_its_line() {
 fn no_config_and_an_empty_list_allow_nothing() {
     for text in ["", "[profile.default]\nallow = []"] {
         assert_decisions(
-            &grant(&config(text), "default"),
+            &permissions(&config(text), "default"),
             "GET https://example.test/ => not_allowed",
         );
     }
@@ -186,7 +186,7 @@ fn the_flags_of_run_add_to_a_profile() {
     };
     let config = Config::for_run(Some(file.path()), &flags).unwrap();
     assert_decisions(
-        &grant(&config, "run"),
+        &permissions(&config, "run"),
         "GET https://extra.test/ => forward
          GET https://docs.test/ => forward
          GET https://paste.test/ => denied

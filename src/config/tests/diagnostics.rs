@@ -130,7 +130,7 @@ fn a_config_as_people_save_it_means_the_same() {
     let untidy = "\u{feff}[profile.default]\r\nallow = [\" get , head  HTTPS://Docs.Test./ \", \"https://bücher.test/a/?x=1\"]\r\n\
                   services = \" CRM \"\r\nbudget_usd = \"$5\"\r\n[service.crm]\r\nhosts = \"https://API.crm.test/\"\r\nsecret = \" env:A \"";
     assert_decisions(
-        &grant(&config(untidy), "default"),
+        &permissions(&config(untidy), "default"),
         "HEAD https://docs.test/x => forward
          POST https://docs.test/x => not_allowed
          GET https://xn--bcher-kva.test/a/b => forward
@@ -152,7 +152,7 @@ fn included_files_add_names_once_and_have_their_own_folder() {
     )
     .unwrap();
     let config = Config::load(Some(&main)).unwrap();
-    assert_decisions(&grant(&config, "a"), "GET https://a.test/ +a => swap a.all");
+    assert_decisions(&permissions(&config, "a"), "GET https://a.test/ +a => swap a.all");
     let secret = config.policy.services()[0].auth.as_ref().unwrap().secret().unwrap();
     assert!(secret.to_string().ends_with("teams/key"));
     assert!(config.watched.contains(&team) && config.watched.contains(&dir.path().join("teams")));

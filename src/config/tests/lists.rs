@@ -111,9 +111,13 @@ const NEVER: &str = "
 fn each_list_covers_its_tools_job_alone() {
     for job in JOBS.split("    @").skip(1) {
         let (name, requests) = job.split_once('\n').unwrap();
-        let grant = grant(&config(&format!("profile.p.allow = '@{name}'")), "p");
+        let permissions = permissions(&config(&format!("profile.p.allow = '@{name}'")), "p");
         for request in requests.lines() {
-            assert_eq!(word(&evaluate(&grant, &facts(request))), "forward", "@{name}: {request}");
+            assert_eq!(
+                word(&evaluate(&permissions, &facts(request))),
+                "forward",
+                "@{name}: {request}"
+            );
         }
     }
 }
@@ -121,13 +125,13 @@ fn each_list_covers_its_tools_job_alone() {
 #[test]
 fn all_lists_together_publish_nothing() {
     let all: Vec<String> = lists().keys().map(|name| format!("@{name}")).collect();
-    let grant = grant(&config(&format!("profile.p.allow = {all:?}")), "p");
+    let permissions = permissions(&config(&format!("profile.p.allow = {all:?}")), "p");
     for request in NEVER.trim().lines() {
         let inspected =
             Facts { inspections: vec![(Inspector::Git, Details::default())], ..facts(request) };
-        assert_eq!(word(&evaluate(&grant, &inspected)), "not_allowed", "{request}");
+        assert_eq!(word(&evaluate(&permissions, &inspected)), "not_allowed", "{request}");
     }
-    for rule in grant.profile.allow.rules() {
+    for rule in permissions.profile.allow.rules() {
         let methods = rule.methods.to_string();
         assert!(methods == "GET,HEAD" || (methods == "POST" && rule.path.is_some()), "{rule:?}");
         assert!(!rule.site.host.is_publicly_registrable(), "{rule:?}");

@@ -16,7 +16,7 @@ use std::path::Path;
 
 use super::{Config, DescribedRequest};
 use crate::policy::{
-    Action, Decision, Details, Facts, Grant, Inspection, Inspector, Intent, Verdict,
+    Action, Decision, Details, Facts, Inspection, Inspector, Intent, Permissions, Verdict,
 };
 
 #[track_caller]
@@ -25,10 +25,10 @@ fn config(text: &str) -> Config {
 }
 
 /// Of the session `s1`, whose `tenant` is `acme`.
-fn grant(config: &Config, profile: &str) -> Grant {
+fn permissions(config: &Config, profile: &str) -> Permissions {
     let vars = [("tenant".to_owned(), "acme".parse().unwrap())].into();
     let profile = config.policy.profile(profile).unwrap();
-    Grant::new(&config.policy, profile, &"s1".parse().unwrap(), &vars)
+    Permissions::new(&config.policy, profile, &"s1".parse().unwrap(), &vars)
 }
 
 /// `METHOD URL`, then ` +SERVICE` for its placeholder or ` +foreign` for an outsider's key.
@@ -43,19 +43,19 @@ fn facts(request: &str) -> Facts {
     facts
 }
 
-fn evaluate(grant: &Grant, facts: &Facts) -> Verdict {
-    grant.evaluate(&Intent::Request(facts.clone().into()), false)
+fn evaluate(permissions: &Permissions, facts: &Facts) -> Verdict {
+    permissions.evaluate(&Intent::Request(facts.clone().into()), false)
 }
 
 /// Decides as the proxy does, reading the body if it is asked to.
 fn decide_reading(
-    grant: &Grant,
+    permissions: &Permissions,
     request: &str,
     header: (&str, &str),
     body: &str,
 ) -> (Facts, Verdict) {
     let mut facts = facts(request);
-    while let Verdict::Inspect(Inspection::Scope(scope)) = evaluate(grant, &facts) {
+    while let Verdict::Inspect(Inspection::Scope(scope)) = evaluate(permissions, &facts) {
         let head = http::Request::post(facts.target.clone()).header(header.0, header.1);
         let (head, ()) = head.body(()).unwrap().into_parts();
         match scope.read(&head, body.as_bytes(), true) {
@@ -67,7 +67,7 @@ fn decide_reading(
             }
         }
     }
-    let verdict = evaluate(grant, &facts);
+    let verdict = evaluate(permissions, &facts);
     (facts, verdict)
 }
 
@@ -88,9 +88,9 @@ fn word(verdict: &Verdict) -> String {
 
 /// Each line is `REQUEST => WORD`.
 #[track_caller]
-fn assert_decisions(grant: &Grant, table: &str) {
+fn assert_decisions(permissions: &Permissions, table: &str) {
     for line in table.lines().map(str::trim).filter(|line| !line.is_empty()) {
         let (request, expected) = line.split_once(" => ").unwrap();
-        assert_eq!(word(&evaluate(grant, &facts(request))), expected, "{request}");
+        assert_eq!(word(&evaluate(permissions, &facts(request))), expected, "{request}");
     }
 }

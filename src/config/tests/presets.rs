@@ -3,11 +3,11 @@ use crate::config::{keys, list_allowing, preset_names};
 use crate::policy::Cost;
 
 /// A profile that holds the preset by its bare name, and `allow = ["*"]`.
-fn holding(preset: &str, keys: &str) -> Grant {
+fn holding(preset: &str, keys: &str) -> Permissions {
     let text = format!(
         "[service.it]\npreset = '{preset}'\nsecret = 'env:A'\n{keys}\n[profile.p]\nallow = '*'\nservices = 'it'"
     );
-    grant(&config(&text), "p")
+    permissions(&config(&text), "p")
 }
 
 #[test]
@@ -20,7 +20,7 @@ fn every_request_of_every_preset_reaches_its_own_operation() {
             "[service.it]\npreset = '{name}'\nsecret = 'env:A'\n{open}\n[profile.p]\nservices = 'it.*'"
         ));
         for operation in &service.operations {
-            let only = grant(&all, "p").narrowed(&[format!("it.{}", operation.name)]);
+            let only = permissions(&all, "p").narrowed(&[format!("it.{}", operation.name)]);
             for endpoint in &operation.endpoints {
                 let host = endpoint.site.as_ref().unwrap_or(&service.sites[0]).host.to_string();
                 let host = host.replace('*', "api");
@@ -116,14 +116,14 @@ fn a_bare_name_leaves_out_the_account_and_other_sessions_data() {
 fn a_bedrock_model_may_be_an_arn() {
     let url = "https://bedrock-runtime.eu-west-1.amazonaws.com/model/arn%3Aaws%3Abedrock%3Aeu-west-1%3A1%3Ainference-profile%2Fm";
     for preset in ["bedrock", "bedrock-api-key"] {
-        let grant = holding(preset, "region = 'eu-west-1'");
+        let permissions = holding(preset, "region = 'eu-west-1'");
         assert_decisions(
-            &grant,
+            &permissions,
             &format!(
                 "POST {url}/converse +it => inspect\nPOST {url}/count-tokens +it => swap it.countTokens"
             ),
         );
-        assert_eq!(grant.policy.services()[0].authenticator.signs(), preset == "bedrock");
+        assert_eq!(permissions.policy.services()[0].authenticator.signs(), preset == "bedrock");
     }
 }
 
@@ -137,7 +137,7 @@ fn aws_services_take_one_anothers_placeholder() {
          profile.p.services = ['llm', 'a', 'key']",
     );
     assert_decisions(
-        &grant(&config, "p"),
+        &permissions(&config, "p"),
         "POST https://bedrock-runtime.r.amazonaws.com/model/m/count-tokens +a => swap llm.countTokens
          GET https://aaa.s3.r.amazonaws.com/sessions/s1/x +llm => inspect
          GET https://s3.r.amazonaws.com/bbb/sessions/s1/x +a => not_allowed b.getObject
@@ -152,7 +152,7 @@ fn slack_takes_only_requests_with_its_placeholder() {
         "service.slack = { preset = 'slack', secret = 'env:A' }\nprofile.p.services = 'slack'",
     );
     assert_decisions(
-        &grant(&config, "p"),
+        &permissions(&config, "p"),
         "POST https://slack.com/api/chat.postMessage +slack => inspect
          POST https://slack.com/api/chat.postMessage => not_allowed slack.chat.postMessage
          POST https://files.slack.com/upload/v1/a => not_allowed slack.files.upload",
@@ -166,7 +166,7 @@ fn signed_urls_come_with_their_operation_and_get_no_secret() {
          service.slack = { preset = 'slack', secret = 'env:A' }
          profile.p = { services = ['gh', 'slack', 'slack.files.upload'], deny = 'objects.githubusercontent.com' }",
     );
-    let (held, assets) = (grant(&config, "p"), "release-assets.githubusercontent.com");
+    let (held, assets) = (permissions(&config, "p"), "release-assets.githubusercontent.com");
     assert_decisions(
         &held,
         &format!(

@@ -75,8 +75,8 @@ fn requests() -> Vec<Facts> {
 }
 
 /// 0 is refused, 1 goes with no secret, and 2 goes with one.
-fn reach(grant: &Grant, facts: &Facts) -> u8 {
-    match evaluate(grant, facts) {
+fn reach(permissions: &Permissions, facts: &Facts) -> u8 {
+    match evaluate(permissions, facts) {
         Verdict::Decided(Decision { action: Action::Refuse(_), .. }) => 0,
         Verdict::Decided(Decision { action: Action::Swap, .. }) => 2,
         Verdict::Decided(_) => 1,
@@ -110,13 +110,13 @@ proptest! {
              [profile.less]\nextends = 'wide'\nallow = {less_allow:?}\nservices = {fewer_services:?}
              [profile.limited]\nextends = 'wide'\ndeny = {more_deny:?}\n{limit}"
         ));
-        let wide = grant(&config, "wide");
+        let wide = permissions(&config, "wide");
         let session = wide.clone().narrowed(&narrowing.iter().map(ToString::to_string).collect::<Vec<_>>());
-        let narrow = [session, grant(&config, "less"), grant(&config, "limited")];
+        let narrow = [session, permissions(&config, "less"), permissions(&config, "limited")];
         for facts in requests() {
             let most = reach(&wide, &facts);
-            for grant in &narrow {
-                prop_assert!(reach(grant, &facts) <= most, "{} {facts:?}", grant.profile.name);
+            for permissions in &narrow {
+                prop_assert!(reach(permissions, &facts) <= most, "{} {facts:?}", permissions.profile.name);
             }
             prop_assert!(most == 0 || wide.may_resolve(facts.origin.host.name().unwrap()));
             prop_assert!(most < 2 || facts.credential.placeholder.is_some());
@@ -148,7 +148,7 @@ fn a_hundred_thousand_rules_are_all_in_force() {
     };
     let rules: Vec<String> = (0..25_000).flat_map(forms).collect();
     let config = config(&format!("[profile.a]\nallow = {rules:?}\n[profile.b]\nextends = 'a'"));
-    let grant = grant(&config, "b");
+    let permissions = permissions(&config, "b");
     for n in (0..30_000).step_by(3) {
         for url in [
             format!("h{n}.test"),
@@ -156,7 +156,7 @@ fn a_hundred_thousand_rules_are_all_in_force() {
             format!("g{n}-a.x.test"),
             format!("p.test/{n}/a"),
         ] {
-            assert_eq!(reach(&grant, &facts(&url)), u8::from(n < 25_000), "{url}");
+            assert_eq!(reach(&permissions, &facts(&url)), u8::from(n < 25_000), "{url}");
         }
     }
 }

@@ -19,10 +19,11 @@ fn a_star_at_either_end_of_a_denial_reaches_any_depth() {
         ("*.paste.*/a", "x.paste.a.test/a", "paste.test/a x.paste.test/b"),
         ("@npm", "registry.npmjs.org/a", "a.test"),
     ] {
-        let grant = grant(&config(&format!("profile.p = {{ allow = '*', deny = '{rule}' }}")), "p");
+        let permissions =
+            permissions(&config(&format!("profile.p = {{ allow = '*', deny = '{rule}' }}")), "p");
         for (urls, word) in [(denied, "denied"), (allowed, "forward")] {
             for url in urls.split(' ') {
-                assert_decisions(&grant, &format!("PUT {url} => {word}"));
+                assert_decisions(&permissions, &format!("PUT {url} => {word}"));
             }
         }
     }
@@ -67,7 +68,7 @@ fn exclusions_and_braces_in_a_list_of_names_do_what_they_read_as() {
          mcp_tools = ['!*_secret', '{get,list}_{a,b}*']
          git = { repos = ['*', '!acme/{vault,keys}'], push = ['*', '!main'] }",
     );
-    let grant = grant(&config, "p");
+    let permissions = permissions(&config, "p");
     let profile = config.policy.profiles().find(|it| &*it.name == "p").unwrap();
     let tools = profile.mcp_tools.as_ref().unwrap();
     assert!(["get_a", "list_b2"].iter().all(|name| tools.contains(name)));
@@ -85,7 +86,7 @@ fn exclusions_and_braces_in_a_list_of_names_do_what_they_read_as() {
         ("PUT /repos/acme/app/pulls/1/merge", false),
     ] {
         let request = format!("{} +gh", request.replace(' ', " https://api.github.com"));
-        let found = word(&decide_reading(&grant, &request, ("accept", "*/*"), "").1);
+        let found = word(&decide_reading(&permissions, &request, ("accept", "*/*"), "").1);
         assert_eq!(found.starts_with("swap"), is_allowed, "{request}: {found}");
     }
 }
@@ -126,7 +127,7 @@ fn a_variable_stands_for_the_sessions_own_value() {
          deny = ['c.test/${tenant}/**', 'c.test/unset/${user}']",
     );
     assert_decisions(
-        &grant(&config, "p"),
+        &permissions(&config, "p"),
         "GET https://a.test/acme/x +a => swap a.get
          GET https://a.test/other/x +a => not_allowed a.get
          GET https://a.test/ACME/x +a => not_allowed a.get

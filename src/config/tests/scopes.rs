@@ -68,7 +68,12 @@ fn send(profile: &str, request: &str, body: &str) -> (Facts, Verdict) {
 
 /// `body` is what the `coding` decodes to.
 fn send_coded(profile: &str, request: &str, coding: &str, body: &str) -> (Facts, Verdict) {
-    decide_reading(&grant(&config(POLICY), profile), request, ("content-encoding", coding), body)
+    decide_reading(
+        &permissions(&config(POLICY), profile),
+        request,
+        ("content-encoding", coding),
+        body,
+    )
 }
 
 #[track_caller]
@@ -134,7 +139,7 @@ fn no_push_option_merges_past_the_refs() {
 fn no_ref_is_written_as_a_file() {
     let config = config(POLICY);
     assert_decisions(
-        &grant(&config, "agent"),
+        &permissions(&config, "agent"),
         "PUT https://git.test/acme/app.git/refs/heads/main => not_allowed
          DELETE https://git.test/acme/app.git/refs/heads/main => not_allowed
          PUT https://git.test/acme/app.git/packed-refs => not_allowed
@@ -142,7 +147,7 @@ fn no_ref_is_written_as_a_file() {
          PUT https://git.test/acme/app.git/info/lfs/objects/ab12/7 => forward",
     );
     let put = "PUT https://git.test/acme/app.git/refs/heads/main => forward";
-    assert_decisions(&grant(&config, "any-ref"), put);
+    assert_decisions(&permissions(&config, "any-ref"), put);
 }
 
 #[test]
@@ -165,14 +170,14 @@ fn a_body_that_could_be_read_with_or_without_its_coding_is_refused() {
 
 #[test]
 fn reading_a_repository_shows_no_variables_or_secrets() {
-    let grant = grant(&config(POLICY), "agent");
+    let permissions = permissions(&config(POLICY), "agent");
     let paths = "actions/organization-variables actions/organization-secrets actions/variables/A \
         agents/organization-variables agents/organization-secrets agents/variables agents/secrets/A \
         codespaces/secrets dependabot/secrets environments/live/variables \
         code-scanning/codeql/variant-analyses/1/repos/other/app";
     for path in paths.split_whitespace() {
         let request = format!("GET https://api.github.com/repos/acme/app/{path}?page=1 +github");
-        assert_decisions(&grant, &format!("{request} => not_allowed github.readSettings"));
+        assert_decisions(&permissions, &format!("{request} => not_allowed github.readSettings"));
     }
 }
 
@@ -219,7 +224,7 @@ fn a_push_is_held_to_its_refs_on_any_host() {
 #[test]
 fn repos_hold_every_way_in_but_public_downloads() {
     assert_decisions(
-        &grant(&config(POLICY), "agent"),
+        &permissions(&config(POLICY), "agent"),
         "GET https://github.com/acme/app.git/info/refs +github => swap github.fetch
          GET https://github.com/other/app.git/info/refs +github => not_allowed github.fetch
          GET https://github.com/other/app.git/info/refs => forward
@@ -237,7 +242,7 @@ fn repos_hold_every_way_in_but_public_downloads() {
 fn rest_operations_obey_the_same_refs() {
     let repo = "https://api.github.com/repos/acme/app";
     assert_decisions(
-        &grant(&config(POLICY), "agent"),
+        &permissions(&config(POLICY), "agent"),
         &format!(
             "PATCH {repo}/git/refs/heads/agent/x +github => swap github.updateRef
              DELETE {repo}/git/refs/heads%2Fmain +github => not_allowed github.updateRef
@@ -381,7 +386,7 @@ fn an_mcp_call_is_checked_by_its_tool() {
 
 #[test]
 fn models_and_provider_tools_are_held_to_their_lists() {
-    let grant = grant(&config(POLICY), "agent");
+    let permissions = permissions(&config(POLICY), "agent");
     for (model, other, tool, expected) in [
         ("claude-x", "claude-y", "web_search", "swap"),
         ("gpt-x", "claude-y", "web_search", "not_allowed"),
@@ -393,10 +398,10 @@ fn models_and_provider_tools_are_held_to_their_lists() {
             (Some(model.into()), vec![other.into()], vec![tool.into()]);
         let details = Details { model, other_models, provider_tools, ..Details::default() };
         facts.inspections.push((Inspector::Model, details));
-        assert_eq!(word(&evaluate(&grant, &facts)), format!("{expected} llm.messages"));
+        assert_eq!(word(&evaluate(&permissions, &facts)), format!("{expected} llm.messages"));
     }
     assert_decisions(
-        &grant,
+        &permissions,
         "POST https://api.anthropic.com/v1/messages/batches +llm => not_allowed llm.batches",
     );
 }

@@ -116,7 +116,7 @@ pub async fn reserve(
         time,
         request_id: record.id,
         session: snapshot.record.id.clone(),
-        profile: snapshot.grant.profile.name.to_string(),
+        profile: snapshot.permissions.profile.name.to_string(),
         pool: snapshot.record.pool.clone(),
         service: service.name.to_string(),
         operation: operation.name.to_string(),

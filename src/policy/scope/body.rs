@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::{ScopeKind, Unmet, check_operation, details, github, slack};
 use crate::domain::{Code, Refusal};
 use crate::policy::service::Candidate;
-use crate::policy::{Action, Decision, Endpoint, Facts, Grant, Inspector, Profile, Service};
+use crate::policy::{Action, Decision, Endpoint, Facts, Inspector, Permissions, Profile, Service};
 
 /// The operation that a request also is when it starts an agent.
 const START_AGENT: &str = "startAgent";
@@ -23,20 +23,20 @@ pub enum BodyCheck {
 
 /// A request that starts an agent becomes that operation, with its cost.
 pub(in crate::policy) fn check_body(
-    grant: &Grant,
+    permissions: &Permissions,
     facts: &Facts,
     decision: &mut Decision,
 ) -> Result<(), Unmet> {
-    if !grant.policy.has_body_checks {
+    if !permissions.policy.has_body_checks {
         return Ok(());
     }
-    let mut slacks = grant.policy.services_at(&facts.origin.host).filter(|service| {
-        service.body_check == Some(BodyCheck::Slack) && !grant.profile.takes_foreign(service)
+    let mut slacks = permissions.policy.services_at(&facts.origin.host).filter(|service| {
+        service.body_check == Some(BodyCheck::Slack) && !permissions.profile.takes_foreign(service)
     });
     if let Some(service) = slacks.next().filter(|_| slack::is_api_call(facts))
         && details(facts, ScopeKind::SlackToken)?.foreign_in_body
     {
-        return Err(foreign_credential(&grant.profile, service, facts).into());
+        return Err(foreign_credential(&permissions.profile, service, facts).into());
     }
     let Some((service, operation)) = &decision.operation else { return Ok(()) };
     if service.body_check != Some(BodyCheck::Github) || decision.action != Action::Swap {
@@ -46,31 +46,36 @@ pub(in crate::policy) fn check_body(
         Some(_) => facts.details(Inspector::Graphql).is_some_and(|it| it.starts_agent),
         None => github::can_start_agent(facts) && details(facts, ScopeKind::Agents)?.starts_agent,
     };
-    if starts_agent { as_start_of_agent(grant, facts, service.clone(), decision) } else { Ok(()) }
+    if starts_agent {
+        as_start_of_agent(permissions, facts, service.clone(), decision)
+    } else {
+        Ok(())
+    }
 }
 
 fn as_start_of_agent(
-    grant: &Grant,
+    permissions: &Permissions,
     facts: &Facts,
     service: Arc<Service>,
     decision: &mut Decision,
 ) -> Result<(), Unmet> {
     let index = service.operations.iter().position(|it| &*it.name == START_AGENT);
     decision.operation = index.map(|index| (service.clone(), service.operations[index].clone()));
-    let Some((index, (glob, rule))) = index.zip(index.and_then(|it| grant.entry(&service, it)))
+    let Some((index, (glob, rule))) =
+        index.zip(index.and_then(|it| permissions.entry(&service, it)))
     else {
         let name = format!("{}.{START_AGENT}", service.name);
         let message = format!(
             "the request assigns or mentions one of GitHub's agents, so it is {name}, which this \
              session does not hold"
         );
-        let fix = format!("add \"{name}\" to `services` in [profile.{}]", grant.profile.name);
+        let fix = format!("add \"{name}\" to `services` in [profile.{}]", permissions.profile.name);
         return Err(Unmet::not_allowed(message, fix));
     };
     decision.rule = Some(rule.clone());
     let (operation, endpoint) = (&service.operations[index], &Endpoint::EVERYTHING);
     let found = Candidate { service: &service, index, operation, endpoint, is_sure: true };
-    check_operation(grant, facts, found, glob.names(operation))
+    check_operation(permissions, facts, found, glob.names(operation))
 }
 
 pub(in crate::policy) fn foreign_credential(

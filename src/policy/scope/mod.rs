@@ -21,7 +21,7 @@ pub use git::GitLimits;
 
 use super::advice::is_plain_name;
 use super::service::Candidate;
-use super::{Cost, Details, Facts, Grant, Inspection, Inspector, Profile, Service, s3};
+use super::{Cost, Details, Facts, Inspection, Inspector, Permissions, Profile, Service, s3};
 use crate::domain::{Bucket, Code, Origin, Refusal};
 
 /// The longest name of a ref, tool or mutation. Such names go in the audit log.
@@ -195,18 +195,18 @@ impl From<Refusal> for Unmet {
 
 /// The limits on a granted operation. `by_name`: the profile spells its name out.
 pub(super) fn check_operation(
-    grant: &Grant,
+    permissions: &Permissions,
     facts: &Facts,
     found: Candidate<'_>,
     by_name: bool,
 ) -> Result<(), Unmet> {
-    let (profile, Candidate { service, operation, .. }) = (&*grant.profile, found);
+    let (profile, Candidate { service, operation, .. }) = (&*permissions.profile, found);
     if let Some(bucket) = service.kind.bucket() {
         let details =
             details(facts, ScopeKind::S3(Box::new((bucket.clone(), facts.origin.clone()))))?;
         let access = details.s3.as_ref().ok_or_else(|| unread("keys"))?;
-        let may_read = grant.permits(service, "getObject");
-        return Ok(s3::check(access, grant.prefixes(service), may_read)?);
+        let may_read = permissions.permits(service, "getObject");
+        return Ok(s3::check(access, permissions.prefixes(service), may_read)?);
     }
     // Once the mutations are known, their refusal comes first: it names the operation to grant.
     let is_read = facts.details(Inspector::Graphql).is_some_and(|it| it.mutations.is_some());

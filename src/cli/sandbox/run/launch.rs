@@ -97,7 +97,7 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
     }
     let hints = view.hints(&command, &settings);
     view.copy_settings(settings, &snapshot, &masks, &variables)?;
-    for agent in Agent::of(&snapshot.grant.profile) {
+    for agent in Agent::of(&snapshot.permissions.profile) {
         view.copy_history(agent, &masks).context("cannot copy the agent's conversations")?;
     }
     view.mask_key_files(&masks);
@@ -161,7 +161,7 @@ fn explain(error: anyhow::Error, flags: &RunFlags) -> anyhow::Error {
 
 fn session_variables(snapshot: &SessionSnapshot) -> anyhow::Result<BTreeMap<String, String>> {
     let issued = snapshot.placeholders();
-    let agents: Vec<_> = Agent::of(&snapshot.grant.profile).collect();
+    let agents: Vec<_> = Agent::of(&snapshot.permissions.profile).collect();
     let mut variables = env::environment(&Inputs {
         way: Way::Transparent,
         token: snapshot.token(),

@@ -75,7 +75,7 @@ enum Status {
 
 impl Summary {
     pub fn new(snapshot: &SessionSnapshot, withheld: Vec<String>, file: Option<PathBuf>) -> Self {
-        let profile = &snapshot.grant.profile;
+        let profile = &snapshot.permissions.profile;
         Self {
             session: snapshot.record.id.to_string(),
             budget: snapshot.budget(),

@@ -11,7 +11,7 @@ use super::{
 use crate::domain::{Host, HostName, SessionId, Vars};
 
 #[derive(Debug, Clone)]
-pub struct Grant {
+pub struct Permissions {
     pub policy: Arc<Policy>,
     pub profile: Arc<Profile>,
     pub denied_addresses: DeniedAddresses,
@@ -23,7 +23,7 @@ pub struct Grant {
     vars: Vars,
 }
 
-impl Grant {
+impl Permissions {
     pub fn new(policy: &Arc<Policy>, profile: &Arc<Profile>, id: &SessionId, vars: &Vars) -> Self {
         let prefixes = policy.with_prefixes.iter().map(|&index| {
             let prefixes = policy.services[index].kind.prefixes().iter();
