@@ -1,5 +1,6 @@
 //! The value types that every other folder uses. Nothing here does I/O.
 
+mod event;
 mod host;
 mod id;
 mod money;
@@ -13,6 +14,9 @@ mod template;
 mod time;
 mod usage;
 
+pub use event::{
+    Actor, BudgetScope, Change, Event, PoolSettings, ReloadTrigger, SessionSettings, Subject,
+};
 pub use host::{Authority, Host, HostName, Origin};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
 pub use money::Usd;

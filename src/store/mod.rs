@@ -8,10 +8,11 @@
 //!
 //! - SQL: `error`, `sql`, `sqlite`, `postgres`, `schema`, `rows`
 //! - Writing: `transaction`, `job`, `holds`, `queue`, `detector`, `sweep`, `writer`
-//! - The API: `handle`, `open`, `listing`, `sessions`, `pools`, `report`, `recovery`
+//! - The API: `handle`, `open`, `listing`, `sessions`, `pools`, `events`, `report`, `recovery`
 
 mod detector;
 mod error;
+mod events;
 mod handle;
 mod holds;
 mod job;

@@ -1,4 +1,4 @@
-//! How sessions, pools and ledger entries map to rows and back.
+//! How sessions, pools, ledger entries and events map to rows and back.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -8,8 +8,8 @@ use anyhow::{Result, bail};
 use super::sql::{Row, SqlValue, Statement, values};
 use crate::budget::{Balance, SharedBalance, Spend};
 use crate::domain::{
-    Charge, LedgerEntry, Period, Pool, Segment, SessionRecord, SessionState, Time, Traffic, Usage,
-    Usd,
+    Charge, Event, LedgerEntry, Period, Pool, Segment, SessionRecord, SessionState, Time, Traffic,
+    Usage, Usd,
 };
 
 pub const USAGE_COLUMNS: &str = "last_active, requests, refused, bytes_sent, bytes_received, \
@@ -186,6 +186,15 @@ pub fn insert_entries(entries: &[(u64, LedgerEntry)]) -> Statement {
         ]
     });
     Statement::insert("ledger", LEDGER_COLUMNS, rows)
+}
+
+pub fn insert_events(events: &[Event]) -> Statement {
+    let rows = events.iter().map(|event| {
+        let body = serde_json::json!(event);
+        let (session, pool) = (event.subject.session.as_ref(), event.subject.pool.as_ref());
+        values![event.id, event.time, body["type"].as_str(), session, pool, SqlValue::json(event)]
+    });
+    Statement::insert("events", "id, time, type, session, pool, body", rows)
 }
 
 pub fn read_entry(mut row: Row) -> Result<(u64, LedgerEntry)> {

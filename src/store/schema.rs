@@ -6,7 +6,7 @@ use super::sql::{Database, Row, Statement, Step, only, values};
 
 /// The first script creates a store at `FIRST_FORMAT`, and each later one raises the format by one.
 /// A script that has been released never changes what it creates.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/2.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
 const FIRST_FORMAT: usize = 2;
 const FORMAT: usize = FIRST_FORMAT + MIGRATIONS.len() - 1;
 
@@ -17,22 +17,26 @@ pub struct Sequences {
     pub version: u64,
     /// Of a ledger entry.
     pub seq: u64,
+    pub event: u64,
 }
 
 impl Sequences {
     pub fn select() -> Statement {
-        Statement::new("SELECT format, version, seq FROM postern", values![])
+        Statement::new("SELECT format, version, seq, event FROM postern", values![])
     }
 
     /// Fails once a newer Postern has migrated the store under this one.
     pub fn read(rows: Vec<Row>) -> Result<Self> {
         let mut row = only(rows)?;
         known_format(&mut row)?;
-        Ok(Self { version: row.count()?, seq: row.count()? })
+        Ok(Self { version: row.count()?, seq: row.count()?, event: row.count()? })
     }
 
     pub fn update(self) -> Statement {
-        Statement::new("UPDATE postern SET version = $1, seq = $2", values![self.version, self.seq])
+        Statement::new(
+            "UPDATE postern SET version = $1, seq = $2, event = $3",
+            values![self.version, self.seq, self.event],
+        )
     }
 }
 

@@ -8,7 +8,10 @@ use anyhow::{Result, anyhow};
 use super::rows::{self, POOL_COLUMNS, POOLS, PoolRow, SESSIONS, Stored, USAGE_COLUMNS};
 use super::schema::Sequences;
 use super::sql::{Database, SqlValue, Statement, Step, texts, values};
-use crate::domain::{LedgerEntry, RequestId, Segment, SessionId, SessionRecord, Time, Traffic};
+use crate::domain::{
+    Actor, Change, Event, LedgerEntry, RequestId, Segment, SessionId, SessionRecord, Subject, Time,
+    Traffic,
+};
 
 /// A row that a change needs.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +53,7 @@ pub struct Transaction {
     pub responses: HashSet<(String, String)>,
     pub new_holds: Vec<StoredHold>,
     entries: Vec<(u64, LedgerEntry)>,
+    events: Vec<Event>,
     changed: Changed,
 }
 
@@ -153,6 +157,7 @@ impl Transaction {
                 .collect::<Result<_>>()?,
             new_holds: Vec::new(),
             entries: Vec::new(),
+            events: Vec::new(),
         };
         // The corrected time is saved now, as an exhausted pool gets no settlement to save it.
         for (name, pool) in &mut transaction.pools {
@@ -224,6 +229,13 @@ impl Transaction {
         self.entries.push((self.sequences.seq, entry));
     }
 
+    /// The event commits with the rest of the transaction, or not at all.
+    pub fn emit(&mut self, actor: &Actor, subject: Subject, change: Change) {
+        self.sequences.event += 1;
+        let (id, time) = (self.sequences.event, self.now);
+        self.events.push(Event { id, time, actor: actor.clone(), subject, change });
+    }
+
     /// The statements that save what has changed: none if nothing has.
     pub fn changes(&self, node: &Segment) -> Vec<Statement> {
         let Changed { started, resumed, records, usage, pools } = &self.changed;
@@ -270,6 +282,7 @@ impl Transaction {
                     .map(|hold| values![hold.id.to_string(), node, SqlValue::json(&hold.entry)]),
             ),
             rows::insert_entries(&self.entries),
+            rows::insert_events(&self.events),
         ];
         writes.retain(|statement| !statement.is_empty());
         if self.sequences != self.initial_sequences {

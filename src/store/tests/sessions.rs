@@ -185,8 +185,8 @@ async fn of_a_session_that_ended_long_ago_only_the_id_is_kept(db: &TestDb) {
 async fn a_store_in_a_newer_or_an_unreleased_format_is_left_alone(db: &TestDb) {
     let store = db.node().await;
     for (change, advice) in [
-        ("UPDATE postern SET format = 3 WHERE format = 2", "upgrade Postern"),
-        ("UPDATE postern SET format = 1 WHERE format = 3", "start with an empty store"),
+        ("UPDATE postern SET format = 4 WHERE format = 3", "upgrade Postern"),
+        ("UPDATE postern SET format = 1 WHERE format = 4", "start with an empty store"),
     ] {
         run(&store, change).await;
         let refused = Store::open(db.backend(), None).await.err().unwrap();
