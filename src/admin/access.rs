@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use axum::extract::{FromRequestParts, Request, State};
-use axum::middleware::Next;
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
-use http::request::Parts;
 use http::{HeaderMap, HeaderValue, header};
 
-use super::Problem;
-use crate::domain::Secret;
+use super::caller::Caller;
+use super::permission::Permission;
+use super::routes::Route;
+use super::{Admin, Api, Problem};
+use crate::domain::{Actor, Role, Secret, TokenScope};
 
 /// No markup can be made from text, and nothing is loaded from, or sent to, another origin.
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
@@ -21,29 +24,39 @@ pub struct AdminTokens {
     pub read_only: Secret,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Full,
-    ReadOnly,
+impl AdminTokens {
+    fn caller(&self, token: &[u8]) -> Option<Caller> {
+        let (name, role) = match token {
+            token if self.full.is(token) => ("admin.token", Role::Admin),
+            token if self.read_only.is(token) => ("admin-read.token", Role::Viewer),
+            _ => return None,
+        };
+        let actor = Actor::Token { name: name.into() };
+        Some(Caller { actor, role, scope: TokenScope::default() })
+    }
 }
 
-/// Taken by a handler that only reads, but whose response would let its caller act.
-pub struct FullAccess;
+pub async fn authenticate(api: Api, mut request: Request, next: Next) -> Result<Response, Problem> {
+    let caller = bearer(request.headers()).and_then(|token| api.tokens.caller(token));
+    request.extensions_mut().insert(caller.ok_or_else(Problem::unauthorized)?);
+    Ok(next.run(request).await)
+}
 
-pub async fn check(
-    State(tokens): State<Arc<AdminTokens>>,
-    mut request: Request,
+/// Adds a route behind the check of its permission.
+pub fn guarded(router: Router<Arc<Admin>>, mut route: Route) -> Router<Arc<Admin>> {
+    let (handler, guard) = (route.handler, from_fn_with_state(route.permission, authorize));
+    let (path, method, _) = route.operation();
+    let method = method.try_into().expect("axum knows the methods of `Route::operation`");
+    router.route(path, handler(method).route_layer(guard))
+}
+
+async fn authorize(
+    State(permission): State<Permission>,
+    caller: Caller,
+    request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let role = match bearer(request.headers()) {
-        Some(token) if tokens.full.is(token) => Role::Full,
-        Some(token) if tokens.read_only.is(token) => Role::ReadOnly,
-        _ => return Err(Problem::unauthorized()),
-    };
-    if role == Role::ReadOnly && !request.method().is_safe() {
-        return Err(Problem::read_only());
-    }
-    request.extensions_mut().insert(role);
+    permission.check(&caller)?;
     Ok(next.run(request).await)
 }
 
@@ -51,14 +64,6 @@ fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
     let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     let token = token.trim();
     (scheme.eq_ignore_ascii_case("bearer") && !token.is_empty()).then_some(token.as_bytes())
-}
-
-impl<S: Sync> FromRequestParts<S> for FullAccess {
-    type Rejection = Problem;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
-        (parts.extensions.get() == Some(&Role::Full)).then_some(Self).ok_or_else(Problem::read_only)
-    }
 }
 
 pub async fn harden(mut response: Response) -> Response {

@@ -13,6 +13,7 @@ use tokio::sync::broadcast::error::RecvError;
 use utoipa::IntoParams;
 
 use super::Api;
+use super::caller::Caller;
 use super::input::Params;
 use crate::domain::{Code, Host, Invalid, Segment};
 use crate::policy::HostPattern;
@@ -65,8 +66,10 @@ fn code(text: &str) -> Result<Code, serde_json::Error> {
     responses((status = 200, body = String, content_type = "application/x-ndjson")))]
 pub(super) async fn follow(
     api: Api,
-    Params(filter, span): Params<LineFilter, Extent>,
+    caller: Caller,
+    Params(mut filter, span): Params<LineFilter, Extent>,
 ) -> Result<impl IntoResponse, super::Problem> {
+    filter.pool = caller.pool_filter(filter.pool)?;
     let matcher = LineMatcher::new(filter)?;
     let (batches, feed) = api.proxy.telemetry.follow();
     let newest_first = batches.iter().rev().flat_map(|batch| matcher.lines(batch).rev());

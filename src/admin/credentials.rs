@@ -6,19 +6,17 @@ use std::time::Duration;
 
 use axum::Json;
 use http::{StatusCode, Uri};
-use serde::de::Error;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::access::FullAccess;
-use super::input::{Body, Name, Params};
+use super::caller::{Caller, VisibleSession};
+use super::input::{Body, Params, Span};
 use super::{Admin, Api, ApiResult, Problem};
 use crate::config::Agent;
 use crate::domain::{Secret, Segment, Time, Usd};
 use crate::sandbox::firewall::FirewallStatus;
 use crate::session::env::{DEFAULT_CA_BUNDLE, Inputs, Way, environment};
 use crate::session::{self, ServiceCredential, SessionSnapshot};
-use crate::store::StoreError;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(60);
 
@@ -53,11 +51,6 @@ enum Sources {
     #[schema(value_type = Vec<String>)]
     Many(Vec<IpAddr>),
 }
-
-/// A length of time, such as `30m` or `1h 30m`. A number counts as seconds.
-#[derive(ToSchema)]
-#[schema(value_type = String, example = "30m")]
-struct Span(Duration);
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -100,36 +93,37 @@ pub struct Credentials {
     ))]
 pub(super) async fn create(
     api: Api,
+    caller: Caller,
     Params(setting, _): Params<Setting>,
     Body(new): Body<NewSession>,
 ) -> Result<(StatusCode, Json<Credentials>), Problem> {
     api.check(&setting)?;
+    let mut new = new.try_into()?;
+    caller.limit(&mut new)?;
     // So that the orchestrator starts no sandbox on this host that nothing would confine.
     let own_network = api.proxy.sessions.config().config.fleet.network.clone();
-    if new.source.is_some()
+    if !new.sources.is_empty()
         && new.network.as_ref().is_none_or(|network| *network == own_network)
         && let Some(problem) = FirewallStatus::current_problem()
     {
         let message = format!("the firewall may not confine a sandbox: {problem}");
         return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "firewall_down", message));
     }
-    let (snapshot, is_new) = api.proxy.sessions.create(new.try_into()?).await?;
+    let (snapshot, is_new) = api.proxy.sessions.create(new).await?;
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, api.credentials(&snapshot, &setting)?))
+    Ok((status, api.credentials(&caller, &snapshot, &setting)?))
 }
 
 /// Show an active session's credentials again
-///
-/// Needs the full admin token.
 #[utoipa::path(get, path = "/v1/sessions/{id}/env", operation_id = "getCredentials",
     params(("id" = Segment, Path), Setting), responses((status = 200, body = Credentials)))]
 pub(super) async fn show(
     api: Api,
-    _: FullAccess,
-    Name(id): Name,
+    caller: Caller,
+    VisibleSession(id): VisibleSession,
     Params(setting, _): Params<Setting>,
 ) -> ApiResult<Credentials> {
-    api.credentials(&*api.proxy.sessions.current(&id).await?, &setting)
+    api.credentials(&caller, &*api.proxy.sessions.current(&id).await?, &setting)
 }
 
 /// Give a session a new token
@@ -138,17 +132,25 @@ pub(super) async fn show(
     responses((status = 200, body = Credentials)))]
 pub(super) async fn rotate(
     api: Api,
-    Name(id): Name,
+    caller: Caller,
+    VisibleSession(id): VisibleSession,
     Params(setting, _): Params<Setting>,
     Body(rotation): Body<Rotation>,
 ) -> ApiResult<Credentials> {
     api.check(&setting)?;
+    api.check_use(&caller, &id).await?;
     let grace = rotation.grace.map_or(DEFAULT_GRACE, |span| span.0);
-    api.credentials(&*api.proxy.sessions.rotate(&id, grace).await?, &setting)
+    api.credentials(&caller, &*api.proxy.sessions.rotate(&id, grace).await?, &setting)
 }
 
 impl Admin {
-    fn credentials(&self, snapshot: &SessionSnapshot, setting: &Setting) -> ApiResult<Credentials> {
+    fn credentials(
+        &self,
+        caller: &Caller,
+        snapshot: &SessionSnapshot,
+        setting: &Setting,
+    ) -> ApiResult<Credentials> {
+        caller.check_use(&snapshot.record)?;
         let (record, issued) = (&snapshot.record, snapshot.placeholders());
         let issued: Vec<&ServiceCredential> = issued.iter().map(|issued| &**issued).collect();
         let connects = record.sources.is_empty() && self.proxy_url().is_some();
@@ -206,13 +208,10 @@ impl Admin {
 }
 
 impl TryFrom<NewSession> for session::NewSession {
-    type Error = StoreError;
+    type Error = Problem;
 
-    fn try_from(new: NewSession) -> Result<Self, StoreError> {
-        let positive = |name: &str, span: Option<Span>| match span {
-            Some(Span(Duration::ZERO)) => Err(StoreError::Invalid(format!("`{name}` is zero"))),
-            span => Ok(span.map(|span| span.0)),
-        };
+    fn try_from(new: NewSession) -> Result<Self, Problem> {
+        let positive = |name, span: Option<Span>| span.map(|it| it.positive(name)).transpose();
         Ok(Self {
             profile: new.profile,
             id: new.id,
@@ -221,7 +220,7 @@ impl TryFrom<NewSession> for session::NewSession {
                 Some(Sources::One(address)) => vec![address],
                 // The session would be honoured from anywhere, which is not what a list asks for.
                 Some(Sources::Many(none)) if none.is_empty() => {
-                    return Err(StoreError::Invalid("`source` lists no address".into()));
+                    return Err(Problem::bad_request("`source` lists no address"));
                 }
                 Some(Sources::Many(addresses)) => addresses,
             },
@@ -234,15 +233,5 @@ impl TryFrom<NewSession> for session::NewSession {
             idle_timeout: positive("idle_timeout", new.idle_timeout)?,
             max_lifetime: positive("max_lifetime", new.max_lifetime)?,
         })
-    }
-}
-
-impl<'de> Deserialize<'de> for Span {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let span = match serde_json::Value::deserialize(input)? {
-            serde_json::Value::String(text) => humantime::parse_duration(text.trim()).ok(),
-            number => number.as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
-        };
-        span.map(Self).ok_or_else(|| D::Error::custom("expected a time such as \"30m\" or \"8h\""))
     }
 }

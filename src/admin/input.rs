@@ -6,9 +6,9 @@ use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use http::StatusCode;
 use http::request::Parts;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use utoipa::IntoParams;
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer};
+use utoipa::{IntoParams, ToSchema};
 
 use super::Problem;
 use crate::domain::Segment;
@@ -81,15 +81,42 @@ fn parse<T: DeserializeOwned>(query: &[u8]) -> Result<T, Problem> {
         .map_err(Problem::bad_request)
 }
 
-/// The session or pool that the path names.
+/// The last name in the path.
 pub struct Name(pub Segment);
 
-impl<S: Send + Sync> FromRequestParts<S> for Name {
+impl<S: Sync> FromRequestParts<S> for Name {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
-        let text = Path::<String>::from_request_parts(parts, state).await;
-        Ok(Self(text.map_err(Problem::bad_request)?.parse()?))
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let last = path_names(parts).await?.pop();
+        last.map(Self).ok_or_else(|| Problem::not_found("the path names nothing"))
+    }
+}
+
+pub async fn path_names(parts: &mut Parts) -> Result<Vec<Segment>, Problem> {
+    let names = Path::<Vec<String>>::from_request_parts(parts, &()).await;
+    names.map_err(Problem::bad_request)?.iter().map(|name| Ok(name.parse()?)).collect()
+}
+
+/// A length of time, such as `30m` or `1h 30m`. A number counts as seconds.
+#[derive(ToSchema)]
+#[schema(value_type = String, example = "30m")]
+pub struct Span(pub Duration);
+
+impl Span {
+    pub fn positive(self, field: &str) -> Result<Duration, Problem> {
+        let span = Some(self.0).filter(|span| !span.is_zero());
+        span.ok_or_else(|| Problem::bad_request(format!("`{field}` is zero")))
+    }
+}
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let span = match serde_json::Value::deserialize(input)? {
+            serde_json::Value::String(text) => humantime::parse_duration(text.trim()).ok(),
+            number => number.as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
+        };
+        span.map(Self).ok_or_else(|| D::Error::custom("expected a time such as \"30m\" or \"8h\""))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod access;
 pub mod audit;
+mod caller;
 mod console;
 pub mod credentials;
 mod history;
@@ -9,10 +10,12 @@ mod input;
 mod metrics;
 pub mod node;
 mod openapi;
+mod permission;
 pub mod pools;
 mod prices;
 mod problem;
 mod process;
+mod routes;
 pub mod sessions;
 pub mod usage;
 
@@ -20,12 +23,13 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::routing::{get, post};
-use axum::{Router, middleware};
+use axum::routing::get;
+use axum::{Json, Router, middleware};
 use futures_util::future::BoxFuture;
 
 pub use access::AdminTokens;
 pub use metrics::metrics_router;
+pub use openapi::document;
 pub use problem::{Failure, Problem};
 
 use crate::exchange::ProxyState;
@@ -43,6 +47,7 @@ struct Admin {
     proxy: Arc<ProxyState>,
     control: Arc<dyn Control>,
     history: Arc<History>,
+    tokens: AdminTokens,
 }
 
 type Api = axum::extract::State<Arc<Admin>>;
@@ -51,34 +56,13 @@ type ApiResult<T> = Result<axum::Json<T>, Problem>;
 /// Must be called on a runtime, where it starts to keep the console's history.
 pub fn router(proxy: Arc<ProxyState>, tokens: AdminTokens, control: Arc<dyn Control>) -> Router {
     let history = History::start(proxy.telemetry.clone());
-    let api = Router::new()
-        .route(
-            "/v1/sessions",
-            get(sessions::list).post(credentials::create).delete(sessions::end_all),
-        )
-        .route(
-            "/v1/sessions/{id}",
-            get(sessions::show).patch(sessions::update).delete(sessions::end),
-        )
-        .route("/v1/sessions/{id}/env", get(credentials::show))
-        .route("/v1/sessions/{id}/rotate", post(credentials::rotate))
-        .route("/v1/sessions/{id}/keepalive", post(sessions::keepalive))
-        .route("/v1/pools", get(pools::list))
-        .route("/v1/pools/{name}", get(pools::show).put(pools::put))
-        .route("/v1/usage", get(usage::ledger))
-        .route("/v1/usage/report", get(usage::report))
-        .route("/v1/prices", get(prices::show))
-        .route("/v1/audit", get(audit::follow))
-        .route("/v1/status", get(node::status))
-        .route("/v1/history", get(history::samples))
-        .route("/v1/refused", get(node::refused))
-        .route("/v1/secrets", get(node::secrets))
-        .route("/v1/reload", post(node::reload))
+    let admin = Arc::new(Admin { proxy, control, history, tokens });
+    let api = (routes::all().into_iter().fold(Router::new(), access::guarded))
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .fallback(async || Problem::not_found("there is no such call: see /openapi.json"))
-        .layer(middleware::from_fn_with_state(Arc::new(tokens), access::check))
-        .with_state(Arc::new(Admin { proxy, control, history }));
+        .layer(middleware::from_fn_with_state(admin.clone(), access::authenticate))
+        .with_state(admin);
     (api.merge(console::router()))
-        .route("/openapi.json", get(openapi::document))
+        .route("/openapi.json", get(async || Json(document())))
         .layer(middleware::map_response(access::harden))
 }

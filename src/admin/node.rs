@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use axum::{Extension, Json};
+use axum::Json;
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::access::{FullAccess, Role};
+use super::caller::Caller;
+use super::permission::Permission;
 use super::process::Resources;
 use super::{Api, ApiResult, Problem};
 use crate::config::list_allowing;
@@ -24,7 +25,7 @@ const SECRETS_AT_ONCE: usize = 16;
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Status {
     pub version: String,
-    /// Whether the token of this call may only read.
+    /// Whether the token of this call cannot change sessions.
     pub read_only: bool,
     pub ready: bool,
     pub store_up: bool,
@@ -89,12 +90,12 @@ pub struct Reloaded {
 /// Show this node's health and totals
 #[utoipa::path(get, path = "/v1/status", operation_id = "getStatus",
     responses((status = 200, body = Status)))]
-pub(super) async fn status(api: Api, Extension(role): Extension<Role>) -> Json<Status> {
+pub(super) async fn status(api: Api, caller: Caller) -> Json<Status> {
     let (proxy, resources) = (&api.proxy, Resources::measure());
     let secrets = proxy.vault.health();
     Json(Status {
         version: env!("CARGO_PKG_VERSION").into(),
-        read_only: role == Role::ReadOnly,
+        read_only: Permission::Manage.check(&caller).is_err(),
         ready: api.control.is_ready(),
         store_up: proxy.store.health().up,
         vault_up: secrets.stale + secrets.unavailable == 0,
@@ -112,9 +113,11 @@ pub(super) async fn status(api: Api, Extension(role): Extension<Role>) -> Json<S
 }
 
 /// List the 50 hosts that this node has refused most
+///
+/// A token that is held to a pool gets those of its pool.
 #[utoipa::path(get, path = "/v1/refused", operation_id = "listRefusedHosts",
     responses((status = 200, body = RefusedHosts)))]
-pub(super) async fn refused(api: Api) -> Json<RefusedHosts> {
+pub(super) async fn refused(api: Api, caller: Caller) -> Json<RefusedHosts> {
     let policy = api.proxy.sessions.config().config.policy.clone();
     let describe = |telemetry::RefusedHost { profile, origin, code, fix, unlisted, count }| {
         // A service's host calls for a grant of its operations, which the refusal has worded.
@@ -129,16 +132,16 @@ pub(super) async fn refused(api: Api) -> Json<RefusedHosts> {
         let observed = code.is_none();
         RefusedHost { host, profile: profile.to_string(), count, observed, allow, fix }
     };
-    let ranked = api.proxy.telemetry.refused_hosts().into_iter();
+    let ranked = api.proxy.telemetry.refused_hosts(caller.pool()).into_iter();
     Json(RefusedHosts { hosts: ranked.take(REFUSED_HOSTS).map(describe).collect() })
 }
 
 /// Try to read each service's secret
 ///
-/// Needs the full admin token. No secret is in the response.
+/// No secret is in the response.
 #[utoipa::path(get, path = "/v1/secrets", operation_id = "checkSecrets",
     responses((status = 200, body = Secrets)))]
-pub(super) async fn secrets(api: Api, _: FullAccess) -> Json<Secrets> {
+pub(super) async fn secrets(api: Api) -> Json<Secrets> {
     let policy = api.proxy.sessions.config().config.policy.clone();
     let checks = policy.services().iter().filter_map(|service| {
         let reference = service.auth.as_ref()?.secret()?;

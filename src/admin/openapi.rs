@@ -1,57 +1,65 @@
 //! The API's description, made from its handlers and types.
 
-use axum::Json;
+use utoipa::OpenApi;
+use utoipa::openapi::path::Operation;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
-use utoipa::{Modify, OpenApi};
 
-use super::{Failure, audit, credentials, history, node, pools, prices, sessions, usage};
+use super::permission::Permission;
+use super::{Failure, routes};
 
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Postern admin API", description = "Sessions, pools, usage and the node's state."),
-    paths(
-        credentials::create, sessions::list, sessions::end_all, sessions::show, sessions::update,
-        sessions::end, credentials::show, credentials::rotate, sessions::keepalive,
-        pools::list, pools::show, pools::put, usage::ledger, usage::report, audit::follow,
-        node::status, node::refused, node::secrets, node::reload, history::samples, prices::show,
-    ),
     components(schemas(
         Failure, crate::session::env::Way, crate::store::Order, crate::telemetry::Outcome,
     )),
     security(("token" = [])),
-    modifiers(&Common),
 )]
-struct Document;
-
-/// What holds for every call.
 struct Common;
 
-impl Modify for Common {
-    fn modify(&self, document: &mut openapi::OpenApi) {
-        let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-        document.components.get_or_insert_default().add_security_scheme("token", bearer);
-        let failure = ResponseBuilder::new()
-            .description("The call failed.")
-            .content("application/json", Content::new(Some(Ref::from_schema_name("Failure"))))
-            .build();
-        for path in document.paths.paths.values_mut() {
-            let calls =
-                [&mut path.get, &mut path.put, &mut path.post, &mut path.patch, &mut path.delete];
-            for call in calls.into_iter().flatten() {
-                for response in call.responses.responses.values_mut() {
-                    if let RefOr::T(response) = response
-                        && response.description.is_empty()
-                    {
-                        response.description = "The call worked.".into();
-                    }
-                }
-                call.responses.responses.insert("default".into(), failure.clone().into());
-            }
-        }
+pub fn document() -> openapi::OpenApi {
+    let mut document = Common::openapi();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    for mut route in routes::all() {
+        let permission = route.permission;
+        let (path, _, call) = route.operation();
+        complete(call, path, permission);
+        document.merge(route.document);
     }
+    document
 }
 
-pub async fn document() -> Json<openapi::OpenApi> {
-    Json(Document::openapi())
+/// Adds what holds for every call.
+fn complete(call: &mut Operation, path: &str, permission: Permission) {
+    let needs = format!("Needs {}.", permission.describe());
+    call.description =
+        Some(call.description.take().map_or(needs.clone(), |own| format!("{own}\n\n{needs}")));
+    let failures = [
+        ("400", "The call is malformed, or names something that cannot be used.", true),
+        ("401", "The token is missing, unknown, expired or revoked.", true),
+        ("403", "The token may not do this.", true),
+        ("404", "There is no such thing, or the token may not see it.", path.contains('{')),
+        ("413", "The body is too large.", call.request_body.is_some()),
+        ("503", "The store or the firewall is down. Try again.", true),
+    ];
+    let responses = &mut call.responses.responses;
+    for (status, description, _) in failures.into_iter().filter(|(.., applies)| *applies) {
+        let failure = ResponseBuilder::new()
+            .description(description)
+            .content("application/json", Content::new(Some(Ref::from_schema_name("Failure"))));
+        responses.entry(status.into()).or_insert(failure.build().into());
+    }
+    for (status, response) in responses {
+        if let RefOr::T(response) = response
+            && response.description.is_empty()
+        {
+            response.description = match &**status {
+                "409" => "The call conflicts with what is there.".into(),
+                _ if status.starts_with('2') => "The call worked.".into(),
+                _ => "The call failed.".into(),
+            };
+        }
+    }
 }

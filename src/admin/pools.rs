@@ -4,6 +4,7 @@ use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::caller::Caller;
 use super::input::{Body, Name};
 use super::{Api, ApiResult, Problem};
 use crate::domain::{self, Period, Segment, Usd};
@@ -59,14 +60,18 @@ pub(super) async fn put(
 /// Show a pool
 #[utoipa::path(get, path = "/v1/pools/{name}", operation_id = "getPool",
     params(("name" = Segment, Path)), responses((status = 200, body = Pool)))]
-pub(super) async fn show(api: Api, Name(name): Name) -> ApiResult<Pool> {
-    let pool = api.proxy.store.pool(&name).await?;
+pub(super) async fn show(api: Api, caller: Caller, Name(name): Name) -> ApiResult<Pool> {
+    let pool = api.proxy.store.pool(&name).await?.filter(|_| caller.sees(Some(&name)));
     Ok(Json(pool.ok_or_else(|| Problem::not_found(format!("there is no pool {name}")))?.into()))
 }
 
 /// List the pools
 #[utoipa::path(get, path = "/v1/pools", operation_id = "listPools",
     responses((status = 200, body = Pools)))]
-pub(super) async fn list(api: Api) -> ApiResult<Pools> {
-    Ok(Json(Pools { pools: api.proxy.store.pools().await?.into_iter().map(Pool::from).collect() }))
+pub(super) async fn list(api: Api, caller: Caller) -> ApiResult<Pools> {
+    let pools = match caller.pool() {
+        Some(own) => Vec::from_iter(api.proxy.store.pool(own).await?),
+        None => api.proxy.store.pools().await?,
+    };
+    Ok(Json(Pools { pools: pools.into_iter().map(Pool::from).collect() }))
 }

@@ -19,7 +19,7 @@ pub struct Failure {
 pub struct Problem {
     #[serde(skip)]
     pub status: StatusCode,
-    /// `bad_request`, `invalid_config`, `unauthorized`, `read_only`, `not_found`,
+    /// `bad_request`, `invalid_config`, `unauthorized`, `read_only`, `forbidden`, `not_found`,
     /// `method_not_allowed`, `conflict`, `too_large`, `firewall_down` or `store_unavailable`.
     pub code: String,
     pub message: String,
@@ -49,8 +49,12 @@ impl Problem {
         Self::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
     }
 
-    pub(super) fn read_only() -> Self {
-        Self::new(StatusCode::FORBIDDEN, "read_only", "this needs the full admin token")
+    pub(super) fn read_only(message: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "read_only", message)
+    }
+
+    pub(super) fn forbidden(message: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "forbidden", message)
     }
 }
 

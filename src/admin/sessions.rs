@@ -7,7 +7,8 @@ use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::input::{Body, Name, Params, page_size};
+use super::caller::{Caller, VisibleSession};
+use super::input::{Body, Params, page_size};
 use super::{Admin, Api, ApiResult, Problem};
 use crate::domain::{Segment, SessionFilter, SessionState, Time, Usage, Usd};
 use crate::session::Update;
@@ -47,7 +48,7 @@ pub struct Sessions {
     pub next: Option<Segment>,
 }
 
-#[derive(Serialize, Deserialize, IntoParams, clap::Args)]
+#[derive(Default, PartialEq, Serialize, Deserialize, IntoParams, clap::Args)]
 #[into_params(parameter_in = Query)]
 pub struct Filter {
     /// Those with this profile
@@ -106,6 +107,7 @@ pub struct Ended {
     responses((status = 200, body = Sessions)))]
 pub(super) async fn list(
     api: Api,
+    caller: Caller,
     Params(filter, paging): Params<Filter, Paging>,
 ) -> ApiResult<Sessions> {
     let Paging { search, order, after, limit } = paging;
@@ -114,7 +116,7 @@ pub(super) async fn list(
         return Err(Problem::bad_request("`after` goes only with the order `id`"));
     }
     let page = Page { search, order, after, limit: size + 1 };
-    let mut found = api.proxy.store.sessions(filter.try_into()?, page).await?;
+    let mut found = api.proxy.store.sessions(filter.within(&caller)?, page).await?;
     let more = found.len() > size && order == Order::Id;
     found.truncate(size);
     let next = found.last().filter(|_| more).map(|stored| stored.record.id.clone());
@@ -124,7 +126,7 @@ pub(super) async fn list(
 /// Show a session and its usage
 #[utoipa::path(get, path = "/v1/sessions/{id}", operation_id = "getSession",
     params(("id" = Segment, Path)), responses((status = 200, body = Session)))]
-pub(super) async fn show(api: Api, Name(id): Name) -> ApiResult<Session> {
+pub(super) async fn show(api: Api, VisibleSession(id): VisibleSession) -> ApiResult<Session> {
     Ok(Json(api.describe(api.proxy.sessions.get(&id).await?)))
 }
 
@@ -132,25 +134,34 @@ pub(super) async fn show(api: Api, Name(id): Name) -> ApiResult<Session> {
 #[utoipa::path(patch, path = "/v1/sessions/{id}", operation_id = "updateSession",
     params(("id" = Segment, Path)), request_body = Change,
     responses((status = 200, body = Session)))]
-pub(super) async fn update(api: Api, Name(id): Name, Body(it): Body<Change>) -> ApiResult<Session> {
+pub(super) async fn update(
+    api: Api,
+    caller: Caller,
+    VisibleSession(id): VisibleSession,
+    Body(it): Body<Change>,
+) -> ApiResult<Session> {
     if it.profile.is_none() && it.budget_usd.is_none() {
         return Err(Problem::bad_request("give a `profile`, a `budget_usd`, or both"));
     }
+    api.check_use(&caller, &id).await?;
+    if let Some(profile) = &it.profile {
+        caller.scope.check_profile(profile).map_err(Problem::forbidden)?;
+    }
     api.proxy.sessions.update(&id, Update { profile: it.profile, budget: it.budget_usd }).await?;
-    show(api, Name(id)).await
+    show(api, VisibleSession(id)).await
 }
 
 /// Restart a session's idle clock
 #[utoipa::path(post, path = "/v1/sessions/{id}/keepalive", operation_id = "keepAlive",
     params(("id" = Segment, Path)), responses((status = 200, body = Session)))]
-pub(super) async fn keepalive(api: Api, Name(id): Name) -> ApiResult<Session> {
+pub(super) async fn keepalive(api: Api, VisibleSession(id): VisibleSession) -> ApiResult<Session> {
     Ok(Json(api.describe(api.proxy.sessions.keepalive(&id).await?)))
 }
 
 /// End a session for good
 #[utoipa::path(delete, path = "/v1/sessions/{id}", operation_id = "endSession",
     params(("id" = Segment, Path)), responses((status = 200, body = Session)))]
-pub(super) async fn end(api: Api, Name(id): Name) -> ApiResult<Session> {
+pub(super) async fn end(api: Api, VisibleSession(id): VisibleSession) -> ApiResult<Session> {
     Ok(Json(api.describe(api.proxy.sessions.end(&id).await?)))
 }
 
@@ -159,11 +170,15 @@ pub(super) async fn end(api: Api, Name(id): Name) -> ApiResult<Session> {
 /// At least one filter must be given.
 #[utoipa::path(delete, path = "/v1/sessions", operation_id = "endSessions", params(Filter),
     responses((status = 200, body = Ended)))]
-pub(super) async fn end_all(api: Api, Params(filter, _): Params<Filter>) -> ApiResult<Ended> {
-    let filter: SessionFilter = filter.try_into()?;
-    if filter == SessionFilter::default() {
+pub(super) async fn end_all(
+    api: Api,
+    caller: Caller,
+    Params(filter, _): Params<Filter>,
+) -> ApiResult<Ended> {
+    if filter == Filter::default() {
         return Err(Problem::bad_request("name a session, or give a filter such as `pool`"));
     }
+    let filter = filter.within(&caller)?;
     Ok(Json(Ended { ended: api.proxy.sessions.end_matching(filter).await? }))
 }
 
@@ -192,10 +207,9 @@ impl Admin {
     }
 }
 
-impl TryFrom<Filter> for SessionFilter {
-    type Error = Problem;
-
-    fn try_from(Filter { profile, pool, label, source, state }: Filter) -> Result<Self, Problem> {
+impl Filter {
+    fn within(self, caller: &Caller) -> Result<SessionFilter, Problem> {
+        let Self { profile, pool, label, source, state } = self;
         let mut labels = BTreeMap::new();
         for pair in label {
             let malformed = || Problem::bad_request(format!("the label {pair:?} is not KEY=VALUE"));
@@ -204,6 +218,6 @@ impl TryFrom<Filter> for SessionFilter {
                 return Err(Problem::bad_request(format!("the label {key:?} is given twice")));
             }
         }
-        Ok(Self { profile, pool, labels, source, state })
+        Ok(SessionFilter { profile, pool: caller.pool_filter(pool)?, labels, source, state })
     }
 }

@@ -4,6 +4,7 @@ use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::caller::Caller;
 use super::input::{Params, page_size};
 use super::{Api, ApiResult};
 use crate::domain::{LedgerEntry, Segment, Time};
@@ -16,6 +17,8 @@ pub struct Cursor {
     pub after: Option<u64>,
     /// From 1 to 10,000. The default is 1,000.
     pub limit: Option<usize>,
+    /// Only the entries of this pool.
+    pub pool: Option<Segment>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -59,9 +62,13 @@ pub struct Report {
 /// One entry for each charged call, in commit order: every entry once, none skipped.
 #[utoipa::path(get, path = "/v1/usage", operation_id = "readLedger", params(Cursor),
     responses((status = 200, body = Ledger)))]
-pub(super) async fn ledger(api: Api, Params(cursor, _): Params<Cursor>) -> ApiResult<Ledger> {
+pub(super) async fn ledger(
+    api: Api,
+    caller: Caller,
+    Params(cursor, _): Params<Cursor>,
+) -> ApiResult<Ledger> {
     let (after, limit) = (cursor.after.unwrap_or(0), page_size(cursor.limit, 1_000, 10_000)?);
-    let entries = api.proxy.store.ledger(after, limit).await?;
+    let entries = api.proxy.store.ledger_of(caller.pool_filter(cursor.pool)?, after, limit).await?;
     let next = entries.last().map_or(after, |(cursor, _)| *cursor);
     let entries = entries.into_iter().map(|(cursor, entry)| Entry { cursor, entry }).collect();
     Ok(Json(Ledger { entries, next }))
@@ -70,8 +77,13 @@ pub(super) async fn ledger(api: Api, Params(cursor, _): Params<Cursor>) -> ApiRe
 /// Sum the ledger
 #[utoipa::path(get, path = "/v1/usage/report", operation_id = "reportUsage", params(Sums),
     responses((status = 200, body = Report)))]
-pub(super) async fn report(api: Api, Params(sums, _): Params<Sums>) -> ApiResult<Report> {
+pub(super) async fn report(
+    api: Api,
+    caller: Caller,
+    Params(sums, _): Params<Sums>,
+) -> ApiResult<Report> {
     let Sums { by, since, until, session, profile, pool } = sums;
+    let pool = caller.pool_filter(pool)?;
     let names = by.iter().map(GroupBy::to_string).collect();
     let query = ReportQuery { by, since, until, session, profile, pool };
     Ok(Json(Report { by: names, rows: api.proxy.store.report(query).await? }))

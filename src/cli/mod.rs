@@ -47,6 +47,8 @@ enum Command {
     Policy(policy::Command),
     #[command(flatten)]
     Operate(operate::Command),
+    /// Print the admin API's OpenAPI document
+    Openapi,
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -58,6 +60,7 @@ pub fn main() -> ExitCode {
         Command::Sandbox(command) => command.run(&global),
         Command::Policy(command) => command.run(&global),
         Command::Operate(command) => command.run(&global),
+        Command::Openapi => openapi(),
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {
@@ -68,6 +71,12 @@ pub fn main() -> ExitCode {
         eprintln!("postern: {error:#}");
         ExitCode::from(2)
     })
+}
+
+fn openapi() -> CommandResult {
+    let document = crate::admin::document().to_pretty_json()? + "\n";
+    io::Write::write_all(&mut io::stdout(), document.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn completions(shell: clap_complete::Shell) -> CommandResult {

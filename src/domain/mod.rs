@@ -12,6 +12,7 @@ mod session;
 mod settings;
 mod template;
 mod time;
+mod token;
 mod usage;
 
 pub use event::{
@@ -31,6 +32,7 @@ pub use settings::{
 };
 pub use template::{Template, Vars};
 pub use time::Time;
+pub use token::{Role, TokenScope};
 pub use usage::{Charge, ChargeLine, LedgerEntry, Tokens, Traffic, Usage};
 
 /// Why a piece of text is not a value of some type, worded for the person who typed it.

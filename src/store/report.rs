@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::error::StoreError;
 use super::handle::Store;
 use super::rows::{LEDGER_COLUMNS, label_tag, read_entry};
-use super::sql::{Binder, Row, SqlValue, Statement, values};
+use super::sql::{Binder, Row, SqlValue, Statement};
 use crate::domain::{Invalid, LedgerEntry, Segment, SessionId, Time, Tokens, Usd};
 
 const MAX_GROUPS: usize = 8;
@@ -62,9 +62,23 @@ impl Store {
         after: u64,
         limit: usize,
     ) -> Result<Vec<(u64, LedgerEntry)>, StoreError> {
-        let sql =
-            format!("SELECT {LEDGER_COLUMNS} FROM ledger WHERE seq > $1 ORDER BY seq LIMIT $2");
-        self.lists.select(Statement::new(sql, values![after, limit as u64]), read_entry).await
+        self.ledger_of(None, after, limit).await
+    }
+
+    /// Like [`Self::ledger`], and with a pool, only its entries.
+    pub async fn ledger_of(
+        &self,
+        pool: Option<Segment>,
+        after: u64,
+        limit: usize,
+    ) -> Result<Vec<(u64, LedgerEntry)>, StoreError> {
+        let mut binder = Binder::default();
+        let after = binder.bind(after);
+        let (pool, limit) = (binder.and([("pool =", pool.as_ref())]), binder.bind(limit as u64));
+        let sql = format!(
+            "SELECT {LEDGER_COLUMNS} FROM ledger WHERE seq > {after} {pool} ORDER BY seq LIMIT {limit}"
+        );
+        self.lists.select(Statement::new(sql, binder.0), read_entry).await
     }
 
     /// Sorted by keys.

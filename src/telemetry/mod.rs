@@ -36,7 +36,7 @@ pub use refused::RefusedHost;
 pub use session::SessionTelemetry;
 pub use sink::AuditSink;
 
-use crate::domain::{Charge, Code, Refusal, SessionRecord, Usage};
+use crate::domain::{Charge, Code, Refusal, Segment, SessionRecord, Usage};
 use metrics::Metrics;
 use open::OpenRequests;
 use queue::AuditQueue;
@@ -176,9 +176,9 @@ impl Telemetry {
         self.metrics.totals()
     }
 
-    /// The most refused first.
-    pub fn refused_hosts(&self) -> Vec<RefusedHost> {
-        self.refused.ranked()
+    /// The most refused first: to the sessions of one pool, or to all.
+    pub fn refused_hosts(&self, pool: Option<&Segment>) -> Vec<RefusedHost> {
+        self.refused.ranked(pool)
     }
 
     /// With thousands of sessions this takes milliseconds: call it off the runtimes.

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::sharded::Sharded;
 use super::{Outcome, Record, SessionTelemetry, Subject};
-use crate::domain::{Code, Origin};
+use crate::domain::{Code, Origin, Segment};
 use crate::policy::Facts;
 
 /// A thread that has counted this many hosts forgets the rarer half.
@@ -31,7 +31,7 @@ pub struct RefusedHost {
 type RefusedKey = (Arc<str>, Origin, Option<Code>);
 
 #[derive(Default)]
-pub struct RefusedHosts(Sharded<HashMap<RefusedKey, RefusedHost>>);
+pub struct RefusedHosts(Sharded<HashMap<(Option<Segment>, RefusedKey), RefusedHost>>);
 
 impl RefusedHosts {
     pub fn count(&self, account: &SessionTelemetry, record: &Record<'_>) {
@@ -52,8 +52,9 @@ impl RefusedHosts {
             let median = *counts.select_nth_unstable(MAX_HOSTS / 2).1;
             hosts.retain(|_, entry| entry.count > median);
         }
-        let entry =
-            hosts.entry((account.profile.clone(), origin, code)).or_insert_with_key(|key| {
+        let entry = hosts
+            .entry((account.pool.clone(), (account.profile.clone(), origin, code)))
+            .or_insert_with_key(|(_, key)| {
                 let (profile, origin, code) = key.clone();
                 RefusedHost { profile, origin, code, fix: None, unlisted: None, count: 0 }
             });
@@ -62,10 +63,12 @@ impl RefusedHosts {
         entry.unlisted = unlisted(record);
     }
 
-    pub fn ranked(&self) -> Vec<RefusedHost> {
+    pub fn ranked(&self, pool: Option<&Segment>) -> Vec<RefusedHost> {
         let mut merged = HashMap::<RefusedKey, RefusedHost>::default();
         for hosts in self.0.each() {
-            for (key, entry) in hosts.iter() {
+            for ((_, key), entry) in
+                hosts.iter().filter(|((of, _), _)| pool.is_none() || pool == of.as_ref())
+            {
                 let fresh = || RefusedHost { count: 0, ..entry.clone() };
                 merged.entry(key.clone()).or_insert_with(fresh).count += entry.count;
             }

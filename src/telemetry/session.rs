@@ -11,7 +11,7 @@ use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 use super::counters::{self, COUNTS, Counters};
 use super::queue::AuditQuota;
 use super::{Exposition, encode, label};
-use crate::domain::{SessionId, SessionRecord};
+use crate::domain::{Segment, SessionId, SessionRecord};
 
 /// How long a session's series outlast it, so that their last values are scraped.
 pub const LINGER: Duration = Duration::from_secs(300);
@@ -22,6 +22,7 @@ const MAX_LISTED: usize = 50_000;
 #[derive(Default)]
 pub struct SessionTelemetry {
     pub(super) profile: Arc<str>,
+    pub(super) pool: Option<Segment>,
     /// The session's part of each audit line.
     pub(super) fields: Vec<u8>,
     pub(super) quota: Arc<AuditQuota>,
@@ -75,6 +76,7 @@ impl Accounts {
     pub fn open(&self, session: &SessionRecord, now: Instant) -> SessionTelemetry {
         let mut account = SessionTelemetry {
             profile: session.profile.as_str().into(),
+            pool: session.pool.clone(),
             fields: encode::session(session),
             ..SessionTelemetry::default()
         };

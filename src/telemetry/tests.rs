@@ -235,7 +235,7 @@ fn made_up_hosts_add_no_series_and_do_not_push_out_the_most_refused() {
 
     assert_eq!(scrape(|out| telemetry.expose(out)).lines().count(), before.lines().count());
     assert!(!before.contains("postern_session_"));
-    let ranked = telemetry.refused_hosts();
+    let ranked = telemetry.refused_hosts(None);
     assert_eq!((ranked[0].origin.host_header().as_str(), ranked[0].count), ("wanted.test", 5));
     assert!(ranked.len() <= 512);
 }
