@@ -5,6 +5,7 @@ use std::ops::Range;
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use memchr::{memchr3_iter, memmem};
+use smallvec::SmallVec;
 use zeroize::Zeroizing;
 
 use super::blocks::{self, MIN_BLOCK, STEM};
@@ -30,6 +31,8 @@ pub struct Scrubber {
     longest: usize,
     /// The bytes that keys and their escapes are made of, and any others that a secret has.
     alphabet: Box<[bool; 256]>,
+    /// Those of them that begin no escape.
+    unescaped: Box<[bool; 256]>,
     /// The bytes that a secret's spellings start with.
     starts: Box<[bool; 256]>,
 }
@@ -39,6 +42,9 @@ struct Encoding {
     text: Zeroizing<Vec<u8>>,
     is_base64: bool,
 }
+
+/// A word with its escapes undone.
+type Word = SmallVec<[u8; 128]>;
 
 /// An encoding, and its blocks.
 type Divided = (Encoding, Vec<Range<usize>>);
@@ -59,12 +65,14 @@ impl Scrubber {
         let texts = || encodings.iter().map(|encoding| &encoding.text);
         let usual =
             (0..=u8::MAX).filter(|b| b.is_ascii_alphanumeric() || b"-_.~+/=%\\".contains(b));
+        let alphabet = || usual.clone().chain(texts().flat_map(|text| text.iter().copied()));
         Self {
             index: Index::new(blocks.iter().map(|(of, part)| &encodings[*of].text[part.clone()])),
             short: (0..blocks.len()).filter(|it| blocks[*it].1.len() < MIN_BLOCK).collect(),
             is_ascii: texts().all(|text| text.is_ascii()),
             longest: LONGEST_SPELLING * texts().map(|text| text.len()).max().unwrap_or(0),
-            alphabet: byte_set(usual.chain(texts().flat_map(|text| text.iter().copied()))),
+            alphabet: byte_set(alphabet()),
+            unescaped: byte_set(alphabet().filter(|byte| !matches!(byte, b'%' | b'\\'))),
             starts: byte_set(texts().map(|text| text[0]).chain(*b"%\\")),
             encodings,
             blocks,
@@ -133,12 +141,15 @@ impl Scrubber {
 
     /// Decodes only the words that have an escape or a line break in them.
     fn has_escaped_block(&self, text: &[u8]) -> bool {
-        let (mut word, mut done) = (Vec::new(), 0);
+        let (mut word, mut done) = (Word::new(), 0);
         for at in memchr3_iter(b'%', b'\\', b'\n', text) {
             let Some(before) = text.get(done..at) else { continue };
+            done = at + 1;
+            if text[at..].starts_with(b"\\\"") && !self.is_in_keys(b'"') {
+                continue;
+            }
             let before = before.strip_suffix(b"\r").unwrap_or(before);
             let run = self.count_last(before, |byte| self.is_in_keys(byte));
-            done = at + 1;
             if run < MIN_LINE && text[at] == b'\n' {
                 continue;
             }
@@ -153,7 +164,7 @@ impl Scrubber {
     }
 
     /// Adds what `text` spells to `word`, up to a byte that no key has. Gives how much it read.
-    fn decode_word(&self, text: &[u8], word: &mut Vec<u8>) -> usize {
+    fn decode_word(&self, text: &[u8], word: &mut Word) -> usize {
         let mut at = 0;
         while let Some((byte, place)) = escapes::read(&text[at..]).next() {
             at += place.end;
@@ -162,8 +173,8 @@ impl Scrubber {
                 None if !word.is_empty() => {}
                 _ => break,
             }
-            let is_plain = |byte: &&u8| self.is_in_keys(**byte) && !matches!(byte, b'%' | b'\\');
-            let plain = text[at..].iter().take_while(is_plain).count();
+            let plain = text[at..].iter().take_while(|byte| self.unescaped[usize::from(**byte)]);
+            let plain = plain.count();
             word.extend_from_slice(&text[at..at + plain]);
             at += plain;
         }

@@ -4,6 +4,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 /// Of a longer token only the start is shown.
 const MAX_TOKEN: usize = 1024;
 const MAX_DEPTH: usize = 8192;
@@ -36,7 +38,7 @@ pub struct Lexer {
     offset: usize,
     expect: Expect,
     /// For each open container, whether it is an object.
-    open: Vec<bool>,
+    open: SmallVec<[bool; 16]>,
     /// A token that the last chunk ended in, and where it began.
     unfinished: Option<(TokenKind, usize)>,
     kept: Vec<u8>,
