@@ -28,7 +28,7 @@ const BUFFER_SIZE: usize = 128 << 10;
 const MAX_RECORD: usize = 16 << 10;
 /// The most plaintext in one write. The rest of the buffer is for record headers and tags.
 const MAX_WRITE: usize = BUFFER_SIZE - MAX_RECORD;
-/// Reading this much costs one unit of tokio's coop budget, so a download cannot hog the thread.
+/// Moving this much costs one unit of tokio's coop budget, so a large body cannot hog the thread.
 const BYTES_PER_COOP_UNIT: usize = 8 << 10;
 
 thread_local!(static BUFFERS: RefCell<Vec<Box<[u8]>>> = RefCell::default());
@@ -278,6 +278,7 @@ impl<S: Side> AsyncWrite for Tls<S> {
         ready!(self.poll_send_unsent(cx))?;
         let plaintext = &plaintext[..plaintext.len().min(MAX_WRITE)];
         self.send(cx, |mut traffic, buffer| traffic.encrypt(plaintext, buffer))?;
+        let _ = poll_coop_budget(cx, plaintext.len() / BYTES_PER_COOP_UNIT);
         Poll::Ready(Ok(plaintext.len()))
     }
 

@@ -125,7 +125,10 @@ pub async fn reserve(
     let request = hold::Reservation { admission, service, facts, head, entry, basis, quirks: &key };
     let Held { hold, mut quote, call, digest } = request.hold(call).await?;
     let quirks = request.basis.quirks;
-    let sent = quote.fit(&call, hold.amount());
+    let (amount, length) = (hold.amount(), call.json().len());
+    // An edit copies the body, which is far quicker than parsing it.
+    let fit = move || Ok((quote.fit(&call, amount), quote, call));
+    let (sent, quote, call) = super::inspect::parse(length / 4, fit).await?;
     tracing::debug!(parent: &record.span, held = %hold.amount(), lowered_to = sent.lowered_to, "holding");
     let (dialect, outlives_client, additions) =
         (call.dialect(), call.runs_unattended(), sent.additions);
