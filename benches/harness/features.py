@@ -32,6 +32,11 @@ def by_load(vary: Callable[[Postern, Load], Load], *, tunnel: bool = False) -> F
     return prepare
 
 
+def text(postern: Postern, seconds: float, large: bool) -> Turn:
+    load = replace(DOWNLOAD, url=f"{DOWNLOAD.url}?as={'code' if large else 'json'}")
+    return by_load(lambda _, __: load)(postern, seconds, True)  # noqa: FBT003
+
+
 def name_of(load: Load) -> str:
     return load.url.rpartition("/")[2]
 
@@ -156,6 +161,7 @@ def dns(postern: Postern, seconds: float, large: bool) -> Turn:
 SIZES = "a 1 KiB response; a MiB of a download"
 FEATURES: dict[str, tuple[str, str, Feature]] = {
     "transparent": ("Transparent", SIZES, by_load(lambda _, load: load)),
+    "text": ("Text", "a MiB of JSON on one line; of source code", text),
     "connect": ("CONNECT", SIZES, by_load(connect)),
     "gateway": ("Gateway", SIZES, by_load(gateway)),
     "call": ("`/api/proxy`", SIZES, by_load(call)),

@@ -95,6 +95,13 @@ class Lab:
         (self.scratch / "aws.json").write_text(json.dumps(aws))
         (self.scratch / "key").write_text(KEY)
         (self.scratch / "large").write_bytes(LARGE)
+        # Real text of both kinds, which the scrub reads more closely than it does binary data.
+        source = Path(__file__).parents[2] / "src"
+        prices = json.loads((source / "meter/prices/built_in.json").read_text())
+        code = b"".join(path.read_bytes() for path in sorted(source.rglob("*.rs")))
+        for name, text in {"json": json.dumps(prices).encode(), "code": code}.items():
+            repeated = text * (len(LARGE) // len(text) + 1)
+            (self.scratch / f"large{name}").write_bytes(repeated[: len(LARGE)])
 
     def _start_origin(self) -> None:
         command = [sys.executable, "-m", standin.__name__]
