@@ -1,14 +1,20 @@
-//! Counting the HTTP/2 frames in a stream of bytes (RFC 9113, section 4.1).
+//! The HTTP/2 frames in a stream of bytes (RFC 9113, section 4.1).
 
-const HEADER: usize = 9;
-const CLIENT_PREFACE: usize = 24;
-const HEADERS: u8 = 1;
+pub(super) const FRAME_HEAD: usize = 9;
+pub(super) const PREFACE: usize = 24;
+pub(super) const HEADERS: u8 = 1;
+pub(super) const SETTINGS: u8 = 4;
 const CONTINUATION: u8 = 9;
 const END_HEADERS: u8 = 4;
 
+/// `frame` holds at least a frame's head.
+pub(super) fn payload_length(mut frame: &[u8]) -> usize {
+    bytes::Buf::get_uint(&mut frame, 3) as usize
+}
+
 #[derive(Default)]
 pub struct FrameCounter {
-    header: [u8; HEADER],
+    header: [u8; FRAME_HEAD],
     filled: usize,
     /// What is left of a payload, or of the preface.
     to_skip: usize,
@@ -26,7 +32,7 @@ pub struct FrameCounts {
 
 impl FrameCounter {
     pub fn from_client() -> Self {
-        Self { to_skip: CLIENT_PREFACE, ..Self::default() }
+        Self { to_skip: PREFACE, ..Self::default() }
     }
 
     pub fn unfinished_block(&self) -> usize {
@@ -38,15 +44,15 @@ impl FrameCounter {
         counts.bytes += bytes.len();
         loop {
             let skipped = self.to_skip.min(bytes.len());
-            let taken = (HEADER - self.filled).min(bytes.len() - skipped);
+            let taken = (FRAME_HEAD - self.filled).min(bytes.len() - skipped);
             self.header[self.filled..][..taken].copy_from_slice(&bytes[skipped..][..taken]);
             (self.to_skip, self.filled) = (self.to_skip - skipped, self.filled + taken);
             bytes = &bytes[skipped + taken..];
-            if self.filled < HEADER {
+            if self.filled < FRAME_HEAD {
                 return;
             }
-            let [a, b, c, kind, flags, ..] = self.header;
-            (self.to_skip, self.filled) = (u32::from_be_bytes([0, a, b, c]) as usize, 0);
+            let [_, _, _, kind, flags, ..] = self.header;
+            (self.to_skip, self.filled) = (payload_length(&self.header), 0);
             counts.frames += 1;
             if matches!(kind, HEADERS | CONTINUATION) {
                 counts.field_blocks += usize::from(kind == HEADERS);
@@ -67,7 +73,7 @@ mod tests {
         let frame = |kind, flags, length| {
             [vec![0, 0, length, kind, flags, 0, 0, 0, 1], vec![HEADERS; length.into()]].concat()
         };
-        let preface = vec![HEADERS; CLIENT_PREFACE];
+        let preface = vec![HEADERS; PREFACE];
         let input = [
             preface,
             frame(4, 0, 0),

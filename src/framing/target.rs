@@ -1,8 +1,10 @@
 //! Request targets with bytes that servers take and the `http` crate rejects, such as curl's
 //! `?q=stars:>100`. They are percent-encoded before it parses them, as a browser would have done.
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use httlib_huffman::DecoderSpeed;
+
+use super::http2::{FRAME_HEAD, HEADERS, PREFACE, SETTINGS, payload_length};
 
 /// Escapes one target, which may come in parts.
 #[derive(Default)]
@@ -38,11 +40,7 @@ impl TargetEscaper {
 /// The HPACK table that an HTTP/2 server must announce to use [`PathEscaper`].
 pub const HEADER_TABLE_SIZE: u32 = 16 << 10;
 
-const PREFACE: usize = 24;
-const FRAME_HEAD: usize = 9;
 const MAX_FRAME: usize = 16 << 10;
-const HEADERS: u8 = 1;
-const SETTINGS: u8 = 4;
 const ACK: u8 = 0x01;
 const PADDED: u8 = 0x08;
 const PRIORITY: u8 = 0x20;
@@ -152,10 +150,6 @@ impl PathEscaper {
 fn needed(frame: &[u8]) -> usize {
     let is_read = frame.len() >= FRAME_HEAD && frame[3] == HEADERS;
     FRAME_HEAD + is_read.then(|| payload_length(frame)).filter(|it| *it <= MAX_FRAME).unwrap_or(0)
-}
-
-fn payload_length(mut frame: &[u8]) -> usize {
-    frame.get_uint(3) as usize
 }
 
 /// A `:path` that is written out in a header block (RFC 7541, section 6.2).

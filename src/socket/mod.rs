@@ -1,7 +1,19 @@
 //! Byte streams: one type for TCP and for TLS over it, tuned to make few system calls.
 
-/// The two methods of `AsyncWrite` that follow from `poll_write_vectored`.
+/// The two methods of `AsyncWrite` that follow from `poll_write_vectored`. Given a field, it also
+/// passes flushing and shutdown on to that.
 macro_rules! delegate_to_vectored_write {
+    ($inner:tt) => {
+        delegate_to_vectored_write!();
+
+        fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+            Pin::new(&mut self.$inner).poll_flush(cx)
+        }
+
+        fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+            Pin::new(&mut self.$inner).poll_shutdown(cx)
+        }
+    };
     () => {
         fn poll_write(
             self: Pin<&mut Self>,
@@ -238,7 +250,7 @@ impl AsyncRead for Socket {
 }
 
 impl AsyncWrite for Socket {
-    delegate_to_vectored_write!();
+    delegate_to_vectored_write!(io);
 
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
@@ -246,13 +258,5 @@ impl AsyncWrite for Socket {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         Pin::new(&mut *self.io).poll_write_vectored(cx, bufs)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }

@@ -21,7 +21,7 @@ use super::receive::{ReaderHandle, StreamReader};
 use crate::framing::http2::{FrameCounter, FrameCounts};
 use crate::resources::{self, Allocation, NODE, ResourceKind, ResourceQuota, SMALL_BUFFER};
 use crate::scheduler::{self, Owner};
-use crate::socket::{Coalescing, poll_read_up_to};
+use crate::socket::{Coalescing, delegate_to_vectored_write, poll_read_up_to};
 
 /// h2's read and write buffers and its HPACK tables.
 const CONNECTION: usize = 64 << 10;
@@ -288,13 +288,7 @@ impl AsyncRead for FlowSocket {
 }
 
 impl AsyncWrite for FlowSocket {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, buf)
-    }
+    delegate_to_vectored_write!(0);
 
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
@@ -302,17 +296,5 @@ impl AsyncWrite for FlowSocket {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write_vectored(cx, bufs)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
     }
 }

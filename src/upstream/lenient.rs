@@ -143,7 +143,7 @@ impl AsyncRead for Lenient {
 }
 
 impl AsyncWrite for Lenient {
-    delegate_to_vectored_write!();
+    delegate_to_vectored_write!(socket);
 
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
@@ -154,13 +154,5 @@ impl AsyncWrite for Lenient {
             (self.heads, self.chunks) = (MAX_HEADS, None);
         }
         Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }

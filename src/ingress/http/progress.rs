@@ -1,12 +1,14 @@
 //! How far an HTTP/1 connection has got, which hyper does not expose.
 
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Wake, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::task::AtomicWaker;
 use http_body::{Body, SizeHint};
 use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep, sleep};
@@ -29,6 +31,9 @@ pub struct Progress {
     responded: AtomicU64,
     /// Something has been written since this request started, or since the last tick.
     has_written: AtomicBool,
+    /// The socket has had no event since [`Departure`] last read it. Its waker is this `Progress`.
+    is_quiet: AtomicBool,
+    task: AtomicWaker,
     pub buffers: BufferState,
     pub ending: Mutex<Option<Ending>>,
 }
@@ -44,6 +49,7 @@ impl Progress {
     pub fn start(&self, has_body: bool) -> u64 {
         let number = self.started.fetch_add(1, Relaxed) + 1;
         self.has_written.store(false, Relaxed);
+        self.is_quiet.store(false, Relaxed);
         if !has_body {
             self.uploaded.store(number, Relaxed);
         }
@@ -66,6 +72,10 @@ impl Progress {
         self.uploaded.load(Relaxed) != self.started()
     }
 
+    pub fn is_responding(&self) -> bool {
+        self.responded() != self.started()
+    }
+
     pub fn is_between_requests_after(&self, before: u64) -> bool {
         let started = self.started();
         started > before
@@ -73,6 +83,13 @@ impl Progress {
             && !self.is_uploading()
             && !self.buffers.is_unflushed()
             && self.ending.lock().is_none()
+    }
+}
+
+impl Wake for Progress {
+    fn wake(self: Arc<Self>) {
+        self.is_quiet.store(false, Relaxed);
+        self.task.wake();
     }
 }
 
@@ -90,15 +107,15 @@ impl Departure {
         &mut self,
         cx: &mut Context<'_>,
         socket: &mut Socket,
-        progress: &Progress,
+        progress: &Arc<Progress>,
     ) -> Poll<()> {
         // While hyper reads a request or only has to flush, it notices a failure itself.
-        if progress.is_uploading() || progress.responded() == progress.started() {
+        if progress.is_uploading() || !progress.is_responding() {
             return Poll::Pending;
         }
         if self.half_closed.is_none() {
             let uploaded_at = *self.uploaded_at.get_or_insert_with(Instant::now);
-            if ready!(socket.poll_closed(cx)).is_err()
+            if ready!(poll_closed(cx, socket, progress)).is_err()
                 || progress.has_written.load(Relaxed)
                 || uploaded_at.elapsed() > HALF_CLOSE_WINDOW
             {
@@ -114,6 +131,22 @@ impl Departure {
             tick.as_mut().reset(Instant::now() + HALF_CLOSE_TICK);
         }
     }
+}
+
+/// A stream's task is woken for each event, and need not read the socket each time.
+fn poll_closed(
+    cx: &mut Context<'_>,
+    socket: &mut Socket,
+    progress: &Arc<Progress>,
+) -> Poll<io::Result<()>> {
+    if !progress.has_written.load(Relaxed) {
+        return socket.poll_closed(cx);
+    }
+    if progress.is_quiet.swap(true, Relaxed) {
+        return Poll::Pending;
+    }
+    progress.task.register(cx.waker());
+    socket.poll_closed(&mut Context::from_waker(&progress.clone().into()))
 }
 
 /// A body that notes its end: for a request, being read to it; for a response, being dropped.

@@ -1,11 +1,12 @@
 //! What both versions of HTTP need of a connection.
 
+use std::pin::Pin;
 use std::time::Duration;
 
 use http::{Request, Response};
 
-use crate::domain::Via;
-use crate::exchange::DownstreamBody;
+use crate::domain::{Refusal, Via};
+use crate::exchange::{DownstreamBody, Refused};
 use crate::ingress::peer::Peer;
 use crate::upstream::RequestBody;
 
@@ -25,4 +26,19 @@ pub trait Route: Send + Sync + 'static {
         &self,
         request: Request<RequestBody>,
     ) -> impl Future<Output = Response<DownstreamBody>> + Send;
+}
+
+/// For a refusal that comes before any request has been read.
+pub async fn attribute(route: &impl Route, refusal: Refusal) -> Refused {
+    let mut record = route.peer().record(route.via());
+    if let Ok(caller) = route.peer().identify(None).await {
+        record.attribute_to(&caller.session);
+    }
+    Refused { record, refusal }
+}
+
+/// Allocates first, so that a large future is built in its place. `Box::pin` would copy it there.
+#[inline(always)]
+pub fn boxed<F>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(Box::new_uninit(), make()))
 }

@@ -8,6 +8,7 @@ use std::task::Poll;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http::header::CONNECTION;
 use http::{HeaderValue, Request, Response, StatusCode, Version};
 use http_body::Body;
@@ -21,10 +22,10 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::progress::{Departure, Ending, Progress, TrackedBody};
-use super::route::{DRAIN_TICK, IDLE_TICK, MAX_HEAD, Route};
+use super::route::{DRAIN_TICK, IDLE_TICK, MAX_HEAD, Route, attribute, boxed};
 use super::wire::Http1Wire;
 use crate::domain::{Code, Refusal};
-use crate::exchange::{DownstreamBody, Refused};
+use crate::exchange::DownstreamBody;
 use crate::resources::{Allocation, Fill};
 use crate::socket::{self, BufferTracking, HTTP1_BUFFER, LINGER_SILENCE, Socket};
 use crate::upstream::{Backlogged, RequestBody, describe};
@@ -95,7 +96,7 @@ async fn serve_requests(
     let before = progress.started();
     let service = service_fn(|request: Request<Incoming>| {
         let number = progress.start(!request.body().is_end_stream());
-        respond(route, progress, number, request).boxed()
+        boxed(|| respond(route, progress, number, request)) as BoxFuture<'_, _>
     });
     let mut builder = Builder::new();
     if !has_few_headers(socket.peeked()) {
@@ -133,6 +134,7 @@ async fn serve_requests(
             Poll::Ready(Exit::Failed)
         }
         Poll::Pending => match count_buffer() {
+            Ok(()) if progress.is_responding() => Poll::Pending,
             Ok(()) => idle.as_mut().poll(cx).map(|()| Exit::IdleTimeout),
             Err(refusal) => Poll::Ready(Exit::NoMemory(Box::new(refusal))),
         },
@@ -202,14 +204,6 @@ async fn idle(route: &impl Route, progress: &Progress) {
         responded = progress.responded();
         timer.as_mut().reset(Instant::now() + tick);
     }
-}
-
-async fn attribute(route: &impl Route, refusal: Refusal) -> Refused {
-    let mut record = route.peer().record(route.via());
-    if let Ok(caller) = route.peer().identify(None).await {
-        record.attribute_to(&caller.session);
-    }
-    Refused { record, refusal }
 }
 
 /// Records the refusal. Gives the response to send, which is empty without a `status`.

@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::route::{DRAIN_TICK, IDLE_TICK, MAX_HEAD, Route};
+use super::route::{DRAIN_TICK, IDLE_TICK, MAX_HEAD, Route, attribute, boxed};
 use super::wire::Http2Wire;
 use crate::exchange::{Declined, DownstreamBody, content_length, lists};
 use crate::framing::target::HEADER_TABLE_SIZE;
@@ -42,11 +42,7 @@ const DISCARDING_TASK: usize = 2 << 10;
 pub async fn serve(route: Arc<impl Route>, socket: Socket) {
     // Even a refusal would take the connection's buffers and tables.
     if let Err(refusal) = Allocation::memory().reserve(1, Fill::All) {
-        let mut record = route.peer().record(route.via());
-        if let Ok(caller) = route.peer().identify(None).await {
-            record.attribute_to(&caller.session);
-        }
-        return record.refused(refusal);
+        return attribute(&*route, refusal).await.record_only();
     }
     let socket = Socket::new(Http2Wire::new(socket));
     let (socket, flow) = (Coalescing::new(socket), Flow::to_client(STREAM_WINDOW));
@@ -130,7 +126,7 @@ async fn stream(
     }
     let (request, unread) = recoverable(request);
     // Boxed, so that a long response does not keep the memory that its request took.
-    let mut responding = Box::pin(route.respond(request));
+    let mut responding = boxed(|| route.respond(request));
     let responded = poll_fn(move |cx| match responding.poll_unpin(cx) {
         Poll::Ready(response) => {
             let is_local = matches!(response.body(), DownstreamBody::Whole(_));

@@ -141,7 +141,7 @@ impl AsyncRead for Http2Wire {
 }
 
 impl AsyncWrite for Http2Wire {
-    delegate_to_vectored_write!();
+    delegate_to_vectored_write!(socket);
 
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
@@ -149,13 +149,5 @@ impl AsyncWrite for Http2Wire {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }
