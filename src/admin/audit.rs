@@ -42,7 +42,6 @@ pub struct LineFilter {
     pub decision: Option<Outcome>,
     /// Only refusals with this code, such as `not_allowed`
     #[arg(long, value_parser = code)]
-    #[param(value_type = Option<String>)]
     pub code: Option<Code>,
 }
 

@@ -7,16 +7,16 @@ use http::request::Parts;
 
 use super::input::path_names;
 use super::{Admin, Problem};
-use crate::domain::{Actor, Role, Segment, SessionId, SessionRecord, TokenScope};
+use crate::domain::{Actor, Role, Segment, SessionId, SessionRecord, Time, TokenScope};
 use crate::session::NewSession;
 use crate::store::StoreError;
 
 #[derive(Clone)]
 pub struct Caller {
-    #[allow(dead_code)]
     pub actor: Actor,
     pub role: Role,
     pub scope: TokenScope,
+    pub expires_at: Option<Time>,
 }
 
 /// The session that the path names. One of a pool that the caller cannot see does not exist.

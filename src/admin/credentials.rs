@@ -11,9 +11,10 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::caller::{Caller, VisibleSession};
 use super::input::{Body, Params, Span};
-use super::{Admin, Api, ApiResult, Problem};
+use super::span::SpanOrZero;
+use super::{Admin, Api, ApiResult, Failure, Problem};
 use crate::config::Agent;
-use crate::domain::{Secret, Segment, Time, Usd};
+use crate::domain::{Secret, Segment, Time, Usd, schema};
 use crate::sandbox::firewall::FirewallStatus;
 use crate::session::env::{DEFAULT_CA_BUNDLE, Inputs, Way, environment};
 use crate::session::{self, ServiceCredential, SessionSnapshot};
@@ -29,33 +30,51 @@ pub struct NewSession {
     /// The sandbox's addresses. The session is then honoured from these alone.
     source: Option<Sources>,
     /// The scope of `source`. The default is the `[fleet] network` of the node that is called.
+    #[schema(value_type = Option<schema::IndexedName>)]
     network: Option<String>,
     /// Values for the `{names}` in secret references and S3 prefixes.
     #[serde(default)]
+    #[schema(value_type = schema::Vars)]
     vars: BTreeMap<String, Segment>,
     #[serde(default)]
+    #[schema(value_type = schema::Labels)]
     labels: BTreeMap<String, String>,
     /// `service.operation` globs that narrow the profile's.
+    #[schema(max_items = 256)]
     services: Option<Vec<String>>,
+    #[schema(value_type = Option<schema::UsdInput>)]
     budget_usd: Option<Usd>,
     pool: Option<Segment>,
     idle_timeout: Option<Span>,
     max_lifetime: Option<Span>,
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Deserialize)]
 #[serde(untagged, expecting = "expected an IP address, or a list of them")]
 enum Sources {
-    #[schema(value_type = String)]
     One(IpAddr),
-    #[schema(value_type = Vec<String>)]
     Many(Vec<IpAddr>),
+}
+
+schema::schemas! {
+    Sources => {
+        "oneOf": [
+            { "$ref": "#/components/schemas/Address" },
+            {
+                "type": "array",
+                "items": { "$ref": "#/components/schemas/Address" },
+                "minItems": 1,
+                "maxItems": 64,
+            },
+        ],
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rotation {
     /// How long the old token is still honoured. The default is `1m`.
+    #[schema(value_type = Option<SpanOrZero>)]
     grace: Option<Span>,
 }
 
@@ -67,6 +86,7 @@ pub struct Setting {
     pub way: Option<Way>,
     /// Where the sandbox has the public roots and Postern's CA, if not in the system's bundle
     #[arg(long, value_name = "PATH")]
+    #[param(pattern = "^/")]
     pub ca_bundle: Option<String>,
 }
 
@@ -81,6 +101,7 @@ pub struct Credentials {
     /// The certificate that the sandbox must trust.
     pub ca_pem: String,
     /// When it expires if it is never used.
+    #[schema(required)]
     pub expires_at: Option<Time>,
 }
 
@@ -90,6 +111,7 @@ pub struct Credentials {
     responses(
         (status = 201, body = Credentials),
         (status = 200, body = Credentials, description = "The same call has been made before."),
+        (status = 409, body = Failure),
     ))]
 pub(super) async fn create(
     api: Api,
@@ -116,20 +138,21 @@ pub(super) async fn create(
 
 /// Show an active session's credentials again
 #[utoipa::path(get, path = "/v1/sessions/{id}/env", operation_id = "getCredentials",
-    params(("id" = Segment, Path), Setting), responses((status = 200, body = Credentials)))]
+    params(("id" = Segment, Path), Setting), responses((status = 200, body = Credentials), (status = 409, body = Failure)))]
 pub(super) async fn show(
     api: Api,
     caller: Caller,
     VisibleSession(id): VisibleSession,
     Params(setting, _): Params<Setting>,
 ) -> ApiResult<Credentials> {
+    api.check(&setting)?;
     api.credentials(&caller, &*api.proxy.sessions.current(&id).await?, &setting)
 }
 
 /// Give a session a new token
 #[utoipa::path(post, path = "/v1/sessions/{id}/rotate", operation_id = "rotateToken",
     params(("id" = Segment, Path), Setting), request_body = Option<Rotation>,
-    responses((status = 200, body = Credentials)))]
+    responses((status = 200, body = Credentials), (status = 409, body = Failure)))]
 pub(super) async fn rotate(
     api: Api,
     caller: Caller,
@@ -169,6 +192,9 @@ impl Admin {
 
     /// Comes before a change, so that a call that fails has changed nothing.
     fn check(&self, setting: &Setting) -> Result<(), Problem> {
+        if setting.ca_bundle.as_ref().is_some_and(|path| !path.starts_with('/')) {
+            return Err(Problem::bad_request("`ca_bundle` is an absolute path in the sandbox"));
+        }
         self.environment(setting, Way::Transparent, &Secret::new(""), &[], Vec::new()).map(drop)
     }
 

@@ -2,6 +2,7 @@
 
 mod access;
 pub mod audit;
+mod authenticate;
 mod caller;
 mod console;
 pub mod credentials;
@@ -17,6 +18,8 @@ mod problem;
 mod process;
 mod routes;
 pub mod sessions;
+mod span;
+pub mod tokens;
 pub mod usage;
 
 use std::collections::BTreeMap;
@@ -27,12 +30,13 @@ use axum::routing::get;
 use axum::{Json, Router, middleware};
 use futures_util::future::BoxFuture;
 
-pub use access::AdminTokens;
+pub use authenticate::SharedTokens;
 pub use metrics::metrics_router;
 pub use openapi::document;
 pub use problem::{Failure, Problem};
 
 use crate::exchange::ProxyState;
+use authenticate::{OpenStreams, authenticate};
 use history::History;
 
 /// What only the server that runs the listeners can know or do.
@@ -47,20 +51,22 @@ struct Admin {
     proxy: Arc<ProxyState>,
     control: Arc<dyn Control>,
     history: Arc<History>,
-    tokens: AdminTokens,
+    tokens: SharedTokens,
+    streams: OpenStreams,
 }
 
 type Api = axum::extract::State<Arc<Admin>>;
 type ApiResult<T> = Result<axum::Json<T>, Problem>;
 
 /// Must be called on a runtime, where it starts to keep the console's history.
-pub fn router(proxy: Arc<ProxyState>, tokens: AdminTokens, control: Arc<dyn Control>) -> Router {
+pub fn router(proxy: Arc<ProxyState>, tokens: SharedTokens, control: Arc<dyn Control>) -> Router {
     let history = History::start(proxy.telemetry.clone());
-    let admin = Arc::new(Admin { proxy, control, history, tokens });
+    let admin =
+        Arc::new(Admin { proxy, control, history, tokens, streams: OpenStreams::default() });
     let api = (routes::all().into_iter().fold(Router::new(), access::guarded))
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .fallback(async || Problem::not_found("there is no such call: see /openapi.json"))
-        .layer(middleware::from_fn_with_state(admin.clone(), access::authenticate))
+        .layer(middleware::from_fn_with_state(admin.clone(), authenticate))
         .with_state(admin);
     (api.merge(console::router()))
         .route("/openapi.json", get(async || Json(document())))

@@ -34,6 +34,7 @@ pub struct Status {
     pub audit_up: bool,
     pub last_reload_ok: bool,
     /// Why the firewall's rules on this node's host cannot be relied on.
+    #[schema(required)]
     pub firewall_problem: Option<String>,
     pub ca_expires_at: Time,
     #[schema(value_type = BTreeMap<String, String>)]
@@ -60,8 +61,10 @@ pub struct RefusedHost {
     /// The requests went through, but only because the profile is in `observe` mode.
     observed: bool,
     /// The built-in list, or else the narrowest `allow` entry, that would let the latest through.
+    #[schema(required)]
     allow: Option<String>,
     /// Advice, for where no entry would.
+    #[schema(required)]
     fix: Option<String>,
 }
 
@@ -78,6 +81,7 @@ pub struct SecretCheck {
     /// False where the reference holds a session's `vars`.
     pub tried: bool,
     /// Why it cannot be read.
+    #[schema(required)]
     pub problem: Option<String>,
 }
 

@@ -1,24 +1,25 @@
 //! The API's description, made from its handlers and types.
 
 use utoipa::OpenApi;
-use utoipa::openapi::path::Operation;
+use utoipa::openapi::path::{Operation, Parameter};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
+use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder, Schema, Type};
 
 use super::permission::Permission;
 use super::{Failure, routes};
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "Postern admin API", description = "Sessions, pools, usage and the node's state."),
+    info(title = "Postern admin API", description = "Controls a Postern, and reads its records."),
     components(schemas(
         Failure, crate::session::env::Way, crate::store::Order, crate::telemetry::Outcome,
+        crate::domain::Code, crate::domain::schema::Address,
     )),
     security(("token" = [])),
 )]
 struct Common;
 
-pub fn document() -> openapi::OpenApi {
+pub fn document() -> serde_json::Value {
     let mut document = Common::openapi();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
@@ -28,7 +29,7 @@ pub fn document() -> openapi::OpenApi {
         complete(call, path, permission);
         document.merge(route.document);
     }
-    document
+    serde_json::json!(document)
 }
 
 /// Adds what holds for every call.
@@ -36,6 +37,14 @@ fn complete(call: &mut Operation, path: &str, permission: Permission) {
     let needs = format!("Needs {}.", permission.describe());
     call.description =
         Some(call.description.take().map_or(needs.clone(), |own| format!("{own}\n\n{needs}")));
+    for parameter in call.parameters.iter_mut().flatten() {
+        if let RefOr::T(Parameter { schema: Some(RefOr::T(Schema::Object(text))), .. }) = parameter
+            && text.schema_type == Type::String.into()
+        {
+            // An empty filter is refused, as it is most often a variable that was not set.
+            text.min_length.get_or_insert(1);
+        }
+    }
     let failures = [
         ("400", "The call is malformed, or names something that cannot be used.", true),
         ("401", "The token is missing, unknown, expired or revoked.", true),

@@ -16,7 +16,6 @@ pub enum Permission {
     /// Sessions, their credentials and their grants.
     Manage,
     ManagePools,
-    #[allow(dead_code)]
     ManageTokens,
     ManageNode,
 }

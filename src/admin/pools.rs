@@ -13,6 +13,7 @@ use crate::domain::{self, Period, Segment, Usd};
 #[serde(deny_unknown_fields)]
 pub struct PoolBudget {
     /// What its sessions may spend together, in dollars
+    #[schema(value_type = domain::schema::UsdInput)]
     pub budget_usd: Usd,
     /// Spend starts again from zero each UTC day or month
     pub period: Option<Period>,
@@ -22,6 +23,7 @@ pub struct PoolBudget {
 pub struct Pool {
     pub name: Segment,
     pub budget_usd: Usd,
+    #[schema(required)]
     pub period: Option<Period>,
     /// In the current period.
     pub spent_usd: Usd,

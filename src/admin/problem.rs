@@ -44,8 +44,8 @@ impl Problem {
     }
 
     pub(super) fn unauthorized() -> Self {
-        let message = "send `Authorization: Bearer TOKEN`, with the content of admin.token in \
-                       Postern's state folder";
+        let message = "send `Authorization: Bearer TOKEN`, with a named token that is neither \
+                       expired nor revoked, or the content of admin.token in Postern's state folder";
         Self::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
     }
 

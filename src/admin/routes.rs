@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use axum::routing::{MethodFilter, MethodRouter, on};
 use http::Method;
-use utoipa::openapi::path::Operation;
-use utoipa::openapi::{OpenApi, PathItem};
+use utoipa::openapi::path::{Operation, ParameterIn};
+use utoipa::openapi::{OpenApi, PathItem, RefOr};
 
 use super::permission::Permission;
-use super::{Admin, audit, credentials, history, node, pools, prices, sessions, usage};
+use super::{Admin, audit, credentials, history, node, pools, prices, sessions, tokens, usage};
 
 pub struct Route {
     pub permission: Permission,
@@ -59,9 +59,23 @@ routes! {
     history::samples => ReadNode,
     node::secrets => ManageNode,
     node::reload => ManageNode,
+
+    tokens::create => ManageTokens,
+    tokens::list => ManageTokens,
+    tokens::revoke => ManageTokens,
+    tokens::whoami => Read,
 }
 
 impl Route {
+    pub fn query_names(&mut self) -> Vec<String> {
+        let parameters = self.operation().2.parameters.iter().flatten();
+        let names = parameters.filter_map(|parameter| match parameter {
+            RefOr::T(it) if it.parameter_in == ParameterIn::Query => Some(it.name.clone()),
+            _ => None,
+        });
+        names.collect()
+    }
+
     pub fn operation(&mut self) -> (&str, Method, &mut Operation) {
         let calls = self.document.paths.paths.iter_mut().flat_map(|(path, item)| {
             let PathItem { get, put, post, patch, delete, .. } = item;

@@ -9,8 +9,8 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::caller::{Caller, VisibleSession};
 use super::input::{Body, Params, page_size};
-use super::{Admin, Api, ApiResult, Problem};
-use crate::domain::{Segment, SessionFilter, SessionState, Time, Usage, Usd};
+use super::{Admin, Api, ApiResult, Failure, Problem};
+use crate::domain::{Segment, SessionFilter, SessionState, Time, Usage, Usd, schema};
 use crate::session::Update;
 use crate::store::{Order, Page, Stored};
 
@@ -26,17 +26,22 @@ pub struct Session {
     pub network: String,
     pub vars: BTreeMap<String, Segment>,
     pub labels: BTreeMap<String, String>,
+    #[schema(required)]
     pub services: Option<Vec<String>>,
+    #[schema(required)]
     pub pool: Option<Segment>,
     /// Its own or its profile's. A pool's is apart from this.
+    #[schema(required)]
     pub budget_usd: Option<Usd>,
     /// The budget less what is spent.
+    #[schema(required)]
     pub remaining_usd: Option<Usd>,
     /// Set aside for calls that are running.
     pub held_usd: Usd,
     pub created_at: Time,
     pub last_active: Time,
     /// When an active session expires if it stays idle.
+    #[schema(required)]
     pub expires_at: Option<Time>,
     pub usage: Usage,
 }
@@ -45,6 +50,7 @@ pub struct Session {
 pub struct Sessions {
     pub sessions: Vec<Session>,
     /// The `after` of the next page, if there is one.
+    #[schema(required)]
     pub next: Option<Segment>,
 }
 
@@ -60,11 +66,11 @@ pub struct Filter {
     /// Those with this label, given as KEY=VALUE; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     #[serde(default)]
-    #[param(value_type = Option<Vec<String>>)]
+    #[param(value_type = Option<Vec<LabelPair>>, inline)]
     pub label: Vec<String>,
     /// Those with this address
     #[arg(long, value_name = "ADDRESS")]
-    #[param(value_type = Option<String>)]
+    #[param(value_type = Option<schema::Address>)]
     pub source: Option<IpAddr>,
     /// Those in this state
     #[arg(long)]
@@ -78,13 +84,20 @@ pub struct Paging {
     pub search: Option<String>,
     /// Any order but `id` gives only the first page.
     pub order: Option<Order>,
-    /// The `next` of the page before.
+    /// The `next` of the page before. It goes only with the order `id`.
     pub after: Option<Segment>,
-    /// From 1 to 1,000. The default is 100.
+    #[param(minimum = 1, maximum = 1000, default = 100)]
     pub limit: Option<usize>,
 }
 
+struct LabelPair;
+
+schema::schemas! {
+    LabelPair => { "type": "string", "pattern": "=", "examples": ["team=red"] }
+}
+
 #[derive(Serialize, Deserialize, ToSchema, clap::Args)]
+#[schema(as = SessionChange)]
 #[serde(deny_unknown_fields)]
 #[group(required = true)]
 pub struct Change {
@@ -93,6 +106,7 @@ pub struct Change {
     pub profile: Option<String>,
     /// Its whole new budget in dollars, with what it has spent
     #[arg(long = "budget", value_name = "USD")]
+    #[schema(value_type = Option<schema::UsdInput>)]
     pub budget_usd: Option<Usd>,
 }
 
@@ -131,9 +145,11 @@ pub(super) async fn show(api: Api, VisibleSession(id): VisibleSession) -> ApiRes
 }
 
 /// Change a session's profile or budget
+///
+/// At least one must be given.
 #[utoipa::path(patch, path = "/v1/sessions/{id}", operation_id = "updateSession",
     params(("id" = Segment, Path)), request_body = Change,
-    responses((status = 200, body = Session)))]
+    responses((status = 200, body = Session), (status = 409, body = Failure)))]
 pub(super) async fn update(
     api: Api,
     caller: Caller,
@@ -153,7 +169,8 @@ pub(super) async fn update(
 
 /// Restart a session's idle clock
 #[utoipa::path(post, path = "/v1/sessions/{id}/keepalive", operation_id = "keepAlive",
-    params(("id" = Segment, Path)), responses((status = 200, body = Session)))]
+    params(("id" = Segment, Path)),
+    responses((status = 200, body = Session), (status = 409, body = Failure)))]
 pub(super) async fn keepalive(api: Api, VisibleSession(id): VisibleSession) -> ApiResult<Session> {
     Ok(Json(api.describe(api.proxy.sessions.keepalive(&id).await?)))
 }

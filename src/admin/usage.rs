@@ -15,7 +15,7 @@ use crate::store::{GroupBy, ReportQuery, ReportRow};
 pub struct Cursor {
     /// The `next` of the page before. Without it, the ledger's start.
     pub after: Option<u64>,
-    /// From 1 to 10,000. The default is 1,000.
+    #[param(minimum = 1, maximum = 10000, default = 1000)]
     pub limit: Option<usize>,
     /// Only the entries of this pool.
     pub pool: Option<Segment>,
@@ -40,7 +40,7 @@ pub struct Entry {
 pub struct Sums {
     /// `session`, `label:KEY`, `profile`, `pool`, `model`, `service` or `day`. May be repeated.
     #[serde(default)]
-    #[param(value_type = Option<Vec<String>>)]
+    #[param(value_type = Option<Vec<GroupBy>>, inline, max_items = 8)]
     pub by: Vec<GroupBy>,
     /// Calls that began at or after this time.
     pub since: Option<Time>,

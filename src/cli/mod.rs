@@ -74,7 +74,7 @@ pub fn main() -> ExitCode {
 }
 
 fn openapi() -> CommandResult {
-    let document = crate::admin::document().to_pretty_json()? + "\n";
+    let document = format!("{:#}\n", crate::admin::document());
     io::Write::write_all(&mut io::stdout(), document.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }

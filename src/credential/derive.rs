@@ -2,11 +2,14 @@
 
 use aws_lc_rs::{constant_time, hmac};
 
-use crate::domain::{KeyShape, Secret, SessionId, SessionRecord};
+use crate::domain::{KeyShape, Secret, Segment, SessionId, SessionRecord, random_bytes};
 
 const TOKEN_PREFIX: &str = "pst_";
+const ADMIN_PREFIX: &str = "psa_";
 /// The length in hex digits of each half of a token: its proof and its seal.
 const HALF: usize = 32;
+const SESSION_SEAL: &[u8] = b"seal";
+const ADMIN_SEAL: &[u8] = b"admin seal";
 const ALPHABET: &[u8; 62] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
 
 /// The key that every node of a fleet shares.
@@ -22,7 +25,7 @@ impl TokenKey {
     pub fn token(&self, session: &SessionRecord, generation: u32) -> Secret {
         let proof = self.for_session(session, "token", &generation.to_be_bytes());
         let proof = hex::encode(&proof[..HALF / 2]);
-        let seal = self.seal(&proof, session.id.as_str());
+        let seal = self.seal(SESSION_SEAL, &proof, session.id.as_str());
         Secret::new(format!("{TOKEN_PREFIX}{proof}{seal}_{}", session.id))
     }
 
@@ -33,11 +36,27 @@ impl TokenKey {
 
     /// The id in a token that this key made, for some session at some time.
     pub fn sealed_id(&self, token: &str) -> Option<SessionId> {
-        let id = Self::claimed_id(token)?;
-        let (proof, seal) = token.get(TOKEN_PREFIX.len()..)?.split_at_checked(HALF)?;
-        let expected = self.seal(proof, id);
-        constant_time::verify_slices_are_equal(expected.as_bytes(), seal.get(..HALF)?.as_bytes())
-            .ok()?;
+        self.unseal(SESSION_SEAL, token.strip_prefix(TOKEN_PREFIX)?)
+    }
+
+    /// `psa_PROOFSEAL_NAME`, for the admin API. Its proof is random, so it is made only once.
+    pub fn admin_token(&self, name: &Segment) -> Secret {
+        let proof = hex::encode(random_bytes::<{ HALF / 2 }>());
+        let seal = self.seal(ADMIN_SEAL, &proof, name.as_str());
+        Secret::new(format!("{ADMIN_PREFIX}{proof}{seal}_{name}"))
+    }
+
+    /// The name in an admin token that this key made.
+    pub fn sealed_admin_name(&self, token: &str) -> Option<Segment> {
+        self.unseal(ADMIN_SEAL, token.strip_prefix(ADMIN_PREFIX)?)
+    }
+
+    fn unseal(&self, purpose: &[u8], text: &str) -> Option<Segment> {
+        let (proof, rest) = text.split_at_checked(HALF)?;
+        let (seal, rest) = rest.split_at_checked(HALF)?;
+        let id = rest.strip_prefix('_')?;
+        let expected = self.seal(purpose, proof, id);
+        constant_time::verify_slices_are_equal(expected.as_bytes(), seal.as_bytes()).ok()?;
         id.parse().ok()
     }
 
@@ -52,8 +71,8 @@ impl TokenKey {
         self.for_session(session, "presign", service.as_bytes())
     }
 
-    fn seal(&self, proof: &str, id: &str) -> String {
-        hex::encode(&self.mac(&[b"seal", proof.as_bytes(), id.as_bytes()])[..HALF / 2])
+    fn seal(&self, purpose: &[u8], proof: &str, id: &str) -> String {
+        hex::encode(&self.mac(&[purpose, proof.as_bytes(), id.as_bytes()])[..HALF / 2])
     }
 
     fn for_session(&self, session: &SessionRecord, purpose: &str, detail: &[u8]) -> [u8; 32] {

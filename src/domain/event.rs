@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Period, Segment, SessionId, SessionRecord, Time, Usd};
+use super::{AdminToken, Period, Segment, SessionId, SessionRecord, Time, Usd};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Event {
@@ -104,6 +104,10 @@ pub enum Change {
         address: Option<IpAddr>,
         count: u64,
     },
+    #[serde(rename = "token.created")]
+    TokenCreated(AdminToken),
+    #[serde(rename = "token.revoked")]
+    TokenRevoked(AdminToken),
 }
 
 /// What was asked for a session. Where a value is absent, its profile's applies.

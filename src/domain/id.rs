@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::{Invalid, serde_as_text};
 
-const MAX_SEGMENT: usize = 128;
+pub(super) const MAX_SEGMENT: usize = 128;
 
 /// Text that is safe as one segment of a file path, a URL or an object key.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]

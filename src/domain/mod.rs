@@ -5,7 +5,7 @@ mod host;
 mod id;
 mod money;
 mod refusal;
-mod schema;
+pub mod schema;
 mod secret;
 mod service;
 mod session;
@@ -32,7 +32,7 @@ pub use settings::{
 };
 pub use template::{Template, Vars};
 pub use time::Time;
-pub use token::{Role, TokenScope};
+pub use token::{AdminToken, Role, TokenScope};
 pub use usage::{Charge, ChargeLine, LedgerEntry, Tokens, Traffic, Usage};
 
 /// Why a piece of text is not a value of some type, worded for the person who typed it.

@@ -116,7 +116,11 @@ impl<'de> Deserialize<'de> for Usd {
             Text(String),
         }
         match Typed::deserialize(input)? {
-            Typed::Number(dollars) => Self::from_dollars(dollars),
+            // Adding zero makes -0 into 0.
+            Typed::Number(dollars) => Self::from_dollars(dollars + 0.0),
+            Typed::Text(text) if text.trim() != text => {
+                Err(Invalid::new("an amount has no spaces"))
+            }
             Typed::Text(text) => text.parse(),
         }
         .map_err(serde::de::Error::custom)

@@ -3,7 +3,26 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Invalid, Segment, SessionRecord, Vars};
+use super::{Actor, Invalid, Segment, SessionRecord, Time, Vars, schema};
+
+/// All that is known of a named token, but the token itself.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct AdminToken {
+    pub name: Segment,
+    pub role: Role,
+    #[serde(flatten)]
+    pub scope: TokenScope,
+    pub created_at: Time,
+    pub created_by: Actor,
+    #[schema(required)]
+    pub expires_at: Option<Time>,
+}
+
+impl AdminToken {
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.expires_at.is_some_and(|end| end <= now)
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -39,7 +58,7 @@ pub struct TokenScope {
     #[schema(required)]
     pub profiles: Option<Vec<String>>,
     /// The `vars` that its sessions get. With any, or with a pool, they can have no others.
-    #[schema(value_type = std::collections::BTreeMap<String, String>)]
+    #[schema(value_type = schema::Vars)]
     pub vars: Vars,
 }
 
@@ -59,6 +78,23 @@ impl TokenScope {
         match vars.iter().find(|(name, value)| self.vars.get(*name) != Some(value)) {
             Some((name, _)) if are_fixed => Err(fixed(name)),
             _ => Ok(()),
+        }
+    }
+
+    /// Whether `other` reaches nothing that this does not.
+    pub fn check_covers(&self, other: &Self) -> Result<(), Invalid> {
+        let wider =
+            |field| Err(Invalid(format!("this token can only make one with its own `{field}`")));
+        if self.pool.is_some() && other.pool != self.pool {
+            return wider("pool");
+        }
+        if (self.pool.is_some() || !self.vars.is_empty()) && other.vars != self.vars {
+            return wider("vars");
+        }
+        match &other.profiles {
+            Some(profiles) => profiles.iter().try_for_each(|it| self.check_profile(it)),
+            None if self.profiles.is_some() => wider("profiles"),
+            None => Ok(()),
         }
     }
 

@@ -83,6 +83,7 @@ pub struct LedgerEntry {
     pub request_id: RequestId,
     pub session: Segment,
     pub profile: String,
+    #[schema(required)]
     pub pool: Option<Segment>,
     pub service: String,
     pub operation: String,

@@ -51,6 +51,7 @@ struct FeedState {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PriceTable {
     /// Where it is refreshed from. Null if that is turned off.
+    #[schema(required)]
     pub source: Option<String>,
     /// False while only the built-in table is in use.
     pub fetched: bool,
@@ -58,6 +59,7 @@ pub struct PriceTable {
     pub updated_at: Time,
     pub models: usize,
     /// Why the last attempt to refresh it failed.
+    #[schema(required)]
     pub problem: Option<String>,
     /// Models for which it has an implausible value, so that the built-in one is used.
     pub implausible: Vec<String>,

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::listeners::Listeners;
 use super::{Node, state};
-use crate::admin::{self, AdminTokens, Control};
+use crate::admin::{self, Control, SharedTokens};
 use crate::domain::Time;
 use crate::sandbox::firewall::FirewallStatus;
 use crate::scheduler::{self, abortable};
@@ -56,7 +56,7 @@ pub async fn serve(node: &Arc<Node>, listeners: &mut Listeners) -> anyhow::Resul
         let read_only =
             state::key(vault, config.admin_read_token.as_ref(), &folder.join("admin-read.token"))
                 .await?;
-        let router = admin::router(proxy.clone(), AdminTokens { full, read_only }, node.clone());
+        let router = admin::router(proxy.clone(), SharedTokens { full, read_only }, node.clone());
         accept(listener, router, node.admin_tls.clone())?;
     }
     if let Some(listener) = listeners.tcp.remove("metrics") {

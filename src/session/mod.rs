@@ -114,6 +114,10 @@ impl Sessions {
         self.active.load()
     }
 
+    pub fn token_key(&self) -> &TokenKey {
+        &self.key
+    }
+
     pub fn active(&self) -> usize {
         self.index.read().by_id.len()
     }

@@ -8,7 +8,8 @@
 //!
 //! - SQL: `error`, `sql`, `sqlite`, `postgres`, `schema`, `rows`
 //! - Writing: `transaction`, `job`, `holds`, `queue`, `detector`, `sweep`, `writer`
-//! - The API: `handle`, `open`, `listing`, `sessions`, `pools`, `events`, `report`, `recovery`
+//! - The API: `handle`, `open`, `listing`, `sessions`, `pools`, `events`, `report`, `recovery`,
+//!   `tokens`
 
 mod detector;
 mod error;
@@ -31,6 +32,7 @@ mod sqlite;
 mod sweep;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod transaction;
 mod writer;
 
@@ -41,5 +43,5 @@ pub use listing::{Order, Page};
 pub use open::Backend;
 pub use queue::{Hold, HoldOutcome, StoreHealth};
 pub use report::{GroupBy, ReportQuery, ReportRow};
-pub use rows::Stored;
+pub use rows::{Stored, StoredToken};
 pub use sessions::Created;

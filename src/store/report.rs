@@ -190,3 +190,10 @@ impl FromStr for GroupBy {
 }
 
 crate::domain::serde_as_text!(GroupBy);
+
+crate::domain::schema::schemas! {
+    GroupBy => {
+        "type": "string",
+        "pattern": r"^(session|profile|pool|model|service|day|project|command|label:[\s\S]+)$",
+    }
+}

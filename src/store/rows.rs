@@ -8,8 +8,8 @@ use anyhow::{Result, bail};
 use super::sql::{Row, SqlValue, Statement, values};
 use crate::budget::{Balance, SharedBalance, Spend};
 use crate::domain::{
-    Charge, Event, LedgerEntry, Period, Pool, Segment, SessionRecord, SessionState, Time, Traffic,
-    Usage, Usd,
+    AdminToken, Charge, Event, LedgerEntry, Period, Pool, Segment, SessionRecord, SessionState,
+    Time, Traffic, Usage, Usd,
 };
 
 pub const USAGE_COLUMNS: &str = "last_active, requests, refused, bytes_sent, bytes_received, \
@@ -159,6 +159,27 @@ impl PoolRow {
         let period = self.period.map(Period::as_str);
         let Spend { total, month, day, as_of } = self.spend;
         values![name, self.budget, period, total, month, day, as_of, self.held]
+    }
+}
+
+pub const TOKENS: &str = "SELECT digest, record FROM tokens";
+
+#[derive(Debug, Clone)]
+pub struct StoredToken {
+    /// The SHA-256 of the token, in hex.
+    pub digest: String,
+    pub token: AdminToken,
+}
+
+impl StoredToken {
+    pub fn read(mut row: Row) -> Result<Self> {
+        Ok(Self { digest: row.text()?, token: row.json()? })
+    }
+
+    pub fn row(&self) -> Vec<SqlValue> {
+        let AdminToken { name, scope, expires_at, .. } = &self.token;
+        let expires = expires_at.map_or(i64::MAX, |end| end.millis());
+        values![name, scope.pool.as_ref(), expires, &*self.digest, SqlValue::json(&self.token)]
     }
 }
 

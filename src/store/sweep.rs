@@ -13,6 +13,8 @@ const SESSIONS_PER_ROUND: usize = 1_000;
 /// Rows are kept at least this long for a node that returns from an outage. It needs its own row,
 /// which says whether its last batch committed, and those of sessions that ended meanwhile.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(30 * 24 * 3600);
+/// So that whoever is refused can find out why.
+const EXPIRED_TOKENS_LISTED: Duration = Duration::from_secs(30 * 24 * 3600);
 /// How often old nodes and sessions are looked for, unless the last round left some behind.
 const ROUNDS_BETWEEN_SEARCHES: u32 = 600;
 
@@ -40,6 +42,10 @@ impl Sweep {
                 "DELETE FROM nodes WHERE seen < $1
                     AND NOT EXISTS (SELECT 1 FROM holds WHERE node = nodes.id)",
                 values![ago(LONGEST_OUTAGE)],
+            ));
+            deletions.push(Statement::new(
+                "DELETE FROM tokens WHERE expires < $1",
+                values![ago(EXPIRED_TOKENS_LISTED)],
             ));
             if let Some(retention) = self.retention {
                 let ended = ended_before(database, ago(retention.max(LONGEST_OUTAGE)))?;

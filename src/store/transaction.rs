@@ -5,12 +5,14 @@ use std::net::IpAddr;
 
 use anyhow::{Result, anyhow};
 
-use super::rows::{self, POOL_COLUMNS, POOLS, PoolRow, SESSIONS, Stored, USAGE_COLUMNS};
+use super::rows::{
+    self, POOL_COLUMNS, POOLS, PoolRow, SESSIONS, Stored, StoredToken, TOKENS, USAGE_COLUMNS,
+};
 use super::schema::Sequences;
 use super::sql::{Database, SqlValue, Statement, Step, texts, values};
 use crate::domain::{
-    Actor, Change, Event, LedgerEntry, RequestId, Segment, SessionId, SessionRecord, Subject, Time,
-    Traffic,
+    Actor, AdminToken, Change, Event, LedgerEntry, RequestId, Segment, SessionId, SessionRecord,
+    Subject, Time, Traffic,
 };
 
 /// A row that a change needs.
@@ -25,6 +27,7 @@ pub enum RowKey {
     /// The hold is deleted as it is loaded, so only its settlement may name it.
     Hold(RequestId),
     Response(String),
+    Token(Segment),
 }
 
 /// A session, what it used, and when it was last active.
@@ -46,6 +49,7 @@ pub struct Transaction {
     sessions: HashMap<SessionId, Stored>,
     sources: HashMap<(String, IpAddr), SessionId>,
     pools: HashMap<Segment, PoolRow>,
+    tokens: HashMap<Segment, StoredToken>,
     pub retired: HashSet<SessionId>,
     /// Of the holds that were named, those that nobody has settled.
     pub open_holds: HashSet<RequestId>,
@@ -66,6 +70,7 @@ struct Changed {
     records: BTreeSet<SessionId>,
     usage: BTreeSet<SessionId>,
     pools: BTreeSet<Segment>,
+    tokens: BTreeSet<Segment>,
 }
 
 const ADD_TRAFFIC: &str = "UPDATE usage SET
@@ -85,12 +90,14 @@ impl Transaction {
     ) -> Result<Self> {
         let [mut sessions, mut retired, mut sources, mut pools, mut holds, mut responses] =
             [const { vec![] }; 6];
+        let mut tokens = Vec::new();
         for key in keys.collect::<BTreeSet<_>>() {
             match key {
                 RowKey::Session(id) => sessions.push(values![id]),
                 RowKey::Retired(id) => retired.push(values![id]),
                 RowKey::Source(network, at) => sources.push(values![&**network, at.to_string()]),
                 RowKey::Pool(name) => pools.push(values![name]),
+                RowKey::Token(name) => tokens.push(values![name]),
                 RowKey::Hold(id) => holds.push(values![id.to_string()]),
                 RowKey::Response(id) => responses.push(values![&**id]),
             }
@@ -114,6 +121,7 @@ impl Transaction {
             ),
             Statement::lazy(|| format!("SELECT network, address, session {AT_SOURCES}"), sources),
             Statement::lazy(|| format!("{} WHERE name = {{keys}}", *POOLS), pools),
+            Statement::lazy(|| format!("{TOKENS} WHERE name = {{keys}}"), tokens),
             Statement::each("DELETE FROM holds WHERE id = {keys} RETURNING id", holds),
             Statement::each(
                 "SELECT service, response_id FROM ledger
@@ -131,9 +139,10 @@ impl Transaction {
             at_sources,
             sources,
             pools,
+            tokens,
             holds,
             responses,
-        ]: [_; 10] = loaded.map_err(|_| anyhow!("the database returned too few results"))?;
+        ]: [_; 11] = loaded.map_err(|_| anyhow!("the database returned too few results"))?;
 
         let sequences = Sequences::read(sequences)?;
         let now = Time::now();
@@ -150,6 +159,9 @@ impl Transaction {
                 .map(|mut row| Ok(((row.text()?, row.text()?), row.text()?)))
                 .collect::<Result<_>>()?,
             pools: pools.into_iter().map(PoolRow::read).collect::<Result<_>>()?,
+            tokens: (tokens.into_iter())
+                .map(|row| StoredToken::read(row).map(|it| (it.token.name.clone(), it)))
+                .collect::<Result<_>>()?,
             retired: texts(retired)?,
             open_holds: texts(holds)?,
             responses: (responses.into_iter())
@@ -224,6 +236,17 @@ impl Transaction {
         self.pools.entry(name.clone()).or_default()
     }
 
+    pub fn token(&self, name: &Segment) -> Option<&AdminToken> {
+        self.tokens.get(name).map(|stored| &stored.token)
+    }
+
+    /// `None` deletes it.
+    pub fn set_token(&mut self, name: &Segment, token: Option<StoredToken>) {
+        self.changed.tokens.insert(name.clone());
+        self.tokens.remove(name);
+        self.tokens.extend(token.map(|token| (name.clone(), token)));
+    }
+
     pub fn append_to_ledger(&mut self, entry: LedgerEntry) {
         self.sequences.seq += 1;
         self.entries.push((self.sequences.seq, entry));
@@ -238,7 +261,7 @@ impl Transaction {
 
     /// The statements that save what has changed: none if nothing has.
     pub fn changes(&self, node: &Segment) -> Vec<Statement> {
-        let Changed { started, resumed, records, usage, pools } = &self.changed;
+        let Changed { started, resumed, records, usage, pools, tokens } = &self.changed;
         let ids = || resumed.iter().map(|id| values![id]);
         let sources = self.sources.iter().filter(|((network, address), id)| {
             started.contains(*id) && self.session_at(network, *address).is_some()
@@ -274,6 +297,15 @@ impl Transaction {
                 "name",
                 POOL_COLUMNS,
                 pools.iter().filter_map(|name| Some(self.pool(name)?.row(name))),
+            ),
+            Statement::each(
+                "DELETE FROM tokens WHERE name = {keys}",
+                tokens.iter().map(|name| values![name]),
+            ),
+            Statement::insert(
+                "tokens",
+                "name, pool, expires, digest, record",
+                tokens.iter().filter_map(|name| self.tokens.get(name)).map(StoredToken::row),
             ),
             Statement::insert(
                 "holds",

@@ -1,6 +1,5 @@
 // Signing in, and keeping the page fresh.
 
-/** @import {Status} from "./api.js" */
 import { call, token, Unauthorized } from "./api.js";
 import { drawCharts } from "./chart.js";
 import { drawPools, drawRefused, drawStatus } from "./overview.js";
@@ -10,6 +9,8 @@ import { loadSessions, setUpSessions } from "./sessions.js";
 const REFRESH_MS = 2000;
 
 let readOnly = true;
+/** A token that is held to a pool gets no figures of the whole node. */
+let seesNode = false;
 
 function signOut() {
   token.forget();
@@ -27,17 +28,15 @@ async function report(...parts) {
   show("trouble", failed && `Some of this page is out of date: ${failed.reason.message}`);
 }
 
-/** @param {Status} status */
-function takeStatus(status) {
-  readOnly = status.read_only;
-  drawStatus(status);
-}
+const loadNode = () => [
+  call("status").then(drawStatus),
+  call("history").then(({ samples }) => drawCharts(samples)),
+];
 
 async function keepFresh() {
   if (!document.hidden) {
     await report(
-      call("status").then(takeStatus),
-      call("history").then(({ samples }) => drawCharts(samples)),
+      ...(seesNode ? loadNode() : []),
       call("refused").then(({ hosts }) => drawRefused(hosts)),
       call("pools").then(({ pools }) => drawPools(pools)),
       loadSessions(readOnly),
@@ -48,12 +47,16 @@ async function keepFresh() {
 
 async function enter() {
   try {
-    takeStatus(await call("status"));
+    const caller = await call("whoami");
+    readOnly = caller.read_only;
+    seesNode = !caller.pool;
+    if (!seesNode) show("version", `pool ${caller.pool}`, readOnly && " · read-only");
   } catch (error) {
     token.forget();
     show("sign-in-error", error instanceof Error && error.message);
     return;
   }
+  if (!seesNode) for (const card of document.querySelectorAll("#now, .chart")) card.remove();
   byId("sign-in").hidden = true;
   byId("console").hidden = false;
   setUpSessions(() => report(loadSessions(readOnly)));

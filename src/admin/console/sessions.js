@@ -115,7 +115,7 @@ function drawChosen(session, readOnly) {
 function askForBudget({ id, usage, budget_usd }, done) {
   const text = `Its spend is ${spend(usage)}. Give its whole new budget, in dollars.`;
   ask(`Budget of ${id}`, text, "Save", budget_usd ?? "", async () => {
-    await call(`sessions/${id}`, "PATCH", { budget_usd: control("amount").value });
+    await call(`sessions/${id}`, "PATCH", { budget_usd: control("amount").value.trim() });
     done();
   });
 }

@@ -9,6 +9,7 @@ mod prices;
 mod recent;
 mod session;
 mod tail;
+mod token;
 mod usage;
 
 use super::user_files::UserFiles;
@@ -23,6 +24,8 @@ pub enum Command {
     Session(Targeted<session::Args>),
     /// Set and list the budgets that sessions share
     Pool(Targeted<pool::Args>),
+    /// Make, list and revoke named tokens for the admin API
+    Token(token::Args),
     /// Report what model calls have cost
     Usage(Targeted<usage::Args>),
     /// Show a model's price and the age of the price table, or update the table
@@ -73,6 +76,7 @@ impl Command {
                 Self::Pool(it) => {
                     pool::run(it.admin(global, it.args.makes_a_pool()).await?, it.args).await
                 }
+                Self::Token(args) => token::run(AdminClient::find(global).await?, args).await,
                 Self::Usage(it) => usage::run(it.admin(global, false).await?, it.args).await,
                 Self::Prices(args) => prices::run(global, args).await,
                 Self::Tail(it) => match it.runs(global, false)? {

@@ -43,7 +43,7 @@ pub async fn run(admin: AdminClient, args: Args) -> CommandResult {
         show(pending[..whole].split_inclusive(|&byte| byte == b'\n'), args.json)?;
         pending.drain(..whole);
     }
-    ensure!(args.no_follow, "Postern has gone away");
+    ensure!(args.no_follow, "Postern has gone away, or no longer takes this token");
     Ok(ExitCode::SUCCESS)
 }
 

@@ -12,3 +12,14 @@ CREATE TABLE events (
 );
 CREATE INDEX events_by_session ON events (session, id) WHERE session IS NOT NULL;
 CREATE INDEX events_by_pool ON events (pool, id) WHERE pool IS NOT NULL;
+
+-- The named tokens of the admin API. The digest is the SHA-256 of the token.
+CREATE TABLE tokens (
+    name TEXT PRIMARY KEY,
+    pool TEXT,
+    expires BIGINT NOT NULL,
+    digest TEXT NOT NULL,
+    record TEXT NOT NULL
+);
+CREATE INDEX tokens_by_pool ON tokens (pool, name) WHERE pool IS NOT NULL;
+CREATE INDEX ledger_by_pool ON ledger (pool, seq) WHERE pool IS NOT NULL;

@@ -148,38 +148,14 @@ fn sessions_are_filtered_paged_and_ended_by_pool() {
 }
 
 #[test]
-fn every_described_call_exists_and_needs_the_right_token() {
+fn the_command_prints_the_document_that_is_served() {
     in_world(async |world| {
-        let (_office, postern) = start(world).await;
-        postern.session(json!({ "profile": "default", "id": "a" })).await;
-        postern.admin("PUT", "/v1/pools/a", json!({ "budget_usd": 1 })).await.expect(200);
-        let (client, address) = (postern.client(Way::Transparent), postern.address("admin"));
-        let document = client.get(&format!("http://{address}/openapi.json")).await.expect(200);
-        for reference in document.text().split("\"#/components/schemas/").skip(1) {
+        let printed = world.cli(&["openapi"]).await.ok();
+        let document: Value = printed.parse().unwrap();
+        assert_eq!(world.postern("").await.read("/openapi.json").await, document);
+        for reference in printed.split("\"#/components/schemas/").skip(1) {
             let name = reference.split('"').next().unwrap();
-            assert!(document.json()["components"]["schemas"][name].is_object(), "no schema {name}");
-        }
-
-        let read_only =
-            std::fs::read_to_string(postern.dir.join("state/admin-read.token")).unwrap();
-        let paths = document.json()["paths"].as_object().unwrap().clone();
-        assert!(paths.len() > 10);
-        for (path, calls) in paths {
-            let path = path.replace("{id}", "a").replace("{name}", "a");
-            for (method, call) in calls.as_object().unwrap() {
-                assert!(call["responses"]["200"]["description"].is_string(), "OpenAPI requires it");
-                let line = format!("{} http://{address}{path}", method.to_uppercase());
-                let status = async |token: &str| {
-                    let bearer = format!("Bearer {}", token.trim());
-                    client.send(request(&line, &[("authorization", &bearer)], "")).await.status
-                };
-                assert_eq!([status("").await, status("wrong").await], [401, 401], "{line}");
-                let harmless = method == "get" && !path.ends_with("/env") && path != "/v1/secrets";
-                assert_eq!(status(&read_only).await, if harmless { 200 } else { 403 }, "{line}");
-                if method != "delete" {
-                    assert!(matches!(status(&postern.admin_token()).await, 200 | 400), "{line}");
-                }
-            }
+            assert!(document["components"]["schemas"][name].is_object(), "no schema {name}");
         }
     });
 }

@@ -3,6 +3,9 @@
 mod api;
 mod commands;
 mod monitoring;
+mod roles;
+mod schemathesis;
+mod tokens;
 
 use crate::support::{Office, Postern, World};
 

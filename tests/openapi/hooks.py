@@ -1,0 +1,46 @@
+"""What Schemathesis cannot learn from the OpenAPI document. Every check stays on."""
+
+import re
+
+import schemathesis
+from schemathesis import Case, HookContext, Response
+from schemathesis.core.failures import Failure
+from schemathesis.openapi.checks import RejectedPositiveData, UseAfterFree
+
+# A call that fits the document can still get 400 for these reasons, which no schema can state.
+REASONS = {
+    # They depend on the config or the store.
+    "createSession": "there is no (profile|pool)|names no operation",
+    "updateSession": "there is no profile|above the profile's `max_budget_usd`",
+    # They relate one parameter to another.
+    "listSessions": "`after` goes only with the order `id`|is given twice",
+    "endSessions": "give a filter|is given twice",
+}
+
+
+@schemathesis.hook
+def before_call(context: HookContext, case: Case, kwargs: dict[str, object]) -> None:
+    # Such a response never ends. tests/e2e reads the streams.
+    if case.query and case.query.get("follow") in (True, "true"):
+        case.query["follow"] = "false"
+
+
+@schemathesis.hook
+def map_case(context: HookContext, case: Case) -> Case:
+    """Names a profile and a pool that exist, so that calls get past those look-ups."""
+    if case.meta and case.meta.generation.mode.is_positive and isinstance(case.body, dict):
+        for field, name in [("profile", "default"), ("pool", "acme")]:
+            if isinstance(case.body.get(field), str):
+                case.body[field] = name
+    return case
+
+
+@schemathesis.hook
+def filter_failure(context: HookContext, failure: Failure, case: Case, response: Response) -> bool:
+    operation = case.operation.definition.raw["operationId"]
+    if isinstance(failure, RejectedPositiveData) and operation in REASONS:
+        return not re.search(REASONS[operation], response.json()["error"]["message"])
+    if isinstance(failure, UseAfterFree) and operation == "getSession":
+        # DELETE ends a session, and keeps its record for billing.
+        return response.json()["state"] != "ended"
+    return True
