@@ -1,13 +1,12 @@
 //! The presets and the `@lists`, which are TOML files compiled into the binary.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use super::diagnostic::{Diagnostics, SourceFile};
 use super::value::{self, Table, Tree, Value};
 use super::{Config, Problems, keys};
-use crate::policy::{Effect, Facts, Rule, RuleSet, RuleSource, Service};
+use crate::policy::{Effect, Facts, Rule, RuleSet, RuleSource, Service, lists};
 
 const PRESETS: &[(&str, &str)] = embed! { "presets":
     "anthropic"
@@ -53,14 +52,6 @@ pub fn preset(value: Value<'_>) -> Option<(&'static str, Table<'_>)> {
         table.fall_back_on(below);
     }
     Some((PRESETS[index].0, table))
-}
-
-/// The rules of each `@name`.
-pub fn lists() -> &'static BTreeMap<String, Vec<String>> {
-    static LISTS: LazyLock<BTreeMap<String, Vec<String>>> = LazyLock::new(|| {
-        toml::from_str(include_str!("lists.toml")).expect("the lists are valid TOML")
-    });
-    &LISTS
 }
 
 /// The `@name` of a list that would let a request through.

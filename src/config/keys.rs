@@ -245,6 +245,9 @@ pub const PROFILE: Keys = keys! {
     provider_tools: TEXTS, "Globs of the tools that a model provider may run on the network";
     mcp_tools: TEXTS, "Globs of the MCP tools that may be called";
     git: Table(GIT), "Limits on repositories and pushes";
+    grantable: Table(GRANTABLE), "The most that the API may grant to one session";
+    ask: Table(ASK), "The most that a person may approve for one session";
+    ask_timeout: TEXT_OR_OFF, "How long a request waits for that person";
     foreign_credentials: Choice(ALLOW_OR_DENY), "In place of each service's key of that name";
     budget_usd: Dollars, "Each session's budget, unless the API sets one";
     max_budget_usd: Dollars, "The most that the API may set";
@@ -261,6 +264,17 @@ const GIT: Keys = keys! {
     repos: TEXTS, "Repositories, such as \"acme/*\"";
     push: TEXTS, "The refs that may be moved, such as \"refs/heads/agent/**\"";
 };
+
+const ASK: Keys = keys! {
+    allow: TEXTS, "Rules, as in the profile's `allow`";
+    services: TEXTS, "Services, or globs of service.operation";
+    repos: TEXTS, "Repositories. With this, an absent `git.repos` means none";
+    push: TEXTS, "Refs, beyond `git.push`";
+    budget: Flag, "Whether a session that runs out of budget asks for more";
+};
+
+/// The keys of [`ASK`] without `budget`.
+const GRANTABLE: Keys = ASK.split_at(ASK.len() - 1).0;
 
 pub const TEST: Keys = keys! {
     profile: Text, "The profile to evaluate it under, if not `default`";

@@ -9,7 +9,7 @@ use super::diagnostic::suggest;
 use super::profile::Rules;
 use super::value::{Table, Value};
 use crate::policy::{
-    Cost, HostPattern, Policy, Ports, Profile, Rule, RuleSet, Service, ServiceGlob,
+    Cost, HostPattern, Operation, Policy, Ports, Profile, Rule, RuleSet, Service, ServiceGlob,
 };
 
 /// For `allow` and `tunnel`.
@@ -88,23 +88,30 @@ pub fn tunnels(rules: &Rules<'_>, policy: &Policy) {
     }
 }
 
+/// All those of the services that a glob names.
+pub fn operations_of<'a>(
+    glob: &ServiceGlob,
+    services: &'a [Arc<Service>],
+) -> impl Iterator<Item = (&'a Arc<Service>, &'a Arc<Operation>)> {
+    let named = services.iter().filter(|service| glob.matches_service(service));
+    named.flat_map(|service| service.operations.iter().map(move |operation| (service, operation)))
+}
+
 pub fn service_glob(entry: Value<'_>, glob: &ServiceGlob, services: &[Arc<Service>]) {
-    let operations = || {
-        let named = services.iter().filter(|service| glob.matches_service(service));
-        named.flat_map(|service| {
-            service.operations.iter().map(move |operation| (service, operation))
-        })
-    };
-    let mut matched =
-        operations().filter(|(service, operation)| glob.matches(service, operation)).peekable();
-    if matched.peek().is_none() {
+    let operations = || operations_of(glob, services);
+    if !operations().any(|(service, operation)| glob.matches(service, operation)) {
         let typed = glob.operation.as_deref().unwrap_or_default();
-        return entry.warn(
+        entry.warn(
             "this names no operation",
             suggest(typed, operations().map(|(_, operation)| &*operation.name)),
         );
     }
-    let unusual = matched.filter(|(_, it)| !it.everyday && !glob.names_any_form(it));
+}
+
+pub fn unusual_operations(entry: Value<'_>, glob: &ServiceGlob, services: &[Arc<Service>]) {
+    let unusual = operations_of(glob, services).filter(|(service, it)| {
+        glob.matches(service, it) && !it.everyday && !glob.names_any_form(it)
+    });
     let names: Vec<String> = unusual
         .map(|(service, operation)| format!("{}.{}", service.name, operation.name))
         .collect();

@@ -31,8 +31,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use crate::policy::lists;
 pub use agent::Agent;
-pub use builtin::{list_allowing, lists, preset_names};
+pub use builtin::{list_allowing, preset_names};
 pub use case::{Case, DescribedRequest, Explanation};
 pub use diagnostic::{Diagnostic, Problems, suggest};
 pub use keys::schema;

@@ -1,6 +1,7 @@
 //! `[profile.NAME]`, laid over the profile that it extends.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
@@ -9,8 +10,12 @@ use super::value::{Table, Value};
 use super::{Agent, builtin, keys, lint};
 use crate::domain::Invalid;
 use crate::policy::{
-    Effect, GitLimits, Globs, Granted, Policy, Profile, Rule, RuleSet, Service, ServiceGlob,
+    Ceiling, Effect, GitLimits, Globs, Granted, Policy, Profile, Rule, RuleSet, Service,
+    ServiceGlob, lists,
 };
+
+const NO_VARIABLES: &str =
+    "variables are not filled in here: write each name, `{a,b}` for either, or `*` for any text";
 
 /// A set of rules, with the entry that each came from.
 pub struct Rules<'a> {
@@ -105,8 +110,11 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
         profile.tunnel = tunnel.set;
     }
     if let Some(list) = table.get("services") {
-        let globs = list
-            .list(|value| Some((service_glob(value, context)?, value.span().rule(value.text()?))));
+        let globs = list.list(|value| {
+            let glob = service_glob(value, context)?;
+            lint::unusual_operations(value, &glob, context.policy.services());
+            Some((glob, value.span().rule(value.text()?)))
+        });
         profile.granted = Arc::new(Granted::new(globs, context.policy.services()));
     }
     if let Some(list) = table.get("agents") {
@@ -117,6 +125,16 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
     profile.models = globs("models").or(profile.models);
     profile.mcp_tools = globs("mcp_tools").or(profile.mcp_tools);
     profile.git = table.get("git").map(|_| git(&table.table("git"))).or(profile.git);
+    for (key, ceiling) in [("grantable", &mut profile.grantable), ("ask", &mut profile.ask)] {
+        if table.get(key).is_some() {
+            *ceiling = Arc::new(read_ceiling(&table.table(key), context));
+        }
+    }
+    let ask_timeout = table.read("ask_timeout", |value| {
+        let is_zero = value.is_off() || matches!(value.text_or_number()?, "0" | "0s");
+        if is_zero { Some(Duration::ZERO) } else { value.duration() }
+    });
+    profile.ask_timeout = ask_timeout.or(profile.ask_timeout);
     let foreign = table.read("foreign_credentials", |value| value.choice(keys::ALLOW_OR_DENY));
     profile.allows_foreign = foreign.map(|it| it == "allow").or(profile.allows_foreign);
     read_limits(table, &mut profile);
@@ -139,6 +157,18 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
     let profile = Arc::new(profile);
     lint::profile(table, &with_agents(profile.clone(), context.policy.services()), &context.policy);
     profile
+}
+
+fn read_ceiling(table: &Table<'_>, context: &Context<'_>) -> Ceiling {
+    let GitLimits { repos, push } = git(table);
+    Ceiling {
+        allow: table.get("allow").map(|list| rules(list, Effect::Allow).set).unwrap_or_default(),
+        services: table.list("services", |value| service_glob(value, context)),
+        repos: repos.unwrap_or_default(),
+        push: push.unwrap_or_default(),
+        budget: table.at.key == "ask" && table.read("budget", Value::flag) == Some(true),
+        is_unlimited: false,
+    }
 }
 
 fn read_limits(table: &Table<'_>, profile: &mut Profile) {
@@ -182,7 +212,10 @@ fn rules(list: Value<'_>, effect: Effect) -> Rules<'_> {
 
 /// A list of models, tools or mutations.
 pub fn names(list: Value<'_>) -> Globs {
-    Globs(name_patterns(list, |text| Ok(text.to_owned())))
+    Globs(name_patterns(list, |text| match text.contains("${") {
+        true => Err(Invalid::new(NO_VARIABLES)),
+        false => Ok(text.to_owned()),
+    }))
 }
 
 /// Each pattern goes through `parse`. Exclusions keep their `!`, and come last.
@@ -201,15 +234,16 @@ fn name_patterns(list: Value<'_>, parse: fn(&str) -> Result<String, Invalid>) ->
     patterns
 }
 
-/// `a-{b,c}` is `a-b` and `a-c`.
+/// `a-{b,c}` is `a-b` and `a-c`. A `${variable}` stays as it is.
 fn alternatives(mut text: &str) -> Result<Vec<String>, Invalid> {
     const MAX_NAMES: usize = 1000;
     let mut names = vec![String::new()];
-    while let Some((start, rest)) = text.split_once('{') {
+    while let Some((at, _)) = text.match_indices('{').find(|(at, _)| !text[..*at].ends_with('$')) {
+        let (start, rest) = (&text[..at], &text[at + 1..]);
         let choice = rest.split_once('}').filter(|(it, _)| it.contains(',') && !it.contains('{'));
-        let Some((choices, rest)) = choice.filter(|_| !start.ends_with('$')) else {
+        let Some((choices, rest)) = choice else {
             return Err(Invalid::new(
-                "variables are not filled in here: write each name, `{a,b}` for either, or `*` for any text",
+                "a name in braces is not filled in: write `{a,b}` for either, `*` for any text, or in repositories and refs `${name}` for a variable",
             ));
         };
         if names.len() * choices.split(',').count() > MAX_NAMES {
@@ -222,7 +256,7 @@ fn alternatives(mut text: &str) -> Result<Vec<String>, Invalid> {
 }
 
 fn built_in(entry: Value<'_>, name: &str) -> Option<&'static Vec<String>> {
-    let lists = builtin::lists();
+    let lists = lists();
     let list = lists.get(&name.trim().to_ascii_lowercase());
     list.or_else(|| entry.unknown("built-in list", name, lists.keys().map(String::as_str)))
 }

@@ -1,6 +1,7 @@
 //! The value types that every other folder uses. Nothing here does I/O.
 
 mod event;
+mod grant;
 mod host;
 mod id;
 mod money;
@@ -18,6 +19,7 @@ mod usage;
 pub use event::{
     Actor, BudgetScope, Change, Event, PoolSettings, ReloadTrigger, SessionSettings, Subject,
 };
+pub use grant::{Basis, Grant, GrantId, MAX_GRANTS, Permission};
 pub use host::{Authority, Host, HostName, Origin};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
 pub use money::Usd;

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Segment, SessionId, Time, Usd, Vars, random_bytes};
+use super::{Grant, Segment, SessionId, Time, Usd, Vars, random_bytes};
 
 /// One run of one sandbox. Its usage and its last activity are kept beside it, as they change often.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +26,9 @@ pub struct SessionRecord {
     pub labels: BTreeMap<String, String>,
     /// `service.operation` globs that narrow the profile's.
     pub services: Option<Vec<String>>,
+    /// The oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub grants: Vec<Arc<Grant>>,
     /// Without one, the profile's budget applies.
     pub budget: Option<Usd>,
     pub pool: Option<Segment>,
@@ -142,6 +146,7 @@ impl SessionRecord {
             vars: Default::default(),
             labels: Default::default(),
             services: None,
+            grants: Vec::new(),
             budget: None,
             pool: None,
             idle_timeout: None,

@@ -231,8 +231,10 @@ mod tests {
         let policy = Config::from_toml(CONFIG, "postern.toml".as_ref()).unwrap().policy;
         let record = Arc::new(SessionRecord { profile: "p".into(), ..SessionRecord::plain("s") });
         let account = Telemetry::new(AuditSink::Discard, false).unwrap().account(&record);
-        let (permissions, key) =
-            (policy.permissions(&record).unwrap(), TokenKey::new(&Secret::new("key")));
+        let (permissions, key) = (
+            policy.permissions(&record, record.created_at).unwrap(),
+            TokenKey::new(&Secret::new("key")),
+        );
         let snapshot = SessionSnapshot::new(record, permissions, account, key.into());
         let cases = policy.services().iter().fold(CASES.to_owned(), |cases, service| {
             cases.replace(&format!("<{}>", service.name), &snapshot.credential(service).placeholder)

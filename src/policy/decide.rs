@@ -1,11 +1,12 @@
 //! The decision: a pure function of the policy, the session and the facts of a request.
 //!
-//! A grant whose limits are not met counts as no grant, and the search goes on. That is why taking
-//! a permission away can never let a request through.
+//! A permission whose limits are not met counts as none, and the search goes on. That is why taking
+//! one away can never let a request through.
 
 use std::sync::Arc;
 
 use super::advice::{suggest_endpoint, suggest_rule};
+use super::evaluation::Evaluation;
 use super::path::Ambiguity;
 use super::scope::{self, Unmet};
 use super::service::Candidate;
@@ -17,24 +18,17 @@ use crate::domain::{Authority, Code, Refusal};
 /// How much of a path a refusal quotes.
 const MAX_QUOTED: usize = 200;
 
-/// Why the grants tried so far did not allow the request. The refusal is built from this.
+/// Why the permissions tried so far did not allow the request. The refusal is built from this.
 #[derive(Default)]
 struct Misses<'a> {
     /// The operation that the request most likely is.
     operation: Option<Candidate<'a>>,
     costs_money: bool,
-    /// The first limit that refused it, and the grant that it narrows.
+    /// The first limit that refused it, and the entry that it narrows.
     limit: Option<(Refusal, &'a Arc<RuleSource>)>,
 }
 
 impl Permissions {
-    pub(super) fn decide(&self, facts: &Facts) -> Verdict {
-        self.decide_readable(facts).unwrap_or_else(|why| {
-            let message = format!("servers differ on what this path means, as it has {why}");
-            refuse(Refusal::bad_request(message).fix("send the path in its plain form"), None, None)
-        })
-    }
-
     /// `None` unless a `tunnel` rule matches: the connection is then read, and each request evaluated.
     pub(super) fn decide_connection(&self, to: &Authority) -> Option<Decision> {
         let on_port = |rule: &&Rule| rule.site.ports.contains(to.port);
@@ -43,17 +37,24 @@ impl Permissions {
             return None;
         }
         // Nobody would see the path or the method, so a denial of any part denies the whole.
-        let denial = self.profile.deny.iter().find_map(|set| set.at(&to.host).find(on_port));
+        let denies = |rule: &&Rule| on_port(rule) && self.is_own_host(rule, &to.host, Effect::Deny);
+        let denial = self.profile.deny.iter().find_map(|set| set.at(&to.host).find(denies));
         let action = denial.map_or(Action::Tunnel, |rule| Action::Refuse(denied(to, rule)));
-        Some(Decision {
-            action,
-            rule: Some(denial.unwrap_or(tunnel).source.clone()),
-            operation: None,
+        let rule = Some(denial.unwrap_or(tunnel).source.clone());
+        Some(Decision { rule, ..Decision::plain(action) })
+    }
+}
+
+impl Evaluation<'_> {
+    pub(super) fn decide(&self, facts: &Facts) -> Verdict {
+        self.decide_readable(facts).unwrap_or_else(|why| {
+            let message = format!("servers differ on what this path means, as it has {why}");
+            refuse(Refusal::bad_request(message).fix("send the path in its plain form"), None, None)
         })
     }
 
     fn decide_readable(&self, facts: &Facts) -> Result<Verdict, Ambiguity> {
-        let is_own = |rule: &Rule| self.has_own_values(rule.path.as_deref(), facts, Effect::Deny);
+        let is_own = |rule: &Rule| self.is_own(rule, facts, Effect::Deny);
         for set in &self.profile.deny {
             if let Some(rule) = set.denying(facts, is_own)? {
                 return Ok(refuse(denied(&quoted(facts), rule), Some(&rule.source), None));
@@ -74,16 +75,16 @@ impl Permissions {
                 _ => {}
             }
             if self.profile.observe {
-                let decision = Decision { action: Action::Observe, rule: None, operation: None };
+                let decision = Decision::plain(Action::Observe);
                 // Inspected all the same, so that the record says what enforcing would evaluate.
-                return Ok(match scope::check_request(&self.profile, facts, true) {
+                return Ok(match scope::check_request(self, facts, true) {
                     Err(Unmet::Unread(inspection)) => Verdict::Inspect(inspection),
                     _ => Verdict::Decided(decision),
                 });
             }
         }
         let limited = misses.operation.filter(|_| misses.limit.is_some());
-        if let Some(inspection) = scope::for_refusal(&self.profile, facts, limited) {
+        if let Some(inspection) = scope::for_refusal(self, facts, limited) {
             return Ok(Verdict::Inspect(inspection));
         }
         Ok(match misses.limit {
@@ -158,8 +159,10 @@ impl Permissions {
             return None;
         }
         misses.operation.get_or_insert(found);
-        let (glob, rule) = self.entry(service, found.index).filter(|_| found.is_sure)?;
         let credential = &facts.credential;
+        let needs_grant = credential.placeholder.is_some() || misses.costs_money;
+        let held = found.is_sure.then(|| self.operation(service, found.index, needs_grant))??;
+        let rule = held.source;
         let swaps =
             credential.placeholder.is_some() && !credential.presigned && service.auth.is_some();
         let outcome = if swaps && !facts.origin.tls {
@@ -174,7 +177,7 @@ impl Permissions {
             let fix = format!("give the session the `vars` that fit {}", found.endpoint);
             Err(Unmet::not_allowed(message, fix))
         } else {
-            scope::check_operation(self, facts, found, glob.names(operation))
+            scope::check_operation(self, facts, found, held.by_name)
         };
         match outcome {
             Ok(()) => {
@@ -197,14 +200,14 @@ impl Permissions {
         misses: &mut Misses<'a>,
     ) -> Result<Option<Verdict>, Ambiguity> {
         let mut try_rule = |source: &'a Arc<RuleSource>, under_git| {
-            match scope::check_request(&self.profile, facts, under_git) {
+            match scope::check_request(self, facts, under_git) {
                 Ok(()) => return Some(decided(Action::Forward, Some(source), None)),
                 Err(Unmet::Unread(inspection)) => return Some(Verdict::Inspect(inspection)),
                 Err(Unmet::Limit(refusal)) => misses.limit.get_or_insert((refusal, source)),
             };
             None
         };
-        let is_own = |rule: &Rule| self.has_own_values(rule.path.as_deref(), facts, Effect::Allow);
+        let is_own = |rule: &Rule| self.is_own(rule, facts, Effect::Allow);
         // A built-in list allows only public downloads, so `git` does not narrow it.
         for under_git in [true, false] {
             let wanted = |rule: &Rule| (under_git || rule.is_from_list()) && is_own(rule);
@@ -213,10 +216,12 @@ impl Permissions {
                 return Ok(Some(verdict));
             }
         }
-        for (rules, source) in self.signed_urls() {
-            if let Some(verdict) =
-                rules.granting(facts, is_own)?.and_then(|_| try_rule(source, true))
-            {
+        if let Some(verdict) = self.signed_url(facts)?.and_then(|source| try_rule(source, true)) {
+            return Ok(Some(verdict));
+        }
+        for under_git in [true, false] {
+            let Some(source) = self.granted_rule(facts, !under_git) else { break };
+            if let Some(verdict) = try_rule(source, under_git) {
                 return Ok(Some(verdict));
             }
         }
@@ -291,5 +296,5 @@ fn decided(
     found: Option<Candidate<'_>>,
 ) -> Verdict {
     let operation = found.map(|found| (found.service.clone(), found.operation.clone()));
-    Verdict::Decided(Decision { action, rule: rule.cloned(), operation })
+    Verdict::Decided(Decision { action, rule: rule.cloned(), operation, grants: Vec::new() })
 }

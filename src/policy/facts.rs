@@ -7,7 +7,7 @@ use http::uri::PathAndQuery;
 use serde::{Deserialize, Serialize};
 
 use super::{Operation, Reply, RuleSource, Scope, Service, s3};
-use crate::domain::{Dialect, Origin, Refusal};
+use crate::domain::{Dialect, Grant, Origin, Refusal};
 
 /// Everything that the policy reads of a request. The audit log keeps it, for `replay`.
 #[derive(Debug, Clone)]
@@ -144,6 +144,15 @@ pub struct Decision {
     pub rule: Option<Arc<RuleSource>>,
     /// With a refusal, the operation that was asked for, if there was one.
     pub operation: Option<(Arc<Service>, Arc<Operation>)>,
+    /// Those that it needs. With a refusal, those that matched and were not enough.
+    pub grants: Vec<Arc<Grant>>,
+}
+
+impl Decision {
+    /// One that no rule, operation or grant is behind.
+    pub fn plain(action: Action) -> Self {
+        Self { action, rule: None, operation: None, grants: Vec::new() }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -45,6 +45,19 @@ pub fn lists_all(patterns: &[String], everything: &str) -> bool {
     patterns.iter().any(|it| it == everything) && !patterns.iter().any(|it| it.starts_with('!'))
 }
 
+/// Whether `outer` matches every path that the pattern `inner` does. False if unsure.
+pub fn covers_path(outer: &str, inner: &str) -> bool {
+    // A star in `inner` is taken for a character, which only a star matches.
+    let agree = |a: &str, b: &str| a == b || (!b.is_empty() && b != "**" && matches(a, b));
+    wildcard(outer.split('/'), inner.split('/'), |part| part == "**", agree)
+}
+
+/// Whether the patterns list what the pattern `inner` matches. An exclusion counts only if it takes
+/// all of that, as it applies to each request anyway.
+pub fn lists_each(patterns: &[String], inner: &str) -> bool {
+    is_listed(patterns, inner, covers_path)
+}
+
 /// Only the last star is ever gone back to, so the cost is at most the product of the lengths.
 fn wildcard<T: Copy, I: Iterator<Item = T> + Clone>(
     mut pattern: I,

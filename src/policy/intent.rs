@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::evaluation::Evaluation;
 use super::scope::{self, Unmet};
 use super::{Action, Cost, Decision, Facts, Permissions, Verdict};
-use crate::domain::{Authority, Code, Refusal};
+use crate::domain::{Authority, Code, Grant, Refusal};
 
 #[derive(Debug, Clone)]
 pub enum Intent {
@@ -16,25 +17,59 @@ pub enum Intent {
 }
 
 impl Permissions {
-    /// The proxy, revocation, `explain`, `[[test]]` and `replay` all call this and nothing else.
-    /// `is_capped` says that the session has a budget or a pool.
+    /// `is_capped` says that the session has a budget or a pool. Of its grants, those count that have
+    /// a use left and are not bound to one request.
     pub fn evaluate(&self, intent: &Intent, is_capped: bool) -> Verdict {
+        self.evaluate_among(intent, is_capped, &is_unbound)
+    }
+
+    /// The proxy, revocation, `explain`, `[[test]]` and `replay` all call this and nothing else.
+    pub fn evaluate_among(
+        &self,
+        intent: &Intent,
+        is_capped: bool,
+        is_usable: &dyn Fn(&Grant) -> bool,
+    ) -> Verdict {
         let facts = match intent {
             Intent::Request(facts) => facts,
             Intent::Tunnel(to) => return Verdict::Decided(self.evaluate_tunnel(to)),
         };
-        let mut decision = match self.decide(facts) {
-            Verdict::Decided(decision) if !matches!(decision.action, Action::Refuse(_)) => decision,
-            other => return other,
+        let mut verdict = self.evaluate_request(facts, is_capped, is_usable);
+        if let Verdict::Decided(Decision { action: Action::Refuse(refusal), .. }) = &mut verdict {
+            self.advise_grant(facts, is_capped, refusal);
+        }
+        verdict
+    }
+
+    /// Leaves out each grant that the request passes without, so that none is named or used in vain.
+    pub(super) fn evaluate_request(
+        &self,
+        facts: &Facts,
+        is_capped: bool,
+        is_usable: &dyn Fn(&Grant) -> bool,
+    ) -> Verdict {
+        let among = |is_usable: &dyn Fn(&Grant) -> bool| {
+            Evaluation::new(self, is_usable).request(facts, is_capped)
         };
-        let checked = match scope::check_body(self, facts, &mut decision) {
-            Ok(()) => self.check_method_override(facts),
-            Err(Unmet::Unread(inspection)) => return Verdict::Inspect(inspection),
-            Err(Unmet::Limit(refusal)) => Err(refusal),
+        let mut decision = match among(is_usable) {
+            Verdict::Decided(decision) if decision.may_have_spare_grant() => decision,
+            verdict => return verdict,
         };
-        if let Err(refusal) = checked.and_then(|()| decision.check_cost(facts.websocket, is_capped))
-        {
-            decision.action = Action::Refuse(refusal);
+        let mut spares = decision.grants.clone();
+        spares.sort_by_key(|grant| grant.uses.is_some());
+        while let Some(spare) = spares.pop() {
+            let is_counted = spare.uses.is_some();
+            let is_left = |grant: &Grant| {
+                let may_stand_in = is_counted && grant.uses.is_none() && is_usable(grant);
+                grant.id != spare.id
+                    && (may_stand_in || decision.grants.iter().any(|it| it.id == grant.id))
+            };
+            match among(&is_left) {
+                Verdict::Decided(Decision { action: Action::Refuse(_), .. }) => {}
+                Verdict::Decided(Decision { action: Action::Observe, .. }) if !is_counted => {}
+                Verdict::Decided(without) => decision = without,
+                Verdict::Inspect(_) => {}
+            }
         }
         Verdict::Decided(decision)
     }
@@ -48,9 +83,34 @@ impl Permissions {
         self.decide_connection(to).unwrap_or_else(|| {
             let message = format!("no rule allows a connection to {to} that is not HTTP");
             let fix = format!("add \"{to}\" to `tunnel` in [profile.{}]", self.profile.name);
-            let action = Action::Refuse(Refusal::new(Code::NotAllowed, message).fix(fix));
-            Decision { action, rule: None, operation: None }
+            Decision::plain(Action::Refuse(Refusal::new(Code::NotAllowed, message).fix(fix)))
         })
+    }
+}
+
+pub(super) fn is_unbound(grant: &Grant) -> bool {
+    grant.digest.is_none() && !grant.is_used_up()
+}
+
+impl Evaluation<'_> {
+    pub fn request(self, facts: &Facts, is_capped: bool) -> Verdict {
+        let mut decision = match self.decide(facts) {
+            Verdict::Decided(decision) => decision,
+            inspect => return inspect,
+        };
+        if decision.action.refusal().is_none() {
+            let checked = match scope::check_body(&self, facts, &mut decision) {
+                Ok(()) => self.check_method_override(facts),
+                Err(Unmet::Unread(inspection)) => return Verdict::Inspect(inspection),
+                Err(Unmet::Limit(refusal)) => Err(refusal),
+            };
+            let checked = checked.and_then(|()| decision.check_cost(facts.websocket, is_capped));
+            if let Err(refusal) = checked {
+                decision.action = Action::Refuse(refusal);
+            }
+        }
+        decision.grants = self.matched.into_inner();
+        Verdict::Decided(decision)
     }
 
     /// The request must also be allowed, and free, under the method that its header names.
@@ -72,6 +132,15 @@ impl Permissions {
 impl Decision {
     pub fn cost(&self) -> Cost {
         self.operation.as_ref().map_or(Cost::Free, |(_, operation)| operation.cost)
+    }
+
+    fn may_have_spare_grant(&self) -> bool {
+        match (&self.action, &self.grants[..], &self.rule) {
+            (Action::Refuse(_), ..) | (_, [], _) => false,
+            // The usual case, which takes one evaluation: it decided, and costs nothing to use.
+            (_, [only], Some(rule)) => only.uses.is_some() || !rule.is_grant(),
+            _ => true,
+        }
     }
 
     fn check_cost(&self, websocket: bool, is_capped: bool) -> Result<(), Refusal> {

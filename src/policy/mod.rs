@@ -5,24 +5,30 @@
 mod addresses;
 mod advice;
 mod call;
+mod ceiling;
 mod decide;
+mod evaluation;
 mod facts;
 pub mod glob;
+mod grant;
 mod host;
 mod index;
 mod intent;
+mod lists;
 mod methods;
 mod operation;
 mod path;
 mod permissions;
 mod pointer;
 mod profile;
+mod remedy;
 mod rule;
 mod rule_set;
 pub mod s3;
 mod scope;
 mod segment;
 mod service;
+mod variables;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -30,24 +36,28 @@ use std::sync::Arc;
 
 pub use addresses::DeniedAddresses;
 pub use advice::{site_in_rule, suggest_rule};
+pub use ceiling::Ceiling;
 pub use facts::{Action, Credential, Decision, Details, Facts, Inspection, Inspector, Verdict};
 pub use glob::{Globs, ServiceGlob};
+pub use grant::{GrantError, MAX_PERMISSION};
 pub use host::{HostPattern, Ports, Site};
 pub use index::HostSet;
 pub use intent::Intent;
+pub use lists::lists;
 pub use methods::Methods;
 pub use operation::{Cost, Endpoint, Moves, Operation};
 pub use path::{PathPattern, plain_start};
 pub use permissions::Permissions;
 pub use pointer::JsonPointer;
 pub use profile::{Granted, Profile};
+pub use remedy::Remedy;
 pub use rule::{Effect, Rule, RuleSource};
 pub use rule_set::RuleSet;
 pub use scope::{BodyCheck, GitLimits, Reply, Scope, in_protocol};
 pub use segment::PathName;
 pub use service::{Router, Service, ServiceKind};
 
-use crate::domain::{Host, Invalid, SessionRecord, Vars};
+use crate::domain::{Host, Invalid, SessionRecord, Time, Vars};
 use index::HostMap;
 
 /// Every service and profile, as one immutable snapshot.
@@ -129,6 +139,11 @@ impl Policy {
         })
     }
 
+    /// A service and the index of its operation, for each that has signed URLs.
+    fn with_signed_urls(&self) -> impl Iterator<Item = (&Arc<Service>, usize)> {
+        self.with_signed_urls.iter().map(|&(service, index)| (&self.services[service], index))
+    }
+
     /// Records what routing needs from the query, which the audit log leaves out.
     pub fn classify(&self, facts: &mut Facts) {
         if self.with_prefixes.is_empty() {
@@ -140,9 +155,14 @@ impl Policy {
     }
 
     /// `None` if the session's profile is gone.
-    pub fn permissions(self: &Arc<Self>, session: &SessionRecord) -> Option<Permissions> {
+    pub fn permissions(
+        self: &Arc<Self>,
+        session: &SessionRecord,
+        now: Time,
+    ) -> Option<Permissions> {
         let profile = self.profile(&session.profile)?;
-        let permissions = Permissions::new(self, profile, &session.id, &session.vars);
+        let permissions = Permissions::new(self, profile, &session.id, &session.vars)
+            .with_grants(&session.grants, now);
         Some(match &session.services {
             Some(globs) => permissions.narrowed(globs),
             None => permissions,

@@ -7,10 +7,10 @@ use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use super::glob;
 use super::segment::{PathName, starred};
+use super::{glob, variables};
 use crate::domain::Invalid;
 
 /// Stands for an encoded slash in a decoded path. Nothing else there is `%` and two hex digits.
@@ -177,8 +177,20 @@ impl PathPattern {
 
     /// `None` if a variable has no value.
     pub(super) fn filled<'a>(&self, value: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
-        let fill = |text: String, name| Some(text.replace(&format!("${{{name}}}"), value(name)?));
-        self.variables().try_fold(self.typed.to_string(), fill)?.parse().ok()
+        let literal =
+            |name: &str| Some(utf8_percent_encode(value(name)?, NON_ALPHANUMERIC).to_string());
+        variables::fill(&self.typed, literal)?.parse().ok()
+    }
+
+    /// Whether it matches every path that `other` does. False if unsure.
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        if self.has_variables {
+            let below = self.typed.strip_suffix("**");
+            return self.typed == other.typed
+                || below.is_some_and(|it| other.typed.starts_with(it));
+        }
+        glob::covers_path(self.exact.whole(), other.exact.whole())
+            && glob::covers_path(self.exact.split(), other.exact.split())
     }
 
     /// Whether `{name}` or `{name+}` is a whole segment, at a fixed distance from the start.

@@ -1,14 +1,14 @@
-//! A profile, narrowed and filled in for one session.
+//! A profile, narrowed and filled in for one session, with that session's grants.
 
 use std::sync::Arc;
 
+use super::grant::Grants;
 use super::host::Ports;
-use super::path::Path;
 use super::{
-    DeniedAddresses, Effect, Facts, Operation, PathPattern, Policy, Profile, Rule, RuleSet,
-    RuleSource, Service, ServiceGlob,
+    DeniedAddresses, Effect, GitLimits, Operation, Policy, Profile, Rule, RuleSource, Service,
+    ServiceGlob,
 };
-use crate::domain::{Host, HostName, SessionId, Vars};
+use crate::domain::{Grant, Host, HostName, Permission, SessionId, Vars};
 
 #[derive(Debug, Clone)]
 pub struct Permissions {
@@ -19,6 +19,8 @@ pub struct Permissions {
     narrowing: Option<Vec<ServiceGlob>>,
     /// For each bucket's service, by its index.
     prefixes: Vec<(usize, Vec<String>)>,
+    own_git: Option<Box<GitLimits>>,
+    pub(super) grants: Option<Arc<Grants>>,
     id: SessionId,
     vars: Vars,
 }
@@ -29,15 +31,18 @@ impl Permissions {
             let prefixes = policy.services[index].kind.prefixes().iter();
             (index, prefixes.filter_map(|prefix| prefix.fill(id, vars).ok()).collect())
         });
-        Self {
+        let permissions = Self {
             policy: policy.clone(),
             profile: profile.clone(),
             denied_addresses: DeniedAddresses::of(profile),
             narrowing: None,
             prefixes: prefixes.collect(),
+            own_git: None,
+            grants: None,
             id: id.clone(),
             vars: vars.clone(),
-        }
+        };
+        Self { own_git: permissions.own_git_limits().map(Box::new), ..permissions }
     }
 
     /// Text that is no glob matches nothing.
@@ -52,20 +57,30 @@ impl Permissions {
     /// Whether anything could be allowed at this name. If not, it must not be looked up.
     pub fn may_resolve(&self, name: &HostName) -> bool {
         let (host, profile) = (Host::Name(name.clone()), &self.profile);
+        let is_held = |service: &Arc<Service>| {
+            (0..service.operations.len()).any(|index| self.holds(service, index))
+        };
+        let has_signed_url = |(service, index): (&Arc<Service>, usize)| {
+            self.has_rule_at(&service.operations[index].signed_urls, &host)
+                && self.holds(service, index)
+        };
+        !self.denies_all_at(&host)
+            && (profile.observe
+                || self.has_rule_at(&profile.allow, &host)
+                || profile.tunnel.at(&host).next().is_some()
+                || self.policy.services_at(&host).any(is_held)
+                || self.policy.with_signed_urls().any(has_signed_url)
+                || self.grants_host(&host))
+    }
+
+    pub(super) fn denies_all_at(&self, host: &Host) -> bool {
         let is_total = |rule: &Rule| {
-            rule.site.ports == Ports::All && rule.methods.is_any() && rule.path.is_none()
+            rule.site.ports == Ports::All
+                && rule.methods.is_any()
+                && rule.path.is_none()
+                && self.is_own_host(rule, host, Effect::Deny)
         };
-        if profile.deny.iter().any(|set| set.at(&host).any(is_total)) {
-            return false;
-        }
-        let is_granted = |service: &Arc<Service>| {
-            (0..service.operations.len()).any(|index| self.entry(service, index).is_some())
-        };
-        profile.observe
-            || profile.allow.at(&host).next().is_some()
-            || profile.tunnel.at(&host).next().is_some()
-            || self.policy.services_at(&host).any(is_granted)
-            || self.signed_urls().any(|(rules, _)| rules.at(&host).next().is_some())
+        self.profile.deny.iter().any(|set| set.at(host).any(is_total))
     }
 
     /// Whether a `tunnel` rule has this name, on any port.
@@ -84,14 +99,32 @@ impl Permissions {
         services.filter(move |service| last.replace(service.index) != Some(service.index))
     }
 
+    /// In the order of the services.
     pub fn operations(&self) -> impl Iterator<Item = (&Arc<Service>, &Arc<Operation>)> {
-        let granted = self.profile.granted.operations(&self.policy.services);
-        granted.filter(|(service, operation)| self.keeps(service, operation))
+        let services = self.policy.services();
+        let is_service = |grant: &Arc<Grant>| matches!(grant.permission, Permission::Service(_));
+        // There may be thousands of services, so only a grant of one has them all gone through.
+        let has_more = self.grants().iter().any(is_service);
+        let of_profile = (!has_more).then(|| self.profile.granted.operations(services));
+        let of_profile = of_profile.into_iter().flatten();
+        let of_all = services.iter().take_while(move |_| has_more).flat_map(move |service| {
+            let held = (0..service.operations.len()).filter(|index| self.holds(service, *index));
+            held.map(move |index| (service, &service.operations[index]))
+        });
+        of_profile.filter(|(service, operation)| self.keeps(service, operation)).chain(of_all)
     }
 
     pub fn permits(&self, service: &Service, operation: &str) -> bool {
-        let index = service.operations.iter().position(|other| &*other.name == operation);
-        index.is_some_and(|index| self.entry(service, index).is_some())
+        service.index_of(operation).is_some_and(|index| self.holds(service, index))
+    }
+
+    /// The profile's `git`, with the session's variables filled in.
+    pub fn git(&self) -> Option<&GitLimits> {
+        self.own_git.as_deref().or(self.profile.git.as_ref())
+    }
+
+    pub(super) fn id(&self) -> &SessionId {
+        &self.id
     }
 
     /// The session's part of a service's bucket. A prefix that needs a var which it lacks is left out.
@@ -109,24 +142,6 @@ impl Permissions {
         }
     }
 
-    /// Whether a request that matches `pattern` has the session's own values for its variables.
-    /// Where the session has no value, a grant is void and a denial covers every value.
-    pub(super) fn has_own_values(
-        &self,
-        pattern: Option<&PathPattern>,
-        facts: &Facts,
-        effect: Effect,
-    ) -> bool {
-        let Some(pattern) = pattern.filter(|it| it.variables().next().is_some()) else {
-            return true;
-        };
-        match (pattern.filled(|name| self.variable(name)), Path::read(facts.target.path())) {
-            (Some(own), Ok(path)) if effect == Effect::Deny => own.might_match(&path.folded()),
-            (Some(own), Ok(path)) => own.matches(&path),
-            _ => effect == Effect::Deny,
-        }
-    }
-
     /// The entry of the profile's `services` by which the session holds an operation.
     pub(super) fn entry(
         &self,
@@ -137,13 +152,10 @@ impl Permissions {
         self.keeps(service, &service.operations[operation]).then_some(entry)
     }
 
-    /// Those of each operation that the session holds, with the entry that grants it.
-    pub(super) fn signed_urls(&self) -> impl Iterator<Item = (&RuleSet, &Arc<RuleSource>)> {
-        self.policy.with_signed_urls.iter().filter_map(|&(service, operation)| {
-            let service = &self.policy.services[service];
-            let (_, source) = self.entry(service, operation)?;
-            Some((&service.operations[operation].signed_urls, source))
-        })
+    /// By its profile, or by a grant that has a use left.
+    fn holds(&self, service: &Service, operation: usize) -> bool {
+        self.entry(service, operation).is_some()
+            || self.grants_operation(service, &service.operations[operation])
     }
 
     fn keeps(&self, service: &Service, operation: &Operation) -> bool {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::{GitLimits, Globs, Operation, RuleSet, RuleSource, Service, ServiceGlob};
+use super::{Ceiling, GitLimits, Globs, Operation, RuleSet, RuleSource, Service, ServiceGlob};
 use crate::domain::Usd;
 
 /// What it inherits is shared with the profile that it extends, not copied.
@@ -25,6 +25,12 @@ pub struct Profile {
     pub models: Option<Globs>,
     pub mcp_tools: Option<Globs>,
     pub git: Option<GitLimits>,
+    /// The most that the API may grant to a session.
+    pub grantable: Arc<Ceiling>,
+    /// The most that a person may approve.
+    pub ask: Arc<Ceiling>,
+    /// How long a request waits for that person. `None` if the config does not say.
+    pub ask_timeout: Option<Duration>,
     /// In place of each service's own setting.
     pub allows_foreign: Option<bool>,
     pub budget: Option<Usd>,
@@ -64,6 +70,9 @@ impl Profile {
             models: None,
             mcp_tools: None,
             git: None,
+            grantable: Arc::default(),
+            ask: Arc::default(),
+            ask_timeout: None,
             allows_foreign: None,
             budget: None,
             max_budget: None,
@@ -76,11 +85,6 @@ impl Profile {
             observe: false,
             stated: StatedSettings::default(),
         }
-    }
-
-    /// The `owner/name` globs of `git.repos`, in lower case.
-    pub fn git_repos(&self) -> Option<&[String]> {
-        self.git.as_ref()?.repos.as_deref()
     }
 
     /// Whether a sandbox may send the service credentials that Postern did not give out.

@@ -4,10 +4,13 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
-use super::{Methods, PathPattern, Ports, Site};
-use crate::domain::Invalid;
+use super::{HostPattern, Methods, PathPattern, Ports, Site, variables};
+use crate::domain::{Grant, Invalid};
 
-/// An entry of the config, and its location.
+/// Stands for a file's name in the source of a grant, which has the line 0.
+const GRANT: &str = "grant";
+
+/// An entry of the config and its location, or a grant.
 #[derive(Debug)]
 pub struct RuleSource {
     pub text: String,
@@ -19,6 +22,17 @@ pub struct RuleSource {
 impl RuleSource {
     pub fn new(text: impl Into<String>, file: impl Into<String>, line: u32) -> Arc<Self> {
         Arc::new(Self { text: text.into(), file: file.into(), line, label: OnceLock::new() })
+    }
+
+    /// Its label is `grant ID TEXT`.
+    pub(super) fn of_grant(grant: &Grant) -> Arc<Self> {
+        let text = grant.permission.text().trim().to_owned();
+        let label = OnceLock::from(Box::from(format!("{GRANT} {} {text}", grant.id)));
+        Arc::new(Self { text, file: GRANT.into(), line: 0, label })
+    }
+
+    pub fn is_grant(&self) -> bool {
+        self.line == 0 && self.file == GRANT
     }
 
     /// `FILE:LINE TEXT`, as in an audit line.
@@ -44,7 +58,10 @@ pub enum Effect {
 #[derive(Debug, Clone)]
 pub struct Rule {
     pub methods: Methods,
+    /// It has a star for each variable.
     pub site: Site,
+    /// The host as it was typed, if it has any.
+    pub(super) host_with_variables: Option<Box<str>>,
     pub path: Option<Box<PathPattern>>,
     pub source: Arc<RuleSource>,
 }
@@ -58,7 +75,14 @@ impl Rule {
                 "a method goes in one string with its host, as in \"{target} example.com\""
             )));
         }
-        let (mut site, rest) = split_target(target)?;
+        let host_with_variables = host_with_variables(target);
+        let starred = host_with_variables.map(|host| {
+            let stars = variables::blanked(host, "*").filter(|_| effect != Effect::Tunnel);
+            let why = "a host takes a variable as in ${tenant}.example.com, and not in `tunnel`";
+            Ok(target.replacen(host, &stars.ok_or_else(|| Invalid::new(why))?, 1))
+        });
+        let starred = starred.transpose()?;
+        let (mut site, rest) = split_target(starred.as_deref().unwrap_or(target))?;
         let path = rest.split(['?', '#']).next().unwrap_or_default();
         if path != rest && !target.contains("://") {
             return Err(Invalid::new(
@@ -85,7 +109,35 @@ impl Rule {
                 "a tunnel is not read, so its rule has only a host and a port",
             ));
         }
-        Ok(Self { methods, site, path, source })
+        let host_with_variables = host_with_variables.map(Box::from);
+        Ok(Self { methods, site, host_with_variables, path, source })
+    }
+
+    pub fn has_variables(&self) -> bool {
+        self.host_with_variables.is_some()
+            || self.path.as_ref().is_some_and(|path| path.variables().next().is_some())
+    }
+
+    /// An `allow` rule with a session's values in it. `None` if one is missing, or does not fit.
+    pub(super) fn filled<'a>(self, value: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
+        if !self.has_variables() {
+            return Some(self);
+        }
+        let site = Site { host: self.own_host(&value)?, ports: self.site.ports };
+        let path = self.path.map(|path| path.filled(&value).map(Box::new).ok_or(()));
+        Some(Self { site, host_with_variables: None, path: path.transpose().ok()?, ..self })
+    }
+
+    /// A value stays inside one label, so that it cannot choose the domain.
+    pub(super) fn own_host<'a>(
+        &self,
+        value: impl Fn(&str) -> Option<&'a str>,
+    ) -> Option<HostPattern> {
+        let Some(typed) = &self.host_with_variables else { return Some(self.site.host.clone()) };
+        let is_label =
+            |it: &&str| it.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+        let host = variables::fill(typed, |name| value(name).filter(is_label))?.parse().ok()?;
+        (!matches!(host, HostPattern::Range(_))).then_some(host)
     }
 
     pub fn is_from_list(&self) -> bool {
@@ -94,15 +146,20 @@ impl Rule {
 
     /// Whether it matches every request that `other` does. False if unsure.
     pub fn covers(&self, other: &Self) -> bool {
-        let covers_path = |own: &PathPattern| {
-            let (own, theirs) = (own.as_str(), other.path.as_ref().map_or("/**", |p| p.as_str()));
-            own == theirs || own.strip_suffix("**").is_some_and(|stem| theirs.starts_with(stem))
-        };
+        let covers_path = |own: &PathPattern| other.path.as_ref().is_some_and(|it| own.covers(it));
         self.site.host.covers(&other.site.host)
+            && (self.host_with_variables.is_none()
+                || self.host_with_variables == other.host_with_variables)
             && self.site.ports.covers(other.site.ports)
             && self.methods.covers(other.methods)
             && self.path.as_deref().is_none_or(covers_path)
     }
+}
+
+fn host_with_variables(target: &str) -> Option<&str> {
+    let after_scheme = target.split_once("://").filter(|(scheme, _)| !scheme.contains('/'));
+    let rest = after_scheme.map_or(target, |(_, rest)| rest);
+    rest.split(['/', '?', '#', ':']).next().filter(|host| host.contains("${"))
 }
 
 /// A denial's path. People read `/a/*` as all of `/a`, and `/*.exe` as every such file.

@@ -44,7 +44,11 @@ impl RuleSet {
             let paths = at_host.paths.get_or_insert_default();
             paths.by_stem.entry(path.stem().into()).or_default().push(index);
             paths.longest_stem = paths.longest_stem.max(path.stem().len());
-            if !paths.by_port.iter().any(|&other| rules[other].site.ports == rule.site.ports) {
+            let is_alike = |other: &Rule| {
+                other.site.ports == rule.site.ports
+                    && other.host_with_variables == rule.host_with_variables
+            };
+            if !paths.by_port.iter().any(|&other| is_alike(&rules[other])) {
                 paths.by_port.push(index);
             }
         }

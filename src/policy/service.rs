@@ -137,6 +137,10 @@ impl Service {
         self.operations.iter().find(|operation| &*operation.name == name)
     }
 
+    pub(super) fn index_of(&self, operation: &str) -> Option<usize> {
+        self.operations.iter().position(|other| &*other.name == operation)
+    }
+
     /// Where git could use its credential: the hosts of operations that fetch or push.
     pub fn git_hosts(&self) -> Vec<Authority> {
         let endpoints = self.operations.iter().flat_map(|operation| &operation.endpoints);

@@ -179,6 +179,7 @@ impl NewSession {
             vars: self.vars,
             labels: self.labels,
             services: self.services,
+            grants: Vec::new(),
             budget: self.budget,
             pool: self.pool,
             idle_timeout: self.idle_timeout,
@@ -201,7 +202,7 @@ fn check(record: &SessionRecord, policy: &Arc<Policy>) -> Result<(), Invalid> {
             "`vars`, `labels` and `services` take {MAX_ENTRIES} entries each"
         )));
     }
-    let Some(permissions) = policy.permissions(record) else {
+    let Some(permissions) = policy.permissions(record, Time::now()) else {
         let known: Vec<&str> = policy.profiles().map(|profile| &*profile.name).take(20).collect();
         let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
         return Err(Invalid(format!(

@@ -25,7 +25,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::config::Config;
 use crate::credential::TokenKey;
-use crate::domain::{SessionId, SessionRecord};
+use crate::domain::{SessionId, SessionRecord, Time};
 use crate::policy::Policy;
 use crate::resources::ResourceQuota;
 use crate::store::{Store, StoreError};
@@ -148,7 +148,7 @@ impl Sessions {
         policy: &Arc<Policy>,
         record: &Arc<SessionRecord>,
     ) -> Option<Arc<SessionSnapshot>> {
-        let permissions = policy.permissions(record)?;
+        let permissions = policy.permissions(record, Time::now())?;
         let account = self.telemetry.account(record);
         Some(Arc::new(SessionSnapshot::new(record.clone(), permissions, account, self.key.clone())))
     }

@@ -118,7 +118,7 @@ impl SessionSnapshot {
         vault: &Arc<Vault>,
         issued: &'a ServiceCredential,
     ) -> &'a CredentialHandle {
-        let repos = self.permissions.profile.git_repos();
+        let repos = self.permissions.git().and_then(|git| git.repos.as_deref());
         issued.slot.get_or_init(|| vault.slot(&issued.service, &self.record, repos))
     }
 

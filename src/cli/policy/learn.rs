@@ -86,7 +86,7 @@ fn suggestion(policy: &Arc<Policy>, profile: &Arc<Profile>, line: &Line) -> Opti
         }
         Verdict::Inspect(_) => return None,
     };
-    let Decision { action, rule, operation } = decision;
+    let Decision { action, rule, operation, .. } = decision;
     let refusal = match action {
         Action::Observe => return Some(rule_for(facts)),
         Action::Refuse(refusal) if refusal.code == Code::NotAllowed => refusal,

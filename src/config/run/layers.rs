@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{RunFlags, RunSettings, both_rule_sets};
 use crate::config::Config;
 use crate::domain::{PriceSettings, VaultSettings};
-use crate::policy::{Globs, Granted, Policy, Profile, RuleSet, Service};
+use crate::policy::{Ceiling, Globs, Granted, Policy, Profile, RuleSet, Service};
 use crate::upstream::UpstreamSettings;
 
 /// A run has a CA, a store and listeners of its own.
@@ -124,6 +124,8 @@ fn profile(lower: Profile, upper: Profile, services: &[Arc<Service>]) -> Profile
     let globs = [&lower.granted.globs[..], &upper.granted.globs].concat();
     let max_budget = lower.max_budget.into_iter().chain(upper.max_budget).min();
     let stated = upper.stated;
+    let stated_or =
+        |upper: Arc<Ceiling>, lower| if upper.is_empty() && !upper.budget { lower } else { upper };
     let mut agents = lower.agents;
     agents.retain(|agent| !upper.agents.contains(agent));
     Profile {
@@ -136,6 +138,9 @@ fn profile(lower: Profile, upper: Profile, services: &[Arc<Service>]) -> Profile
         models: upper.models.or(lower.models),
         mcp_tools: upper.mcp_tools.or(lower.mcp_tools),
         git: upper.git.or(lower.git),
+        grantable: stated_or(upper.grantable, lower.grantable),
+        ask: stated_or(upper.ask, lower.ask),
+        ask_timeout: upper.ask_timeout.or(lower.ask_timeout),
         budget: upper.budget.or(lower.budget).into_iter().chain(max_budget).min(),
         max_budget,
         requests_per_second: upper.requests_per_second.or(lower.requests_per_second),

@@ -6,6 +6,7 @@ mod base_url;
 mod bodies;
 mod decisions;
 mod diagnostics;
+mod grants;
 mod lists;
 mod presets;
 mod properties;
@@ -61,8 +62,7 @@ fn decide_reading(
         match scope.read(&head, body.as_bytes(), true) {
             Ok(details) => facts.inspections.push((scope.inspector(), details.unwrap())),
             Err(refusal) => {
-                let decision =
-                    Decision { action: Action::Refuse(refusal), rule: None, operation: None };
+                let decision = Decision::plain(Action::Refuse(refusal));
                 return (facts, Verdict::Decided(decision));
             }
         }

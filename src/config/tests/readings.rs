@@ -43,11 +43,12 @@ fn what_would_mean_something_else_is_refused_with_the_cause() {
         ("deny = 'a.test/admin/.*'", "no regular expression"),
         ("deny = 'a.test/admin$'", "no regular expression"),
         ("allow = ['*', '!a.test']", "a.test"),
-        ("allow = '${tenant}.a.test'", "a.test"),
         ("mcp_tools = ['!delete']", "which is nothing"),
         ("git.push = ['!main']", "which is nothing"),
         ("models = ['{model}']", "not filled in"),
-        ("git = { repos = '${tenant}/*', push = [] }", "not filled in"),
+        ("git = { repos = '{tenant}/*', push = [] }", "not filled in"),
+        ("models = '${tenant}-*'", "not filled in"),
+        ("tunnel = '${tenant}.db.test:5432'", "not in `tunnel`"),
     ] {
         let refused = Config::from_toml(&format!("[profile.p]\n{entry}"), Path::new("a.toml"));
         let shown = refused.map(drop).expect_err(entry).to_string();

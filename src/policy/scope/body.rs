@@ -7,8 +7,9 @@ use serde::Deserialize;
 
 use super::{ScopeKind, Unmet, check_operation, details, github, slack};
 use crate::domain::{Code, Refusal};
+use crate::policy::evaluation::Evaluation;
 use crate::policy::service::Candidate;
-use crate::policy::{Action, Decision, Endpoint, Facts, Inspector, Permissions, Profile, Service};
+use crate::policy::{Action, Decision, Endpoint, Facts, Inspector, Profile, Service};
 
 /// The operation that a request also is when it starts an agent.
 const START_AGENT: &str = "startAgent";
@@ -23,7 +24,7 @@ pub enum BodyCheck {
 
 /// A request that starts an agent becomes that operation, with its cost.
 pub(in crate::policy) fn check_body(
-    permissions: &Permissions,
+    permissions: &Evaluation<'_>,
     facts: &Facts,
     decision: &mut Decision,
 ) -> Result<(), Unmet> {
@@ -54,15 +55,15 @@ pub(in crate::policy) fn check_body(
 }
 
 fn as_start_of_agent(
-    permissions: &Permissions,
+    permissions: &Evaluation<'_>,
     facts: &Facts,
     service: Arc<Service>,
     decision: &mut Decision,
 ) -> Result<(), Unmet> {
-    let index = service.operations.iter().position(|it| &*it.name == START_AGENT);
+    let index = service.index_of(START_AGENT);
     decision.operation = index.map(|index| (service.clone(), service.operations[index].clone()));
-    let Some((index, (glob, rule))) =
-        index.zip(index.and_then(|it| permissions.entry(&service, it)))
+    let Some((index, held)) =
+        index.zip(index.and_then(|it| permissions.operation(&service, it, true)))
     else {
         let name = format!("{}.{START_AGENT}", service.name);
         let message = format!(
@@ -72,10 +73,10 @@ fn as_start_of_agent(
         let fix = format!("add \"{name}\" to `services` in [profile.{}]", permissions.profile.name);
         return Err(Unmet::not_allowed(message, fix));
     };
-    decision.rule = Some(rule.clone());
+    decision.rule = Some(held.source.clone());
     let (operation, endpoint) = (&service.operations[index], &Endpoint::EVERYTHING);
     let found = Candidate { service: &service, index, operation, endpoint, is_sure: true };
-    check_operation(permissions, facts, found, glob.names(operation))
+    check_operation(permissions, facts, found, held.by_name)
 }
 
 pub(in crate::policy) fn foreign_credential(

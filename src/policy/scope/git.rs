@@ -5,17 +5,17 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::{
-    Details, Facts, MAX_NAME, Profile, ScopeKind, Unmet, details, is_post, json, not_listed, push,
-    unread,
+    Details, Facts, MAX_NAME, ScopeKind, Unmet, details, is_post, json, not_listed, push, unread,
 };
 use crate::domain::{Auth, Invalid, Refusal};
+use crate::policy::evaluation::Evaluation;
 use crate::policy::path::Path;
 use crate::policy::service::Candidate;
-use crate::policy::{Moves, Operation, Service, glob};
+use crate::policy::{Moves, Operation, Service, glob, variables};
 
 /// GitHub takes a file of 100 MB in such a body, as base64.
 pub const BODY_LIMIT: usize = 144 << 20;
-const EVERY_REF: &str = "refs/*/**";
+pub const EVERY_REF: &str = "refs/*/**";
 const PUSH: &str = "/git-receive-pack";
 /// What follows a repository's name in the URLs of the smart and the dumb protocol.
 const ENDINGS: &[&str] = &["/info/refs", "/git-upload-pack", "/git-upload-archive", PUSH];
@@ -31,7 +31,10 @@ pub struct GitLimits {
 impl GitLimits {
     /// An entry of `repos`: `owner/name`, or a pasted clone URL.
     pub fn repo_pattern(text: &str) -> Result<String, Invalid> {
-        let text = text.trim().to_ascii_lowercase();
+        // The name of a variable keeps its case.
+        let parts = text.trim().split_inclusive(['{', '}']);
+        let lower = |it: &str| if it.ends_with('}') { it.into() } else { it.to_ascii_lowercase() };
+        let text: String = parts.map(lower).collect();
         let path = match (text.split_once("://"), text.split_once(':')) {
             (Some((_, rest)), _) => rest.split_once('/').map_or("", |(_, path)| path),
             (None, Some((_, path))) => path,
@@ -39,7 +42,7 @@ impl GitLimits {
         };
         match without_git(path.trim_matches('/')) {
             "*" => Ok("**".to_owned()),
-            path if is_ref_name(&path.replace('*', "x").replace("/.", "/x")) => Ok(path.to_owned()),
+            path if is_pattern(&path.replace("/.", "/x")) => Ok(path.to_owned()),
             _ => Err(Invalid::new("write a repository as \"acme/app\", or several as \"acme/*\"")),
         }
     }
@@ -51,7 +54,7 @@ impl GitLimits {
             full if full.starts_with("refs/") => full.to_owned(),
             branch => format!("refs/heads/{branch}"),
         };
-        if !is_ref_name(&pattern.replace('*', "x")) {
+        if !is_pattern(&pattern) {
             return Err(Invalid::new(
                 "write refs as \"refs/heads/agent/**\", or branches as \"agent/**\"",
             ));
@@ -63,7 +66,7 @@ impl GitLimits {
     /// For an operation of a forge's API.
     pub(super) fn check_operation(
         &self,
-        profile: &Profile,
+        held: &Evaluation<'_>,
         facts: &Facts,
         found: Candidate<'_>,
         by_name: bool,
@@ -75,17 +78,18 @@ impl GitLimits {
             let fix = format!(
                 "give the service a GitHub App, or add \"{}\" to `services` in [profile.{}]",
                 name(),
-                profile.name
+                held.profile.name
             );
             return Err(Unmet::not_allowed(message, fix));
         }
         let path = Path::read(facts.target.path()).ok();
         let capture = |name| endpoint.path.as_ref()?.capture(name, path.as_ref()?);
         if let (Some(owner), Some(repo)) = (capture("owner"), capture("repo")) {
-            self.check_repo(profile, &format!("{owner}/{repo}"))?;
+            self.check_repo(held, &format!("{owner}/{repo}"))?;
         }
         match operation.moves.as_ref().filter(|_| self.limits_refs()) {
             None => Ok(()),
+            Some(Moves::AnyRef) if held.may_move_any_ref(service, operation) => Ok(()),
             Some(Moves::AnyRef) => {
                 let message = format!("{} could move a ref outside `git.push`", name());
                 Err(Unmet::not_allowed(
@@ -94,19 +98,22 @@ impl GitLimits {
                 ))
             }
             Some(Moves::Ref { prefix, name }) => match capture(name) {
-                Some(value) => Ok(self.check_refs(profile, &[format!("{prefix}{value}")])?),
+                Some(value) => Ok(self.check_refs(held, &[format!("{prefix}{value}")])?),
                 None => {
                     let kind = ScopeKind::RefInBody { prefix: prefix.clone(), field: name.clone() };
                     let refs = details(facts, kind)?.refs.as_ref();
-                    Ok(self
-                        .check_refs(profile, refs.ok_or_else(|| unread(&format!("`{name}`")))?)?)
+                    Ok(self.check_refs(held, refs.ok_or_else(|| unread(&format!("`{name}`")))?)?)
                 }
             },
         }
     }
 
     /// For git's own protocols, on any host.
-    pub(super) fn check_transport(&self, profile: &Profile, facts: &Facts) -> Result<(), Unmet> {
+    pub(super) fn check_transport(
+        &self,
+        held: &Evaluation<'_>,
+        facts: &Facts,
+    ) -> Result<(), Unmet> {
         let sent = facts.target.path();
         let Ok(path) = Path::read(sent) else {
             let once = percent_decode_str(sent).decode_utf8_lossy();
@@ -124,7 +131,7 @@ impl GitLimits {
         // Read first, so that a refusal of the repository too can be shown in git's own output.
         let kind = ScopeKind::Push { limits_refs: self.limits_refs() };
         let details = is_push(facts).then(|| details(facts, kind)).transpose()?;
-        self.check_repo(profile, repo)?;
+        self.check_repo(held, repo)?;
         if self.limits_refs() && is_webdav_push(facts, folded.split()) {
             let message = "a push over WebDAV could move a ref outside `git.push`";
             let fix = "push to a server that speaks git's smart protocol";
@@ -132,14 +139,18 @@ impl GitLimits {
         }
         match details {
             Some(details) => {
-                Ok(self.check_refs(profile, details.refs.as_ref().ok_or_else(|| unread("refs"))?)?)
+                Ok(self.check_refs(held, details.refs.as_ref().ok_or_else(|| unread("refs"))?)?)
             }
             None => Ok(()),
         }
     }
 
     /// A GitHub App's token is itself narrowed to `repos`.
-    pub(super) fn can_leave_repos(&self, service: &Service, operation: &Operation) -> bool {
+    pub(in crate::policy) fn can_leave_repos(
+        &self,
+        service: &Service,
+        operation: &Operation,
+    ) -> bool {
         operation.any_repo
             && self.limits_repos()
             && !matches!(service.auth, Some(Auth::GitHubApp { .. }))
@@ -153,25 +164,30 @@ impl GitLimits {
         self.push.as_ref().is_some_and(|refs| !glob::lists_all(refs, EVERY_REF))
     }
 
-    fn check_repo(&self, profile: &Profile, repo: &str) -> Result<(), Refusal> {
+    fn check_repo(&self, held: &Evaluation<'_>, repo: &str) -> Result<(), Refusal> {
         let repo = repo.to_ascii_lowercase();
         let repo = without_git(&repo);
-        if is_listed(self.repos.as_deref(), repo) {
+        if is_listed(self.repos.as_deref(), repo) || held.has_granted_repo(repo) {
             return Ok(());
         }
-        Err(not_listed(profile, "the repository", repo, "git.repos"))
+        Err(not_listed(&held.profile, "the repository", repo, "git.repos"))
     }
 
-    fn check_refs(&self, profile: &Profile, refs: &[String]) -> Result<(), Refusal> {
-        match refs.iter().find(|name| !is_ref_name(name) || !is_listed(self.push.as_deref(), name))
-        {
-            Some(name) => Err(not_listed(profile, "a push to", name, "git.push")),
+    fn check_refs(&self, held: &Evaluation<'_>, refs: &[String]) -> Result<(), Refusal> {
+        let may_move =
+            |name: &str| is_listed(self.push.as_deref(), name) || held.has_granted_ref(name);
+        match refs.iter().find(|name| !is_ref_name(name) || !may_move(name)) {
+            Some(name) => Err(not_listed(&held.profile, "a push to", name, "git.push")),
             None if self.limits_refs() => {
                 refs.iter().try_for_each(|it| push::check_options_in_ref(it))
             }
             None => Ok(()),
         }
     }
+}
+
+fn is_pattern(text: &str) -> bool {
+    variables::blanked(text, "x").is_some_and(|text| is_ref_name(&text.replace('*', "x")))
 }
 
 fn is_listed(patterns: Option<&[String]>, name: &str) -> bool {

@@ -11,8 +11,7 @@ use http::request::Parts;
 use serde_json::value::RawValue;
 
 use super::{
-    BodyCheck, Details, Facts, GitLimits, MAX_NAME, Profile, ScopeKind, Unmet, details, github,
-    json, unread,
+    BodyCheck, Details, Facts, GitLimits, MAX_NAME, ScopeKind, Unmet, details, github, json, unread,
 };
 use crate::domain::{Code, Refusal};
 use crate::policy::{Globs, Service};
@@ -30,7 +29,7 @@ pub fn check(
     allowed: &Globs,
     facts: &Facts,
     service: &Arc<Service>,
-    profile: &Profile,
+    git: Option<&GitLimits>,
 ) -> Result<(), Unmet> {
     let mutations =
         details(facts, ScopeKind::Graphql { service: service.clone(), is_optional: false })?
@@ -39,11 +38,11 @@ pub fn check(
             .ok_or_else(|| unread("mutations"))?;
     let Some(mutation) = allowed.first_missing(mutations) else { return Ok(()) };
     let message = format!("the GraphQL mutation `{mutation}` is not allowed");
-    Err(Unmet::not_allowed(message, advice(mutations, service, profile)))
+    Err(Unmet::not_allowed(message, advice(mutations, service, git)))
 }
 
 /// Names the narrowest operation that runs all of `mutations`.
-fn advice(mutations: &[String], service: &Service, profile: &Profile) -> String {
+fn advice(mutations: &[String], service: &Service, git: Option<&GitLimits>) -> String {
     let able = service.operations.iter().filter_map(|operation| {
         let own = operation.mutations.as_ref()?;
         let is_open = own.0.iter().any(|name| name.contains('*'));
@@ -53,7 +52,6 @@ fn advice(mutations: &[String], service: &Service, profile: &Profile) -> String 
     else {
         return format!("list it under `mutations` in [service.{}.operations]", service.name);
     };
-    let git = profile.git.as_ref();
     let leaves_repos = git.is_some_and(|git| git.can_leave_repos(service, operation));
     let name = operation.graphql_form_of().filter(|_| !leaves_repos).unwrap_or(&operation.name);
     let name = format!("\"{}.{name}\"", service.name);

@@ -1,4 +1,4 @@
-//! The limits that narrow a grant, and reading from a request what they check.
+//! The limits that narrow a permission, and reading from a request what they check.
 
 mod body;
 mod git;
@@ -17,9 +17,11 @@ use http::{Method, Response, StatusCode};
 
 pub use body::BodyCheck;
 pub(super) use body::{check_body, foreign_credential};
+pub(super) use git::EVERY_REF;
 pub use git::GitLimits;
 
 use super::advice::is_plain_name;
+use super::evaluation::Evaluation;
 use super::service::Candidate;
 use super::{Cost, Details, Facts, Inspection, Inspector, Permissions, Profile, Service, s3};
 use crate::domain::{Bucket, Code, Origin, Refusal};
@@ -160,14 +162,14 @@ pub fn in_protocol(facts: &Facts, refusal: &Refusal) -> Option<Response<Bytes>> 
 /// What to read of a request that will be refused. git shows the reason only in a report on each
 /// ref, and the operation to advise for GraphQL depends on the mutations.
 pub(super) fn for_refusal(
-    profile: &Profile,
+    permissions: &Permissions,
     facts: &Facts,
     limited: Option<Candidate<'_>>,
 ) -> Option<Inspection> {
     let graphql = limited.filter(|found| found.operation.mutations.is_some());
     let kind = match facts.inspections.is_empty() {
         true if git::is_push(facts) => ScopeKind::Push { limits_refs: false },
-        true if profile.git.is_some() => {
+        true if permissions.git().is_some() => {
             ScopeKind::Graphql { service: graphql?.service.clone(), is_optional: true }
         }
         _ => return None,
@@ -175,7 +177,7 @@ pub(super) fn for_refusal(
     Some(Inspection::Scope(Scope(kind)))
 }
 
-/// Why a grant does not let a request through.
+/// Why a permission does not let a request through.
 pub(super) enum Unmet {
     Unread(Inspection),
     Limit(Refusal),
@@ -195,7 +197,7 @@ impl From<Refusal> for Unmet {
 
 /// The limits on a granted operation. `by_name`: the profile spells its name out.
 pub(super) fn check_operation(
-    permissions: &Permissions,
+    permissions: &Evaluation<'_>,
     facts: &Facts,
     found: Candidate<'_>,
     by_name: bool,
@@ -205,17 +207,18 @@ pub(super) fn check_operation(
         let details =
             details(facts, ScopeKind::S3(Box::new((bucket.clone(), facts.origin.clone()))))?;
         let access = details.s3.as_ref().ok_or_else(|| unread("keys"))?;
-        let may_read = permissions.permits(service, "getObject");
+        let may_read = || permissions.operation(service, service.index_of("getObject")?, true);
+        let may_read = access.copies && may_read().is_some();
         return Ok(s3::check(access, permissions.prefixes(service), may_read)?);
     }
+    let git = permissions.git();
     // Once the mutations are known, their refusal comes first: it names the operation to grant.
     let is_read = facts.details(Inspector::Graphql).is_some_and(|it| it.mutations.is_some());
-    if let Some(allowed) = operation.mutations.as_ref().filter(|_| is_read && profile.git.is_some())
-    {
-        graphql::check(allowed, facts, service, profile)?;
+    if let Some(allowed) = operation.mutations.as_ref().filter(|_| is_read && git.is_some()) {
+        graphql::check(allowed, facts, service, git)?;
     }
-    if let Some(limits) = &profile.git {
-        limits.check_operation(profile, facts, found, by_name)?;
+    if let Some(limits) = git {
+        limits.check_operation(permissions, facts, found, by_name)?;
     }
     match operation.cost {
         Cost::Metered(dialect) => {
@@ -234,20 +237,23 @@ pub(super) fn check_operation(
         _ => {}
     }
     match &operation.mutations {
-        Some(allowed) => graphql::check(allowed, facts, service, profile),
-        None => check_request(profile, facts, !found.endpoint.names_repo() || git::is_push(facts)),
+        Some(allowed) => graphql::check(allowed, facts, service, git),
+        None => {
+            check_request(permissions, facts, !found.endpoint.names_repo() || git::is_push(facts))
+        }
     }
 }
 
 /// The limits on any request, which may be git's or an MCP client's whatever its host.
 pub(super) fn check_request(
-    profile: &Profile,
+    permissions: &Evaluation<'_>,
     facts: &Facts,
     under_git: bool,
 ) -> Result<(), Unmet> {
-    if let Some(limits) = profile.git.as_ref().filter(|_| under_git) {
-        limits.check_transport(profile, facts)?;
+    if let Some(limits) = permissions.git().filter(|_| under_git) {
+        limits.check_transport(permissions, facts)?;
     }
+    let profile = &*permissions.profile;
     let Some(allowed) = profile.mcp_tools.as_ref().filter(|_| is_post(facts)) else {
         return Ok(());
     };
