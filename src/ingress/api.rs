@@ -21,9 +21,9 @@ use crate::exchange::{
 };
 use crate::resources::{self, Allocation, Buffer, Fill, SMALL_BUFFER};
 use crate::session::{Caller, RateLimit};
-use crate::store;
 use crate::telemetry::Outcome;
 use crate::upstream::RequestBody;
+use crate::{scheduler, store};
 
 /// Larger bodies can go through the gateway.
 const MAX_BODY: usize = 4 << 20;
@@ -175,6 +175,8 @@ async fn read_json<T: DeserializeOwned + Send + 'static>(
     let quota =
         known.map_or_else(|_| peer.shared.pending.quota.clone(), |it| it.session.quota.clone());
     resources::set_current(&quota);
+    // Or one HTTP/2 connection could fill the shared memory, and have too few to be aborted.
+    let _slot = (!is_known).then(|| peer.shared.pending.enter(peer.source, scheduler::current()));
     let mut buffer = Buffer::new(&quota);
     let mut reserve = async |bytes: usize| {
         if !is_known && bytes > SMALL_BUFFER {

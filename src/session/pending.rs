@@ -1,4 +1,5 @@
-//! Connections that count against no session: not yet identified, or about to be refused.
+//! Connections that count against no session: not yet identified, or about to be refused. A body
+//! that is being read for its token counts as one more.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -10,14 +11,16 @@ use parking_lot::Mutex;
 
 use super::limits::{RateLimit, RateLimiters};
 use crate::policy::Profile;
-use crate::resources::{Fill, ResourceKind, ResourceQuota};
+use crate::resources::{Fill, NODE, ResourceKind, ResourceQuota};
 use crate::scheduler::AbortHandle;
 
 /// An aborted connection gives its memory back once its worker has dropped it.
 const EVICTION_PAUSE: Duration = Duration::from_millis(2);
 const MAX_EVICTION_ROUNDS: usize = 100;
-/// A source loses one in this many of its connections at a time, so none if it has fewer.
+/// A source loses one in this many of its connections at a time, and none if it has fewer.
 const EVICTION_DIVISOR: usize = 16;
+/// On a small node fewer can fill the memory, so a source is sure of only one for each this much.
+const MEMORY_FOR_EACH_KEPT: usize = 16 << 20;
 
 /// When it is full the oldest is aborted, so that silent connections cannot keep others out. A
 /// source that has a quarter of them loses its own oldest instead.
@@ -88,13 +91,15 @@ impl PendingConnections {
 impl Waiting {
     /// False if it aborted nothing.
     fn evict(&mut self, spared: Option<IpAddr>) -> bool {
+        let fewest = EVICTION_DIVISOR.min(NODE.limit(ResourceKind::Memory) / MEMORY_FOR_EACH_KEPT);
         let largest = self.by_source.iter().max_by_key(|(_, own)| own.len());
+        let largest = largest.filter(|(_, own)| own.len() >= fewest);
         let Some((_, own)) = largest.filter(|(source, _)| Some(**source) != spared) else {
             return false;
         };
-        let oldest = Vec::from_iter(own.iter().copied().take(own.len() / EVICTION_DIVISOR));
+        let oldest = Vec::from_iter(own.iter().copied().take(own.len().div_ceil(EVICTION_DIVISOR)));
         oldest.iter().filter_map(|number| self.remove(*number)).for_each(|task| task.abort());
-        !oldest.is_empty()
+        true
     }
 
     fn remove(&mut self, number: u64) -> Option<AbortHandle> {

@@ -347,3 +347,43 @@ fn unfinished_heads_without_a_token_do_not_shut_out_those_who_have_one() {
         }
     });
 }
+
+#[test]
+fn unfinished_bodies_on_one_connection_do_not_delay_a_body_that_has_its_token() {
+    in_world(async |world| {
+        let crowd = Crowd::start(world, "max_memory = '64 MiB'", "", &[]).await;
+        let session = crowd.postern.session(json!({ "profile": "default" })).await;
+        let url = format!("http://{}/api/proxy", crowd.postern.address("proxy"));
+        let stranger = world.sandbox().await.connect(crowd.postern.address("proxy")).await;
+        let (mut sender, connection) = h2::client::handshake(stranger.unwrap()).await.unwrap();
+        let connection = tokio::spawn(connection);
+        let mut open = Vec::new();
+        for _ in 0..12 {
+            sender = sender.ready().await.unwrap();
+            let sent = sender.send_request(head_only(&format!("POST {url}"), &[]), false);
+            let (response, mut body) = sent.unwrap();
+            body.send_data(vec![b' '; 4_000_000].into(), false).unwrap();
+            open.push((response, body));
+        }
+        let waits = [("resource", "memory")];
+        eventually("the bodies to fill the memory", async || {
+            crowd.postern.metric("postern_resource_waits_total", &waits).await > 0.0
+        })
+        .await;
+        let args = json!({ "text": "a".repeat(3 << 20) });
+        let call =
+            json!({ "token": session.token, "service": "none", "method": "a", "args": args });
+        let call = request(&format!("POST {url}"), &[], call.to_string());
+        let reply = soon("the response", crowd.postern.client(Way::Transparent).send(call)).await;
+        assert!(reply.text().contains("there is no service"), "{reply:?}");
+        // They were aborted, and not waited out.
+        soon("the stranger's connection to end", connection).await.unwrap().ok();
+        assert!(
+            crowd
+                .postern
+                .audit()
+                .iter()
+                .all(|line| line["message"] != "the request's body stalled")
+        );
+    });
+}
