@@ -16,7 +16,7 @@ use super::refusal::{self, Refused};
 use super::response::DownstreamBody;
 use crate::domain::{Code, Origin, Refusal};
 use crate::meter::ModelCall;
-use crate::policy::{Action, Cost, Decision, Inspection, Intent, Verdict};
+use crate::policy::{Action, Cost, Decision, Facts, Inspection, Inspector, Intent, Verdict};
 use crate::resources::{Fill, SMALL_BUFFER};
 use crate::telemetry::{Interruption, Outcome};
 
@@ -155,6 +155,12 @@ impl Permit {
     /// Whether the secret of the operation's service goes with the request.
     pub fn swaps(&self) -> bool {
         self.action == Action::Swap
+    }
+
+    /// For a WebSocket whose messages have to be read for tools, its facts as they were evaluated.
+    pub(super) fn reads_tools(&self) -> Option<&Arc<Facts>> {
+        let RecordSubject::Request(facts) = &self.admission.record.subject else { return None };
+        Some(facts).filter(|it| it.websocket && it.details(Inspector::Mcp).is_some())
     }
 
     /// From here on the request counts as allowed, even if it then fails.

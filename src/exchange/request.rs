@@ -13,12 +13,12 @@ use tracing::Instrument;
 use super::admission::Admission;
 use super::authorize::{Payload, Permit, authorize};
 use super::body::BufferedBody;
+use super::download::{self, Expectation};
 use super::metering::{self, Meter, Resend};
 use super::record::{RecordSubject, RequestRecord};
 use super::refusal::{Declined, Refused};
 use super::response::{self, Coding, DownstreamBody, EarlyResponse};
 use super::state::ProxyState;
-use super::verbatim::{self, Expectation};
 use super::{credentials, headers, websocket};
 use crate::credential::ScrubStream;
 use crate::domain::{Code, Origin, Refusal};
@@ -146,7 +146,7 @@ async fn inject(
     let secrets = credentials::secrets(permit).await?;
     body.take_if_small(head.version).await?;
     let decode = secrets.are_echoable || permit.meter.is_some();
-    if decode {
+    if decode || permit.reads_tools().is_some() {
         headers::limit_codings(&mut head.headers);
     }
     if secrets.scrub.has_fields() {
@@ -214,7 +214,7 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
     let coding = match expectation {
         _ if !decode || response.body().is_end_stream() => Ok(Coding::Unread),
         Some(it) if it.is_download(&response) => {
-            Box::pin(verbatim::choose(&permit, it, options, &mut response, &scrub)).await
+            Box::pin(download::choose(&permit, it, options, &mut response, &scrub)).await
         }
         _ => Ok(Coding::Decode),
     };

@@ -16,9 +16,9 @@ use super::admission::Admission;
 use super::authorize::Permit;
 use super::counter::{ByteCounter, IdleTimeout};
 use super::decode::Decoder;
+use super::download::Download;
 use super::headers;
 use super::metering::{Detachable, Meter};
-use super::verbatim::Verbatim;
 use crate::credential::ScrubStream;
 use crate::domain::{Origin, Refusal};
 use crate::framing::Framing;
@@ -46,7 +46,8 @@ pub type Upgrade = Box<dyn FnOnce(Socket) -> BoxFuture<'static, ()> + Send>;
 pub enum Coding {
     Unread,
     Decode,
-    Verbatim(Box<Verbatim>),
+    /// Kept as it is. With what is still to be read of an announced length.
+    Download(Box<Download>, Option<u64>),
 }
 
 pub struct Relay {
@@ -58,7 +59,7 @@ pub struct Relay {
     trailers: Option<HeaderMap>,
     /// With its window's share of the memory quota.
     decoder: Option<Box<(Decoder, Allocation)>>,
-    verbatim: Option<Box<Verbatim>>,
+    download: Option<Box<Download>>,
     may_be_early: bool,
     scrub: ScrubStream,
     /// The scrub holds back a tail that could begin a secret. A text event ends in a line break,
@@ -110,13 +111,12 @@ pub fn relay(
 ) -> Response<DownstreamBody> {
     let (mut head, source) = response.into_parts();
     let remaining = headers::content_length(&head.headers);
-    let (decode, verbatim, remaining) = match coding {
+    let (decode, download, remaining) = match coding {
         Coding::Unread => (false, None, remaining),
         Coding::Decode => (true, None, remaining),
-        // The length may be that of a range, and the source that of the whole.
-        Coding::Verbatim(verbatim) => (false, Some(verbatim), None),
+        Coding::Download(download, unread) => (false, Some(download), unread),
     };
-    let drained = source.is_end_stream();
+    let drained = source.is_end_stream() || (download.is_some() && remaining == Some(0));
     if let Some(meter) = permit.meter.as_mut() {
         meter.responded(&mut head);
     }
@@ -125,7 +125,7 @@ pub fn relay(
         Err(refusal) => return permit.refuse(refusal),
     };
     pin_stream_to_head(&permit, &mut head.headers);
-    if drained {
+    if drained && download.is_none() {
         permit.finish(None);
         return Response::from_parts(head, DownstreamBody::Whole(Bytes::new()));
     }
@@ -137,7 +137,7 @@ pub fn relay(
         drained,
         trailers: None,
         decoder,
-        verbatim,
+        download,
         may_be_early: EarlyResponse::may_be(head.status, &head.headers),
         scrub,
         framing,
@@ -231,7 +231,7 @@ impl Relay {
                 }
             };
             let at_boundary = self.framing.as_mut().is_some_and(|it| it.ends_with(&chunk));
-            let mut chunk = match self.verbatim {
+            let mut chunk = match self.download {
                 // It has scrubbed the whole, of which this may be a range.
                 Some(_) => chunk,
                 None => self.scrub.push(chunk, last || at_boundary),
@@ -273,14 +273,17 @@ impl Relay {
     /// The next chunk, and whether it is the last.
     fn poll_decoded(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Bytes, bool), BoxError>> {
         loop {
-            if let Some(verbatim) = &mut self.verbatim {
-                match ready!(verbatim.poll_chunk(cx))? {
-                    Some(chunk) if verbatim.is_done() => {
+            if let Some(download) = &mut self.download {
+                ready!(download.poll_check(cx))?;
+                if self.drained {
+                    return Poll::Ready(Ok((download.finish()?, true)));
+                }
+                match download.next_chunk()? {
+                    Some(chunk) if download.is_done() => {
                         self.source.stop();
                         return Poll::Ready(Ok((chunk, true)));
                     }
                     Some(chunk) => return Poll::Ready(Ok((chunk, false))),
-                    None if self.drained => return Poll::Ready(Ok((verbatim.finish()?, true))),
                     None => {}
                 }
             } else if let Some((decoder, _)) = self.decoder.as_deref_mut() {
@@ -303,8 +306,8 @@ impl Relay {
             self.remaining = self.remaining.map(|left| left.saturating_sub(data.len() as u64));
             // A server that has written the announced length asks for no more.
             self.drained = self.source.is_end_stream() || self.remaining == Some(0);
-            match (&mut self.verbatim, self.decoder.as_deref_mut()) {
-                (Some(verbatim), _) => verbatim.feed(data)?,
+            match (&mut self.download, self.decoder.as_deref_mut()) {
+                (Some(download), _) => download.feed(data)?,
                 (_, Some((decoder, _))) => decoder.feed(data),
                 (None, None) => return Poll::Ready(Ok((data, self.drained))),
             }

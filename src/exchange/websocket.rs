@@ -10,7 +10,7 @@ use hyper_util::rt::TokioIo;
 
 use super::authorize::Permit;
 use super::response::DownstreamBody;
-use super::{headers, metering, tunnel};
+use super::{headers, mcp, metering, tunnel};
 use crate::credential::{ScrubFrames, ScrubStream};
 use crate::domain::Dialect;
 use crate::policy::Facts;
@@ -26,7 +26,8 @@ pub async fn upgrade(
 ) -> Response<DownstreamBody> {
     // The upgrade is free. Its messages are the calls.
     let is_metered = permit.meter.take().is_some_and(|it| it.dialect == Dialect::OpenaiResponses);
-    let is_unread = scrub.is_idle() && !is_metered;
+    let under_tools = permit.reads_tools().cloned();
+    let is_unread = scrub.is_idle() && !is_metered && under_tools.is_none();
     let is_plain = is_unread || !response.headers().contains_key(SEC_WEBSOCKET_EXTENSIONS);
     let is_as_asked = facts.websocket && headers::lists(response.headers(), &UPGRADE, "websocket");
     let upgraded = hyper::upgrade::on(&mut response).await;
@@ -49,9 +50,12 @@ pub async fn upgrade(
         let held = frames.memory().saturating_sub(SMALL_BUFFER);
         memory.reserve(held, Fill::All).map(|()| passed).map_err(std::io::Error::other)
     };
-    let relay = move |client| match is_metered {
-        true => metering::websocket::relay(permit, facts, client, upstream, scrubbed).boxed(),
-        false => tunnel::relay(permit, client, upstream, scrubbed).boxed(),
+    let relay = move |client| match under_tools {
+        _ if is_metered => {
+            metering::websocket::relay(permit, facts, client, upstream, scrubbed).boxed()
+        }
+        Some(facts) => mcp::relay(permit, facts, client, upstream, scrubbed).boxed(),
+        None => tunnel::relay(permit, client, upstream, scrubbed).boxed(),
     };
     Response::from_parts(head, DownstreamBody::Upgrade(Box::new(relay)))
 }

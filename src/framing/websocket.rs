@@ -18,6 +18,7 @@ pub struct Frames {
     read: u64,
     remaining: u64,
     in_message: bool,
+    is_binary: bool,
 }
 
 pub enum Chunk {
@@ -42,6 +43,11 @@ impl Frames {
         !self.in_message && self.input.is_empty()
     }
 
+    /// Of the latest message.
+    pub fn is_binary(&self) -> bool {
+        self.is_binary
+    }
+
     pub fn next_chunk(&mut self) -> io::Result<Option<Chunk>> {
         let mut raw_header = Bytes::new();
         if self.remaining == 0 {
@@ -64,6 +70,9 @@ impl Frames {
                     Chunk::Control { header, payload: self.input.split_to(length as usize) }
                 }));
             }
+            if !self.in_message {
+                self.is_binary = header.opcode == OpCode::Data(Data::Binary);
+            }
             raw_header = self.input.split_to(start);
             (self.header, self.read, self.remaining, self.in_message) = (header, 0, length, true);
         } else if self.input.is_empty() {
@@ -81,9 +90,10 @@ impl Frames {
     }
 }
 
-/// A text message in one frame. What goes to a server is masked.
-pub fn text(payload: Bytes, to_server: bool) -> io::Result<Vec<u8>> {
-    let mut frame = Frame::message(payload, OpCode::Data(Data::Text), true);
+/// A message in one frame. What goes to a server is masked.
+pub fn message(payload: Bytes, is_binary: bool, to_server: bool) -> io::Result<Vec<u8>> {
+    let kind = if is_binary { Data::Binary } else { Data::Text };
+    let mut frame = Frame::message(payload, OpCode::Data(kind), true);
     frame.header_mut().mask = to_server.then(crate::domain::random_bytes);
     let mut bytes = Vec::with_capacity(frame.len());
     frame.format(&mut bytes).map_err(io::Error::other)?;

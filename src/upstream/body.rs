@@ -99,6 +99,11 @@ impl ResponseBody {
         start
     }
 
+    /// Drops the data that [`Self::peek`] gave.
+    pub fn skip_peeked(&mut self) {
+        self.peeked.pop();
+    }
+
     /// Gives up the rest.
     pub fn stop(&mut self) {
         if !self.is_end_stream()

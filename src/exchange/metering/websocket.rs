@@ -5,30 +5,26 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
 use serde_json::json;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 
 use crate::domain::{Code, Dialect, Refusal};
 use crate::exchange::admission::Admission;
 use crate::exchange::authorize::{Payload, Permit, authorize};
-use crate::exchange::body;
-use crate::exchange::counter::ByteCounter;
-use crate::exchange::record::{RecordSubject, RequestRecord};
+use crate::exchange::messages::{self, ClientMessages, Ending, ServerMessages};
+use crate::exchange::record::RecordSubject;
 use crate::exchange::refusal::{self, Refused};
-use crate::framing::websocket::{self as frames, Chunk, Frames};
 use crate::meter::{EventKind, MAX_REQUEST, ModelCall, UsageReader};
 use crate::policy::{Facts, Inspector, Intent};
-use crate::resources::Buffer;
 use crate::session::Stream;
-use crate::socket::{self, Socket};
-use crate::telemetry::Interruption::{self, Cancelled, UpstreamFailed};
+use crate::socket::Socket;
+use crate::telemetry::Interruption::Cancelled;
 use crate::telemetry::Outcome;
 
 const DIALECT: Dialect = Dialect::OpenaiResponses;
@@ -67,61 +63,18 @@ pub async fn relay(
     let (running, steered, interrupts, changed) = Default::default();
     let mut conversation =
         Conversation { permit, facts, head, running, steered, interrupts, changed };
-    let (from_client, to_client) = tokio::io::split(client);
-    let (from_upstream, to_upstream) = tokio::io::split(upstream);
-    let (refuse, refusals) = mpsc::channel(1);
-    let outcome = tokio::try_join!(
-        conversation.send_calls(from_client, to_upstream, refuse),
-        conversation.pass_events(from_upstream, to_client, refusals, scrub),
-    );
+    let (calls, events) = messages::split(&conversation.permit.admission, client, upstream, scrub);
+    let outcome =
+        tokio::try_join!(conversation.send_calls(calls), conversation.pass_events(events));
     conversation.permit.finish(outcome.err().flatten());
 }
 
-/// What ended the conversation. `None` is the provider's clean end.
-type Ending = Option<Interruption>;
-
 impl Conversation {
-    async fn send_calls(
-        &self,
-        mut from: impl AsyncRead + Unpin,
-        mut to: impl AsyncWrite + Unpin,
-        refuse: mpsc::Sender<Bytes>,
-    ) -> Result<(), Ending> {
-        let counter = &self.permit.admission.counter;
-        let (mut frames, mut message) = (Frames::from_client(), Vec::new());
-        let mut buffer = Buffer::new(&counter.session.quota);
-        while let Some(chunk) = socket::next_chunk(&mut from).await.map_err(|_| Cancelled)? {
-            counter.sent(chunk.len());
-            frames.feed(chunk);
-            while let Some(chunk) = frames.next_chunk().map_err(|_| Cancelled)? {
-                let (payload, is_last) = match chunk {
-                    Chunk::Data { payload, is_last, .. } => (payload, is_last),
-                    Chunk::Control { header, payload } => {
-                        write(&mut to, &[header, payload].concat(), UpstreamFailed).await?;
-                        continue;
-                    }
-                };
-                let fits = match message.len() + payload.len() {
-                    // Framing it again makes a copy.
-                    length @ ..=MAX_REQUEST => buffer.reserve(length, length).await,
-                    _ => Err(body::too_large(MAX_REQUEST)),
-                };
-                if let Err(refusal) = fits {
-                    self.record().refused(refusal);
-                    return Err(Some(Cancelled));
-                }
-                message.extend_from_slice(&payload);
-                if is_last {
-                    buffer.stop_growing();
-                    match self.prepare(std::mem::take(&mut message).into()).await {
-                        Ok(call) => {
-                            let frame = frames::text(call, true).map_err(|_| UpstreamFailed)?;
-                            write(&mut to, &frame, UpstreamFailed).await?;
-                        }
-                        Err(event) => refuse.send(event).await.map_err(|_| UpstreamFailed)?,
-                    }
-                    buffer = Buffer::new(&counter.session.quota);
-                }
+    async fn send_calls(&self, mut calls: ClientMessages<'_>) -> Result<(), Ending> {
+        while let Some(message) = calls.next(MAX_REQUEST).await? {
+            match self.prepare(message).await {
+                Ok(call) => calls.send(call, false).await?,
+                Err(event) => calls.reply(event).await?,
             }
         }
         // The provider would otherwise go on with calls that nobody reads.
@@ -152,7 +105,8 @@ impl Conversation {
         message: Bytes,
         lane: &mut Option<String>,
     ) -> Result<Bytes, Refused> {
-        let (mut record, upgrade) = (self.record(), &self.permit.admission);
+        let (mut record, upgrade) =
+            (messages::record(&self.permit.admission), &self.permit.admission);
         // Only a call takes a stream. A session that is at its limit can still interrupt one.
         let admit = |record, is_call| {
             Admission::open(&upgrade.proxy, record, Ok(upgrade.stream.caller()), is_call)
@@ -192,16 +146,6 @@ impl Conversation {
         Ok(message)
     }
 
-    /// The record of one message. Its bytes are counted with the upgrade request.
-    fn record(&self) -> Box<RequestRecord> {
-        let Admission { record: upgrade, snapshot, .. } = &self.permit.admission;
-        let (mut record, caller) = self.permit.admission.related();
-        record.subject = upgrade.subject.clone();
-        (record.rule, record.operation) = (upgrade.rule.clone(), upgrade.operation.clone());
-        record.session = Some((snapshot.clone(), ByteCounter::new(&caller.session)));
-        record
-    }
-
     /// An error event does not say which call it rejects, so only one may be unconfirmed at a time.
     async fn wait_for_lane(&self, lane: Option<&str>, creates: bool) {
         let is_in_the_way = |call: &Running| !call.has_begun || call.lane.as_deref() == lane;
@@ -236,43 +180,21 @@ impl Conversation {
 
     async fn pass_events(
         &self,
-        mut from: impl AsyncRead + Unpin,
-        mut to: impl AsyncWrite + Unpin,
-        mut refusals: mpsc::Receiver<Bytes>,
-        mut scrub: impl FnMut(Bytes) -> io::Result<Bytes>,
+        mut events: ServerMessages<'_, impl FnMut(Bytes) -> io::Result<Bytes>>,
     ) -> Result<(), Ending> {
         let new_reader = || UsageReader::new(DIALECT, &HeaderMap::new());
-        let (mut frames, mut reader) = (Frames::default(), new_reader());
+        let mut reader = new_reader();
         loop {
-            let waiting_since = Instant::now();
-            let chunk = tokio::select! {
-                Some(event) = refusals.recv(), if frames.is_between_messages() => {
-                    write(&mut to, &frames::text(event, false).map_err(|_| Cancelled)?, Cancelled).await?;
-                    continue;
-                }
-                chunk = socket::next_chunk(&mut from) => chunk.map_err(|_| UpstreamFailed)?,
-            };
-            let Some(chunk) = chunk else {
-                let _ = to.shutdown().await;
-                return Err(None);
-            };
-            let mut waited = waiting_since.elapsed();
-            let chunk = scrub(chunk).map_err(|_| UpstreamFailed)?;
-            frames.feed(chunk.clone());
-            while let Some(part) = frames.next_chunk().map_err(|_| UpstreamFailed)? {
-                let Chunk::Data { payload, is_last, .. } = part else { continue };
-                reader.push(&payload);
-                if is_last
-                    && let Some(successor) = self.on_event(
-                        std::mem::replace(&mut reader, new_reader()),
-                        std::mem::take(&mut waited),
-                    )
-                {
-                    Box::pin(self.charge_successor(successor)).await;
-                }
+            let (payload, is_last) = events.next_part().await?;
+            reader.push(&payload);
+            if is_last
+                && let Some(successor) = self.on_event(
+                    std::mem::replace(&mut reader, new_reader()),
+                    std::mem::take(&mut events.waited),
+                )
+            {
+                Box::pin(self.charge_successor(successor)).await;
             }
-            self.permit.admission.counter.received(chunk.len());
-            write(&mut to, &chunk, Cancelled).await?;
         }
     }
 
@@ -318,7 +240,8 @@ impl Conversation {
     /// Steering can start a response with no `response.create`, in a session with no budget. It has
     /// run already, so it is charged and not authorized.
     async fn charge_successor(&self, reader: UsageReader) -> Option<()> {
-        let (upgrade, mut record) = (&self.permit.admission, self.record());
+        let (upgrade, mut record) =
+            (&self.permit.admission, messages::record(&self.permit.admission));
         record.outcome = Outcome::Allow;
         let (proxy, counter, stream) =
             (upgrade.proxy.clone(), upgrade.counter.clone(), upgrade.stream.clone());
@@ -335,12 +258,4 @@ impl Conversation {
         upgrade.proxy.tasks.spawn(admission.record.finish_when_charged(None, charge));
         Some(())
     }
-}
-
-async fn write(
-    to: &mut (impl AsyncWrite + Unpin),
-    bytes: &[u8],
-    cause: Interruption,
-) -> Result<(), Ending> {
-    socket::write_chunk(to, bytes).await.map_err(|_| Some(cause))
 }

@@ -31,6 +31,10 @@ pub fn check(
     service: &Arc<Service>,
     git: Option<&GitLimits>,
 ) -> Result<(), Unmet> {
+    if facts.websocket {
+        let message = "Postern cannot tell which GraphQL mutations a WebSocket would run";
+        return Err(Unmet::not_allowed(message, "send each query in a POST"));
+    }
     let mutations =
         details(facts, ScopeKind::Graphql { service: service.clone(), is_optional: false })?
             .mutations

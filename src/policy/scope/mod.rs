@@ -65,6 +65,8 @@ impl Details {
 }
 
 impl Scope {
+    pub const MCP: Self = Self(ScopeKind::Mcp);
+
     pub fn inspector(&self) -> Inspector {
         match self.0 {
             ScopeKind::Push { .. } | ScopeKind::RefInBody { .. } => Inspector::Git,
@@ -254,7 +256,8 @@ pub(super) fn check_request(
         limits.check_transport(permissions, facts)?;
     }
     let profile = &*permissions.profile;
-    let Some(allowed) = profile.mcp_tools.as_ref().filter(|_| is_post(facts)) else {
+    let Some(allowed) = profile.mcp_tools.as_ref().filter(|_| is_post(facts) || facts.websocket)
+    else {
         return Ok(());
     };
     match allowed.first_missing(&details(facts, ScopeKind::Mcp)?.mcp_tools) {

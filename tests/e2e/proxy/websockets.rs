@@ -105,3 +105,83 @@ fn a_server_that_just_hangs_up_loses_no_message_and_leaves_nothing_open() {
         .await;
     });
 }
+
+#[test]
+fn mcp_tools_holds_on_a_websocket() {
+    in_world(async |world| {
+        let origin = chatty(world, &["mcp.test"]).await;
+        let scene = Scene::new(world, "allow = ['mcp.test']").await;
+        let limit = async |tools: &str| {
+            scene.reload(&format!("allow = ['mcp.test']\nmcp_tools = {tools}")).await;
+        };
+        let open = async || {
+            let (client, offer) = (scene.client(Way::Transparent), "permessage-deflate");
+            let headers = [("sec-websocket-extensions", offer)];
+            let mut socket = client.websocket("https://mcp.test/", &headers).await.unwrap();
+            socket.next().await.unwrap().unwrap();
+            socket
+        };
+        let is_cut = |next: Option<Result<Message, _>>| next.is_none_or(|it| it.is_err());
+        let call = |id: Value, tool: &str| {
+            json!({ "id": id, "method": "tools/call", "params": { "name": tool } }).to_string()
+        };
+        let mut unread = open().await;
+        limit("['search', 'read']").await;
+        assert!(is_cut(soon("the cut", unread.next()).await));
+
+        let mut socket = open().await;
+        assert_eq!(origin.last().header("sec-websocket-extensions"), None);
+        let (start, end) = (call(json!(1), "delete"), " ");
+        for kind in [Data::Text, Data::Binary] {
+            let first = Frame::message(start.clone(), OpCode::Data(kind), false);
+            let last = Frame::message(end, OpCode::Data(Data::Continue), true);
+            for frame in [first, last] {
+                socket.send(Message::Frame(frame)).await.unwrap();
+            }
+            let reply = soon("the refusal", socket.next()).await.unwrap().unwrap();
+            let reply: Value = serde_json::from_slice(&reply.into_data()).unwrap();
+            assert!(reply["id"] == 1 && reply["error"]["data"]["postern"] == "not_allowed");
+        }
+        for message in [
+            Message::text(call(json!(2), "search")),
+            Message::text(r#"{"id": 3, "method": "Page.navigate"}"#),
+            Message::binary(vec![7; 300_000]),
+        ] {
+            socket.send(message.clone()).await.unwrap();
+            assert_eq!(soon("the echo", socket.next()).await.unwrap().unwrap(), message);
+        }
+        scene.postern.audited(json!({ "decision": "deny", "mcp_tools": ["delete"] })).await;
+        scene.postern.audited(json!({ "decision": "allow", "mcp_tools": ["search"] })).await;
+
+        for unanswerable in [r#"{"method": "tools/call", "params": {"name": "delete"}}"#, "{tools"]
+        {
+            let mut socket = open().await;
+            socket.send(Message::text(unanswerable)).await.unwrap();
+            assert!(is_cut(soon("the cut", socket.next()).await));
+        }
+
+        limit("['search']").await;
+        socket.send(Message::text("open")).await.unwrap();
+        assert_eq!(soon("the echo", socket.next()).await.unwrap().unwrap(), Message::text("open"));
+        limit("['read']").await;
+        assert!(is_cut(soon("the cut", socket.next()).await));
+    });
+}
+
+#[test]
+fn a_graphql_endpoint_whose_mutations_are_limited_takes_no_websocket() {
+    in_world(async |world| {
+        let origin = chatty(world, &["graph.test"]).await;
+        let config = "service.graph.hosts = 'graph.test'
+            service.graph.secret = 'env:KEY'
+            service.graph.operations.query = { request = '/graphql', mutations = [] }
+            profile.default.services = 'graph'";
+        let postern = world.postern_with(config, &[("KEY", SECRET)]).await;
+        let session = postern.session(json!({ "profile": "default" })).await;
+        let upgrade = [("connection", "upgrade"), ("upgrade", "websocket")];
+        let upgrade = request("GET https://graph.test/graphql", &upgrade, r#"{"query": "{a}"}"#);
+        let reply = postern.client(Way::Connect).session(&session).send(upgrade).await;
+        reply.expect_refusal("not_allowed");
+        assert_eq!(origin.connections(), 0);
+    });
+}

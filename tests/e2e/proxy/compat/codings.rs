@@ -61,6 +61,7 @@ fn a_compressed_download_keeps_its_bytes_and_can_be_resumed() {
         let mut curl = scene.sandbox.command("curl");
         curl.args(["-fsS", "-C", "-", "https://api.test/a.tar.gz", "-o"]).arg(&partial).ok().await;
         assert!(std::fs::read(partial).unwrap() == large);
+        assert!(scene.postern.audit().iter().all(|line| line["error"].is_null()));
     });
 }
 

@@ -83,36 +83,35 @@ pub async fn choose(
     response: &mut Response<ResponseBody>,
     scrub: &ScrubStream,
 ) -> Result<Coding, Refusal> {
-    let Some(mut trial) = Verbatim::new(permit, response.headers(), scrub)? else {
+    let Some(mut download) = Download::new(permit, response.headers(), scrub)? else {
         return Ok(Coding::Decode);
     };
-    let (mut wanted, mut skipping) = (0..u64::MAX, None);
     let is_range = response.status() == StatusCode::PARTIAL_CONTENT;
     if is_range {
-        let (range, second) = restart(permit, expectation, options, response).await?;
-        (wanted, skipping) = (range, Some(second));
+        let (wanted, second) = restart(permit, expectation, options, response).await?;
+        (download.wanted, download.skipping) = (wanted, Some(second));
     }
     let start = response.body_mut().peek(LOOKAHEAD, LOOKAHEAD_TIMEOUT).await;
-    trial.feed(start.clone())?;
+    download.feed(start.clone())?;
     let check = async {
-        while poll_fn(|cx| trial.poll_chunk(cx)).await?.is_some() {}
+        poll_fn(|cx| download.poll_check(cx)).await?;
         // The end of a short body may be held back as the possible start of a secret.
-        trial.check_held()
+        download.check_held()
     };
     if let Ok(Err(error)) = timeout(LOOKAHEAD_TIMEOUT, check).await {
-        skipping.iter_mut().for_each(|second| second.finish(None));
+        download.skipping.iter_mut().for_each(|second| second.finish(None));
         return match () {
             () if is_range => Err(unresumable(&error.to_string())),
             // Some servers label a file by its name, whatever is in it.
-            () if trial.decoded == 0 && is_text(&start) => Ok(Coding::Unread),
+            () if download.decoded == 0 && is_text(&start) => Ok(Coding::Unread),
             () => Ok(Coding::Decode),
         };
     }
-    drop(trial);
-    let verbatim = Verbatim::new(permit, response.headers(), scrub)?;
-    Ok(verbatim.map_or(Coding::Decode, |it| {
-        Coding::Verbatim(Box::new(Verbatim { wanted, skipping, ..it }))
-    }))
+    response.body_mut().skip_peeked();
+    // The length of a range is not that of its source, which is the whole.
+    let length = headers::content_length(response.headers()).filter(|_| !is_range);
+    let unread = length.map(|length| length.saturating_sub(start.len() as u64));
+    Ok(Coding::Download(Box::new(download), unread))
 }
 
 /// A range cannot be decoded without all that comes before it. So the response gets the body of
@@ -180,8 +179,8 @@ fn is_text(start: &[u8]) -> bool {
     is_utf8 && start.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
 }
 
-/// It is used as a [`Decoder`] is, but gives back the chunks that it was fed.
-pub struct Verbatim {
+/// Gives back the chunks that it was fed, once it has checked their text.
+pub struct Download {
     decoder: Decoder,
     memory: Allocation,
     scrub: ScrubStream,
@@ -203,7 +202,7 @@ pub struct Verbatim {
     skipping: Option<Permit>,
 }
 
-impl Verbatim {
+impl Download {
     fn new(
         permit: &Permit,
         headers: &HeaderMap,
@@ -230,7 +229,7 @@ impl Verbatim {
         }))
     }
 
-    /// Only once [`Self::poll_chunk`] has given `None`.
+    /// Only once [`Self::poll_check`] is ready.
     pub fn feed(&mut self, input: Bytes) -> Result<(), Refusal> {
         count_decoding(&mut self.memory, self.decoder.window + self.uncleared_bytes + input.len())?;
         self.decoder.feed(input.clone());
@@ -238,25 +237,32 @@ impl Verbatim {
         Ok(())
     }
 
-    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, BoxError>> {
+    /// Decodes what it was fed, and fails if that shows a secret.
+    pub fn poll_check(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         while self.current.is_some() {
             if let Some(text) = ready!(self.decoder.poll_chunk(cx)).map_err(|_| "it is corrupt")? {
                 self.decoded += text.len() as u64;
                 self.held.extend_from_slice(&text);
                 let passed = self.scrub.push(text, false);
                 self.compare(&passed)?;
+                self.held.advance(passed.len());
             } else if let Some(chunk) = self.current.take() {
                 self.queue(chunk, false);
             }
         }
+        Poll::Ready(Ok(()))
+    }
+
+    /// A chunk whose text has all been checked.
+    pub fn next_chunk(&mut self) -> Result<Option<Bytes>, BoxError> {
         // Brotli and zstd take in bytes before they give their text, so later text must follow.
         let cleared = self.decoded - self.held.len() as u64;
         let is_cleared = |end| end < cleared || (end == cleared && !self.decoder.works_in_blocks());
-        Poll::Ready(match self.uncleared.front() {
+        match self.uncleared.front() {
             Some((_, end)) if is_cleared(*end) => Ok(self.release()),
             _ if self.uncleared_bytes > MAX_UNCLEARED => Err("it does not decode to text".into()),
             _ => Ok(None),
-        })
+        }
     }
 
     /// Whether all of the wanted range has been given.
@@ -279,17 +285,12 @@ impl Verbatim {
     }
 
     /// Checks the text that is held back as if the body ended here.
-    fn check_held(&mut self) -> Result<(), BoxError> {
-        let passed = self.scrub.push(Bytes::new(), true);
-        self.compare(&passed)
+    fn check_held(&self) -> Result<(), BoxError> {
+        self.compare(&self.scrub.clone().push(Bytes::new(), true))
     }
 
-    fn compare(&mut self, passed: &[u8]) -> Result<(), BoxError> {
-        if !self.held.starts_with(passed) {
-            return Err("it holds one".into());
-        }
-        self.held.advance(passed.len());
-        Ok(())
+    fn compare(&self, passed: &[u8]) -> Result<(), BoxError> {
+        if self.held.starts_with(passed) { Ok(()) } else { Err("it holds one".into()) }
     }
 
     fn queue(&mut self, chunk: Bytes, last: bool) {
