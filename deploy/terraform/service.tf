@@ -86,6 +86,9 @@ resource "aws_ecs_task_definition" "this" {
     environment            = [for name, value in local.environment : { name = name, value = value }]
     secrets                = [for key in local.fleet_keys : { name = upper(key), valueFrom = "${var.fleet_secret_arn}:${key}::" }]
 
+    # A new task would have a new volume, without the audit lines of what was open at a crash.
+    restartPolicy = { enabled = true, restartAttemptPeriod = 60, ignoredExitCodes = [0] }
+
     logConfiguration = {
       logDriver = "awslogs"
       options = {
