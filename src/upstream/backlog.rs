@@ -35,34 +35,35 @@ pub fn compact(chunk: Bytes) -> Bytes {
 /// A body whose chunks are counted until they are written.
 pub struct Backlogged<B> {
     body: B,
-    queue: Option<Arc<Queue>>,
+    backlog: Option<Arc<Backlog>>,
     /// The HTTP/2 connection that queues them.
     flow: Option<Arc<Flow>>,
 }
 
+/// Shared by a body and those of its chunks that are still queued.
 #[derive(Default)]
-struct Queue {
+struct Backlog {
     chunks: AtomicUsize,
     reader: AtomicWaker,
 }
 
 struct QueuedChunk {
-    queue: Option<Arc<Queue>>,
+    backlog: Option<Arc<Backlog>>,
     flow: Option<Arc<Flow>>,
     _memory: Allocation,
 }
 
 impl<B> Backlogged<B> {
     pub fn new(body: B) -> Self {
-        Self { body, queue: None, flow: None }
+        Self { body, backlog: None, flow: None }
     }
 
     pub(super) fn on_stream(body: B, flow: &Arc<Flow>) -> Self {
-        Self { body, queue: None, flow: Some(flow.clone()) }
+        Self { body, backlog: None, flow: Some(flow.clone()) }
     }
 
     fn queued(&self) -> usize {
-        self.queue.as_ref().map_or(0, |queue| queue.chunks.load(Relaxed))
+        self.backlog.as_ref().map_or(0, |backlog| backlog.chunks.load(Relaxed))
     }
 
     fn is_full(&self) -> bool {
@@ -81,10 +82,10 @@ impl<B> Backlogged<B> {
         let counted = if is_last || self.queued() > 0 { 0 } else { READ_BUFFER };
         let mut memory = Allocation::memory();
         memory.set(size.saturating_sub(counted));
-        let queue = (!is_last).then(|| self.queue.get_or_insert_default().clone());
-        queue.iter().for_each(|queue| _ = queue.chunks.fetch_add(1, Relaxed));
+        let backlog = (!is_last).then(|| self.backlog.get_or_insert_default().clone());
+        backlog.iter().for_each(|backlog| _ = backlog.chunks.fetch_add(1, Relaxed));
         self.flow.iter().for_each(|flow| _ = flow.queued_chunks.fetch_add(1, Relaxed));
-        with_guard(chunk, QueuedChunk { queue, flow: self.flow.clone(), _memory: memory })
+        with_guard(chunk, QueuedChunk { backlog, flow: self.flow.clone(), _memory: memory })
     }
 }
 
@@ -93,8 +94,8 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Body for Backlogged<B> {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        if let Some(queue) = self.queue.as_ref().filter(|_| self.is_full()) {
-            queue.reader.register(cx.waker());
+        if let Some(backlog) = self.backlog.as_ref().filter(|_| self.is_full()) {
+            backlog.reader.register(cx.waker());
             if self.is_full() {
                 return Poll::Pending;
             }
@@ -117,9 +118,9 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Body for Backlogged<B> {
 impl Drop for QueuedChunk {
     fn drop(&mut self) {
         self.flow.iter().for_each(|flow| _ = flow.queued_chunks.fetch_sub(1, Relaxed));
-        if let Some(queue) = &self.queue {
-            queue.chunks.fetch_sub(1, Relaxed);
-            queue.reader.wake();
+        if let Some(backlog) = &self.backlog {
+            backlog.chunks.fetch_sub(1, Relaxed);
+            backlog.reader.wake();
         }
     }
 }
