@@ -1,5 +1,7 @@
 //! Everyday calls of each provider pass under a budget, and are charged fairly.
 
+use std::time::Instant;
+
 use super::*;
 
 const HOSTS: &str = r#"
@@ -249,34 +251,43 @@ fn a_premium_tier_is_held_for_and_charged() {
 #[test]
 fn a_slow_model_is_charged_for_its_text_and_a_slow_reader_for_the_time() {
     const STEP: Duration = Duration::from_millis(100);
+    const STEPS: usize = 20;
+    const TOKENS_A_SECOND: f64 = 150.0;
     in_world(async |world| {
-        let write = |seen: &Seen| {
-            let ((sender, response), is_slow) = (streamed(&[EVENTS]), seen.json()["slow"] == true);
-            let delta = events(&[json!({"delta": {"text": "a"}, "padding": "x".repeat(1 << 20)})]);
-            tokio::spawn(async move {
-                while sender.send(delta.clone()).await {
-                    tokio::time::sleep(STEP * u32::from(is_slow)).await;
-                }
-            });
+        let (opened, mut senders) = tokio::sync::mpsc::unbounded_channel();
+        let open = move |_: &Seen| {
+            let (sender, response) = streamed(&[EVENTS, ("content-encoding", "gzip")]);
+            opened.send(sender).ok();
             response
         };
-        world.origin(&["api.anthropic.com"], write).await;
+        world.origin(&["api.anthropic.com"], open).await;
         let postern = start(world, "").await;
-        let mut outputs = Vec::new();
-        for is_slow in [true, false] {
-            let agent = Agent::new(&postern, json!({})).await;
-            let call = json!({"model": "m", "stream": true, "slow": is_slow});
+        for (model_is_slow, padding) in [(true, 0), (false, 1 << 20)] {
+            let delta = events(&[json!({"delta": {"text": "a"}, "padding": "x".repeat(padding)})]);
+            let (agent, packed) = (Agent::new(&postern, json!({})).await, gzip(delta.as_bytes()));
+            let (call, began) = (json!({"model": "m", "stream": true}), Instant::now());
             let (mut body, mut read) = (agent.open(MESSAGES, call).await.into_body(), 0);
-            for step in 1..=20 {
-                while read < step << 20 {
+            let sender = senders.recv().await.unwrap();
+            if !model_is_slow {
+                // Compressed, all of it is there at once, and more than the sockets hold.
+                sender.send(packed.repeat(3 * STEPS)).await;
+            }
+            for step in 1..=STEPS {
+                tokio::time::sleep(STEP).await;
+                if model_is_slow {
+                    sender.send(packed.clone()).await;
+                }
+                while read < step * delta.len() {
                     let frame = http_body_util::BodyExt::frame(&mut body).await.unwrap().unwrap();
                     read += frame.into_data().unwrap().len();
                 }
-                tokio::time::sleep(STEP * u32::from(!is_slow)).await;
             }
             drop(body);
-            outputs.push(agent.only_entry(&postern).await["tokens"]["output"].as_u64().unwrap());
+            let output = agent.only_entry(&postern).await["tokens"]["output"].as_f64().unwrap();
+            // A busy machine only adds to the time that has passed, and to what is charged for it.
+            let (charged, passed) = (output / TOKENS_A_SECOND, began.elapsed().as_secs_f64());
+            let is_right = if model_is_slow { charged < passed - 1.0 } else { charged > 1.5 };
+            assert!(is_right, "{charged} of {passed} s, with a padding of {padding}");
         }
-        assert!(outputs[1] >= 225 && outputs[0] < outputs[1], "{outputs:?}");
     });
 }

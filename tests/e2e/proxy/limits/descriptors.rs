@@ -1,6 +1,6 @@
 //! Descriptors are shared as memory is.
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 
 use super::*;
 
@@ -10,26 +10,36 @@ fn slow_requests_that_want_more_descriptors_than_there_are_leave_a_neighbour_ser
         // It has only HTTP/1, so each request takes a connection.
         let silent = async |_open| std::future::pending().await;
         let origin = world.tls_origin(&["files.test"], 443, silent).await;
-        let crowd = Crowd::start(world, "", "", &["prlimit", "--nofile=1024"]).await;
+        // However busy the machine is, no dial or wait ends by itself.
+        let patient = "upstream.connect_timeout = \"10m\"";
+        let crowd = Crowd::start(world, patient, "", &["prlimit", "--nofile=1024"]).await;
         let (_, client) = crowd.join(world).await;
-        let mut requests = Vec::new();
-        for mut sender in
-            join_all((0..8).map(|_| multiplexed(&client, "https://files.test/"))).await
-        {
-            for _ in 0..256 {
-                sender = sender.ready().await.unwrap();
-                let sent = sender.send_request(head_only("GET https://files.test/", &[]), true);
-                requests.push(sent.unwrap().0);
+        let senders = join_all((0..8).map(|_| multiplexed(&client, "https://files.test/"))).await;
+        let send_on_each = async |count| {
+            let mut responses = Vec::new();
+            for mut sender in senders.clone() {
+                for _ in 0..count {
+                    sender = sender.ready().await.unwrap();
+                    let sent = sender.send_request(head_only("GET https://files.test/", &[]), true);
+                    responses.push(sent.unwrap().0);
+                }
             }
-        }
-        let (refused, ..) =
-            soon("a refusal", futures_util::future::select_all(&mut requests)).await;
-        assert_eq!(refused.unwrap().headers()["x-postern-refusal"], "overloaded");
-        assert!((400..700).contains(&origin.connections()), "{}", origin.connections());
+            responses
+        };
+        let _requests = send_on_each(255).await;
+        eventually("most requests to wait", async || {
+            let labels = [("resource", "descriptors")];
+            let waits = crowd.postern.metric("postern_resource_waits_total", &labels).await;
+            waits > 1200.0 && origin.connections() >= 400
+        })
+        .await;
         crowd.assert_neighbour_is_served().await;
-        let waits =
-            crowd.postern.metric("postern_resource_waits_total", &[("resource", "descriptors")]);
-        assert!(waits.await > 1000.0);
+        assert!(origin.connections() < 700, "{}", origin.connections());
+
+        let config = std::fs::read_to_string(crowd.postern.config_path()).unwrap();
+        crowd.postern.reload(&config.replace("10m", "1s")).await.expect(200);
+        let (refused, ..) = soon("a refusal", select_all(send_on_each(1).await)).await;
+        assert_eq!(refused.unwrap().headers()["x-postern-refusal"], "overloaded");
     });
 }
 
