@@ -7,13 +7,15 @@ import socket
 import ssl
 import struct
 import sys
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from ipaddress import IPv4Network
 
 from . import standin
 from .features import dns_query
-from .lab import HOST, MIB, ORIGIN, PLACEHOLDER, fleet
+from .lab import HOST, MIB, ORIGIN, OTHER_GATEWAY, OTHER_NETWORK, PLACEHOLDER, fleet
 
 # Most loads come from the first alone.
 SOURCES = fleet(10, first=60_000)
@@ -29,6 +31,9 @@ BROTLI_CALL = bytes.fromhex(
 )
 DATA, HEADERS, RST_STREAM, SETTINGS, UNKNOWN = 0, 1, 3, 4, 0xEE
 END_STREAM, END_HEADERS = 1, 4
+# Addresses for benchmarks (RFC 2544). The firewall sends all of them to Postern.
+TARGETS = IPv4Network("198.18.0.0/15")
+ETHERTYPE_ARP = 0x0806
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 
@@ -236,5 +241,37 @@ def flood_dns() -> None:
         client.sendto(dns_query(f"n{number}.names.test"), (ORIGIN, 53))
 
 
+def flood_conntrack() -> None:
+    """Each query and connection is for another address. The latest 6,000 connections stay open."""
+    client = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+    query = dns_query(HOST)
+    connections: deque[socket.socket] = deque()
+    for target in itertools.cycle(map(str, TARGETS.hosts())):
+        with suppress(OSError):
+            client.sendto(query, (target, 53))
+        connections.append(socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+        connections[-1].connect_ex((target, 443))
+        if len(connections) > 6000:
+            connections.popleft().close()
+
+
+def flood_neighbours() -> None:
+    """Asks for the host's address by ARP, in the name of every address of the link in turn."""
+    link = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)
+    link.bind(("eth0", 0))
+    start = struct.pack("!HHBBH", 1, 0x0800, 6, 4, 1) + link.getsockname()[4]
+    wanted = bytes(6) + socket.inet_aton(OTHER_GATEWAY)
+    everyone = ("eth0", ETHERTYPE_ARP, 0, 0, b"\xff" * 6)
+    for asking in itertools.cycle(start + it.packed + wanted for it in OTHER_NETWORK.hosts()):
+        with suppress(OSError):
+            link.sendto(asking, everyone)
+
+
+# These come from a link of their own, as the firewall shares the kernel's tables out by link.
+TABLE_FLOODS = {"conntrack": flood_conntrack, "neighbours": flood_neighbours}
+
 if __name__ == "__main__":
-    asyncio.run(attack(sys.argv[1]))
+    if flood := TABLE_FLOODS.get(sys.argv[1]):
+        flood()
+    else:
+        asyncio.run(attack(sys.argv[1]))

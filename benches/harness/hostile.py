@@ -7,10 +7,10 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from .attacks import MULTIPLEXED, SOURCE, SOURCES
-from .lab import HOST, ORIGIN, PLACEHOLDER, SMALL
+from .attacks import MULTIPLEXED, SOURCE, SOURCES, TABLE_FLOODS
+from .lab import HOST, ORIGIN, OTHER_LINK, OTHER_SANDBOX, PLACEHOLDER, SMALL
 from .postern import Postern
-from .process import Process, expect
+from .process import Process, expect, run
 from .proxy import fetch
 from .scale import probing, timed
 from .table import Table
@@ -21,6 +21,12 @@ MOST_P99_MS = 50
 SESSION_MIB, NODE_MIB = 256, 1024
 # Of private memory, mapped or not. Postern would abort on passing it.
 MEMORY_CAP = 4 << 30
+# For each flood of a kernel table: the command that lists its entries, how many show that it has
+# begun, and the most that it may have. Closed connections stay for a second past its share.
+SHARES = {
+    "conntrack": (f"conntrack --dump --src {OTHER_SANDBOX}", 2048, 32_768),
+    "neighbours": (f"ip neighbour show dev {OTHER_LINK}", 8, 64),
+}
 
 
 def h2load(path: str) -> list[str]:
@@ -55,6 +61,8 @@ ATTACKS: dict[str, tuple[str, list[str] | None]] = {
     "sparse-frames": ("200 uploads with 8 KiB of filler after each byte", None),
     "messages": ("50 WebSocket messages of 30 MiB that never end", None),
     "descriptors": ("2,048 slow requests, with 1,024 descriptors", None),
+    "conntrack": ("Connections and DNS queries to 131,000 addresses", None),
+    "neighbours": ("ARP requests from 65,000 addresses", None),
 }
 
 
@@ -66,7 +74,7 @@ def measure(bench: Bench, chosen: Collection[str]) -> int:
         runner = ["prlimit", "--nofile=1024"] if name == "descriptors" else []
         with Postern(bench.lab, bench.options.binaries[POSTERN], runner=runner) as postern:
             resource.prlimit(postern.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-            postern.admit(SOURCES, "stock")
+            postern.admit([*SOURCES, OTHER_SANDBOX], "stock")
             busy, p99, connecting = suffer(bench, postern, name)
             status = Path(f"/proc/{postern.pid}/status").read_text()
             peak = int(status.partition("VmHWM:")[2].split()[0]) // 1024
@@ -93,11 +101,16 @@ def suffer(bench: Bench, postern: Postern, name: str) -> tuple[int, float, float
     with ExitStack() as stack:
         stack.callback(postern.check_alive)
         times = stack.enter_context(probing(postern))
+        if name in TABLE_FLOODS:
+            stack.enter_context(lab.other_link())
+            load_firewall(postern)
         with lab.spread_over([SOURCE]):
-            with lab.inside():
+            with lab.inside(other=name in TABLE_FLOODS):
                 attacker = stack.enter_context(Process(command, lab.folder(name)))
             # h2load cannot choose its address, so it connects while that is chosen for it.
             time.sleep(2)
+        if name in TABLE_FLOODS:
+            attacker.wait_until("the flood", lambda: entries(name) >= SHARES[name][1])
         before, end, slowest = postern.cpu_seconds(), time.monotonic() + seconds, 0.0
         while time.monotonic() < end:
             slowest = max(slowest, timed(connect))
@@ -108,7 +121,24 @@ def suffer(bench: Bench, postern: Postern, name: str) -> tuple[int, float, float
         if name in MULTIPLEXED or name == "messages":
             held = postern.metric("postern_memory_largest_session_bytes")
             expect("the load makes Postern hold 16 MiB", held > 16 << 20, True)
+        if name in TABLE_FLOODS:
+            taken = entries(name)
+            expect(f"{taken} entries are within its share", taken <= SHARES[name][2], True)
     return busy, percentile(times, 0.99), slowest * 1000
+
+
+def load_firewall(postern: Postern) -> None:
+    """Postern's own rules, on both links, until `take_traffic` replaces them."""
+    ports = (f'{name} = "0.0.0.0:{postern.ports[name]}"' for name in ("transparent", "dns"))
+    config = postern.folder / "firewall.toml"
+    config.write_text("\n".join(["[listen]", *ports]))
+    rules = run(postern.binary, "firewall", "--interface", "sandbox*", "--config", config)
+    run("nft", "-f", "-", stdin=rules)
+
+
+def entries(name: str) -> int:
+    """How many the flood has in the kernel's table."""
+    return run(*SHARES[name][0].split()).count("\n")
 
 
 def open_connections(postern: Postern) -> int:

@@ -24,6 +24,9 @@ GATEWAY = "10.200.0.1"
 SANDBOX = "10.200.0.2"
 # More addresses of the sandbox namespace, for loads with many sessions.
 FLEET = IPv4Network("10.201.0.0/16")
+# A second sandbox, on a link of its own that has this many addresses routed to it.
+OTHER_LINK, OTHER_NETWORK = "sandbox-other", IPv4Network("10.202.0.0/16")
+OTHER_GATEWAY, OTHER_SANDBOX = str(OTHER_NETWORK[1]), str(OTHER_NETWORK[2])
 
 KEY = "sk-bench-Zq7wK2mVd9XbR4tLc8NfJ3hYp6GsA1uE5oTiB0xD"
 PLACEHOLDER = "sk-bench-placeholder-0000000000000000000000000000"
@@ -63,9 +66,7 @@ class Lab:
         if run("ip", "route", "show", "table", "all"):
             raise SystemExit("start this with benches/run, which makes an empty network namespace")
         self._outside = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        _checked(LIBC.unshare(CLONE_NEWNET))
-        self._inside = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        _checked(LIBC.setns(self._outside, CLONE_NEWNET))
+        self._inside, self._other = self._new_namespace(), self._new_namespace()
         _configure(f"""
             link add sandbox type veth peer name eth0 netns /proc/{os.getpid()}/fd/{self._inside}
             address add {ORIGIN}/32 dev lo
@@ -78,6 +79,30 @@ class Lab:
                 link set eth0 up
                 route add local {FLEET} dev lo
                 route add default via {GATEWAY}""")
+
+    def _new_namespace(self) -> int:
+        _checked(LIBC.unshare(CLONE_NEWNET))
+        made = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+        _checked(LIBC.setns(self._outside, CLONE_NEWNET))
+        return made
+
+    @contextmanager
+    def other_link(self) -> Iterator[None]:
+        """Joins the second sandbox meanwhile."""
+        namespace, prefix = f"/proc/{os.getpid()}/fd/{self._other}", OTHER_NETWORK.prefixlen
+        _configure(f"""
+            link add {OTHER_LINK} type veth peer name eth0 netns {namespace}
+            address add {OTHER_GATEWAY}/{prefix} dev {OTHER_LINK}
+            link set {OTHER_LINK} up""")
+        try:
+            with self.inside(other=True):
+                _configure(f"""
+                    address add {OTHER_SANDBOX}/{prefix} dev eth0
+                    link set eth0 up
+                    route add default via {OTHER_GATEWAY}""")
+            yield
+        finally:
+            run("ip", "link", "delete", OTHER_LINK)
 
     def _make_files(self) -> None:
         request = "openssl req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
@@ -132,9 +157,9 @@ class Lab:
         return folder / name
 
     @contextmanager
-    def inside(self) -> Iterator[None]:
+    def inside(self, *, other: bool = False) -> Iterator[None]:
         """Sockets and processes that this thread makes meanwhile belong to the sandbox."""
-        _checked(LIBC.setns(self._inside, CLONE_NEWNET))
+        _checked(LIBC.setns(self._other if other else self._inside, CLONE_NEWNET))
         try:
             yield
         finally:
