@@ -32,6 +32,8 @@ pub mod pricing;
 
 pub mod store;
 
+pub mod webhook;
+
 pub mod telemetry;
 
 pub mod sandbox;

@@ -204,3 +204,16 @@ tests:
           - exp_labels: { instance: a, severity: warning }
             exp_annotations:
               summary: Another program changed the firewall of a, and the rules were put back.
+
+  - interval: 1m
+    input_series:
+      - { series: 'postern_webhook_lag_seconds{instance="a",webhook="billing"}', values: 0+60x20 }
+      - { series: 'postern_webhook_lag_seconds{instance="b",webhook="billing"}', values: 0+60x20 }
+      - { series: 'postern_webhook_lag_seconds{instance="a",webhook="chat"}', values: 2x20 }
+    alert_rule_test:
+      - alertname: PosternWebhookBehind
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { webhook: billing, severity: warning }
+            exp_annotations:
+              summary: Events have waited over five minutes for the webhook billing.

@@ -125,6 +125,14 @@ groups:
           summary: >-
             The pool {{ $labels.pool }} has under a tenth of its budget left.
 
+      - alert: PosternWebhookBehind
+        expr: max by (webhook) (postern_webhook_lag_seconds) > 300
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            Events have waited over five minutes for the webhook {{ $labels.webhook }}.
+
       - alert: PosternPricesOld
         expr: postern_price_table_age_seconds > 30 * 86400
         for: 10m

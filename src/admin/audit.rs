@@ -15,12 +15,24 @@ use utoipa::IntoParams;
 use super::Api;
 use super::caller::Caller;
 use super::input::Params;
-use crate::domain::{Code, Host, Invalid, Segment};
+use crate::domain::{Code, Host, Invalid, Segment, Time};
 use crate::policy::HostPattern;
-use crate::telemetry::Outcome;
+use crate::telemetry::{Outcome, RecentLines};
 
-/// Stands in the stream where a slow reader has missed lines.
-pub const GAP: &str = "{\"gap\":true}\n";
+/// Stands in the stream where lines may be missing.
+#[derive(Serialize, Deserialize)]
+pub struct Gap {
+    gap: bool,
+    /// The node no longer holds the lines before this. Without it, the reader was too slow.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before: Option<Time>,
+}
+
+impl Gap {
+    fn line(before: Option<Time>) -> Bytes {
+        (serde_json::to_string(&Self { gap: true, before }).unwrap_or_default() + "\n").into()
+    }
+}
 
 #[derive(Serialize, Deserialize, IntoParams, clap::Args)]
 #[into_params(parameter_in = Query)]
@@ -61,6 +73,7 @@ fn code(text: &str) -> Result<Code, serde_json::Error> {
 /// Read or follow this node's audit log
 ///
 /// One JSON object a line. A reader that falls far behind gets `{"gap":true}` for what it missed.
+/// If `recent` reaches past the lines that the node holds, `{"gap":true,"before":TIME}` comes first.
 #[utoipa::path(get, path = "/v1/audit", operation_id = "followAudit", params(LineFilter, Extent),
     responses((status = 200, body = String, content_type = "application/x-ndjson")))]
 pub(super) async fn follow(
@@ -70,18 +83,20 @@ pub(super) async fn follow(
 ) -> Result<impl IntoResponse, super::Problem> {
     filter.pool = caller.pool_filter(filter.pool)?;
     let matcher = LineMatcher::new(filter)?;
-    let (batches, feed) = api.proxy.telemetry.follow();
+    let (RecentLines { batches, held_since }, feed) = api.proxy.telemetry.follow();
     let newest_first = batches.iter().rev().flat_map(|batch| matcher.lines(batch).rev());
-    let mut recent: Vec<_> = newest_first.take(span.recent.unwrap_or(100)).collect();
+    let wanted = span.recent.unwrap_or(100);
+    let mut recent: Vec<_> = newest_first.take(wanted).collect();
+    let gap = held_since.filter(|_| recent.len() < wanted).map(|time| Gap::line(Some(time)));
     recent.reverse();
-    let recent = stream::iter([Bytes::from(recent.concat())]);
+    let recent = stream::iter(gap.into_iter().chain([Bytes::from(recent.concat())]));
 
     let feed = span.follow.unwrap_or(false).then_some(feed);
     let live = stream::unfold((feed, matcher), async |(feed, matcher)| {
         let mut feed = feed?;
         let lines = match feed.recv().await {
             Ok(batch) => Vec::from_iter(matcher.lines(&batch)).concat().into(),
-            Err(RecvError::Lagged(_)) => Bytes::from(GAP),
+            Err(RecvError::Lagged(_)) => Gap::line(None),
             Err(RecvError::Closed) => return None,
         };
         Some((lines, (Some(feed), matcher)))

@@ -31,6 +31,8 @@ const RECHECK_EVERY: Duration = Duration::from_millis(250);
 pub struct SharedTokens {
     pub full: Secret,
     pub read_only: Secret,
+    /// The user in whose name they act, where a command serves the API of that user's runs.
+    pub owner: Option<Actor>,
 }
 
 /// The named tokens that have streams open here. Dropping a sender ends them.
@@ -88,7 +90,7 @@ impl SharedTokens {
             token if self.read_only.is(token) => (RESERVED_NAMES[1], Role::Viewer),
             _ => return None,
         };
-        let actor = Actor::Token { name: name.into() };
+        let actor = self.owner.clone().unwrap_or_else(|| Actor::Token { name: name.into() });
         Some(Caller { actor, role, scope: TokenScope::default(), expires_at: None })
     }
 }

@@ -14,7 +14,7 @@ use super::input::{Body, Params, Span};
 use super::span::SpanOrZero;
 use super::{Admin, Api, ApiResult, Failure, Problem};
 use crate::config::Agent;
-use crate::domain::{Secret, Segment, Time, Usd, schema};
+use crate::domain::{Change, Secret, Segment, Subject, Time, Usd, schema};
 use crate::sandbox::firewall::FirewallStatus;
 use crate::session::env::{DEFAULT_CA_BUNDLE, Inputs, Way, environment};
 use crate::session::{self, ServiceCredential, SessionSnapshot};
@@ -131,7 +131,7 @@ pub(super) async fn create(
         let message = format!("the firewall may not confine a sandbox: {problem}");
         return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "firewall_down", message));
     }
-    let (snapshot, is_new) = api.proxy.sessions.create(new).await?;
+    let (snapshot, is_new) = api.proxy.sessions.create(new, &caller.actor).await?;
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, api.credentials(&caller, &snapshot, &setting)?))
 }
@@ -146,7 +146,11 @@ pub(super) async fn show(
     Params(setting, _): Params<Setting>,
 ) -> ApiResult<Credentials> {
     api.check(&setting)?;
-    api.credentials(&caller, &*api.proxy.sessions.current(&id).await?, &setting)
+    let snapshot = api.proxy.sessions.current(&id).await?;
+    let credentials = api.credentials(&caller, &snapshot, &setting)?;
+    let subject = Subject::session(&snapshot.record);
+    api.proxy.store.record_event(caller.actor, subject, Change::CredentialsRead {}).await?;
+    Ok(credentials)
 }
 
 /// Give a session a new token
@@ -163,7 +167,11 @@ pub(super) async fn rotate(
     api.check(&setting)?;
     api.check_use(&caller, &id).await?;
     let grace = rotation.grace.map_or(DEFAULT_GRACE, |span| span.0);
-    api.credentials(&caller, &*api.proxy.sessions.rotate(&id, grace).await?, &setting)
+    api.credentials(
+        &caller,
+        &*api.proxy.sessions.rotate(&id, grace, &caller.actor).await?,
+        &setting,
+    )
 }
 
 impl Admin {

@@ -18,10 +18,11 @@ use crate::exchange::ProxyState;
 use crate::resources::NODE;
 use crate::resources::ResourceKind::{self, Descriptors, Memory};
 use crate::sandbox::firewall::FirewallStatus;
+use crate::store::{StoreError, WebhookStatus};
 use crate::telemetry::{Exposition, label};
 
-/// A scrape goes without the pools rather than wait longer for the store.
-const POOLS_TIMEOUT: Duration = Duration::from_secs(2);
+/// A scrape goes without the pools and the webhooks rather than wait longer for the store.
+const STORE_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Scraped {
     proxy: Arc<ProxyState>,
@@ -54,13 +55,16 @@ async fn ready(State(node): State<Arc<Scraped>>) -> (StatusCode, &'static str) {
 }
 
 async fn scrape(State(node): State<Arc<Scraped>>) -> Result<impl IntoResponse, StatusCode> {
-    let pools = tokio::time::timeout(POOLS_TIMEOUT, node.proxy.store.pools()).await;
-    let pools = pools.ok().and_then(Result::ok).unwrap_or_default();
+    let stored = tokio::time::timeout(STORE_TIMEOUT, async {
+        tokio::try_join!(node.proxy.store.pools(), node.webhooks())
+    });
+    let (pools, webhooks) = stored.await.ok().and_then(Result::ok).unwrap_or_default();
     let scraping = node.scraping.clone().lock_owned().await;
     let text = tokio::task::spawn_blocking(move || {
         let (mut out, _scraping) = (Exposition::default(), scraping);
         node.proxy.telemetry.expose(&mut out);
         expose_pools(&mut out, &pools);
+        expose_webhooks(&mut out, &webhooks);
         node.expose_health(&mut out);
         node.expose_resources(&mut out);
         node.expose_process(&mut out);
@@ -82,7 +86,34 @@ fn expose_pools(out: &mut Exposition, pools: &[Pool]) {
     family("postern_pool_held_usd", "What running calls hold of a pool.", |pool| pool.held);
 }
 
+/// They come from the store, so every node shows the same, whichever one delivers.
+fn expose_webhooks(out: &mut Exposition, webhooks: &[WebhookStatus]) {
+    let mut family = |name, kind, help, value: fn(&WebhookStatus) -> u64| {
+        out.family(name, kind, help);
+        for webhook in webhooks {
+            out.sample(&label("webhook", webhook.name.as_str()), value(webhook));
+        }
+    };
+    family("postern_webhook_lag_seconds", "gauge", "The age of the next event to send.", |it| {
+        it.waiting_since.map_or(0, |time| Time::now().since(time).as_secs())
+    });
+    let help = "Attempts that have failed since the last delivery.";
+    family("postern_webhook_failures", "gauge", help, |it| it.row.progress.failures);
+    let help = "Events that were deleted before their turn.";
+    family("postern_webhook_skipped_total", "counter", help, |it| it.row.progress.skipped);
+}
+
 impl Scraped {
+    async fn webhooks(&self) -> Result<Vec<WebhookStatus>, StoreError> {
+        let active = self.proxy.sessions.config().clone();
+        if active.config.webhooks.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut all = self.proxy.store.webhooks().await?;
+        all.retain(|status| active.config.webhooks.iter().any(|it| it.name == status.name));
+        Ok(all)
+    }
+
     fn expose_health(&self, out: &mut Exposition) {
         let ProxyState { sessions, store, vault, pricing, .. } = &*self.proxy;
         let ready = u8::from(self.control.is_ready());

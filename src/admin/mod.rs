@@ -6,6 +6,8 @@ mod authenticate;
 mod caller;
 mod console;
 pub mod credentials;
+pub mod events;
+mod failed_logins;
 mod history;
 mod input;
 mod metrics;
@@ -35,14 +37,16 @@ pub use metrics::metrics_router;
 pub use openapi::document;
 pub use problem::{Failure, Problem};
 
+use crate::domain::Actor;
 use crate::exchange::ProxyState;
 use authenticate::{OpenStreams, authenticate};
+use failed_logins::FailedLogins;
 use history::History;
 
 /// What only the server that runs the listeners can know or do.
 pub trait Control: Send + Sync {
     /// Done once the new config is in force. The error lists its mistakes.
-    fn reload(&self) -> BoxFuture<'_, Result<(), String>>;
+    fn reload(&self, actor: Actor) -> BoxFuture<'_, Result<(), String>>;
     fn is_ready(&self) -> bool;
     fn listeners(&self) -> BTreeMap<String, SocketAddr>;
 }
@@ -60,6 +64,7 @@ type ApiResult<T> = Result<axum::Json<T>, Problem>;
 
 /// Must be called on a runtime, where it starts to keep the console's history.
 pub fn router(proxy: Arc<ProxyState>, tokens: SharedTokens, control: Arc<dyn Control>) -> Router {
+    let logins = FailedLogins::start(proxy.store.clone());
     let history = History::start(proxy.telemetry.clone());
     let admin =
         Arc::new(Admin { proxy, control, history, tokens, streams: OpenStreams::default() });
@@ -67,6 +72,7 @@ pub fn router(proxy: Arc<ProxyState>, tokens: SharedTokens, control: Arc<dyn Con
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .fallback(async || Problem::not_found("there is no such call: see /openapi.json"))
         .layer(middleware::from_fn_with_state(admin.clone(), authenticate))
+        .layer(middleware::from_fn_with_state(logins, failed_logins::count))
         .with_state(admin);
     (api.merge(console::router()))
         .route("/openapi.json", get(async || Json(document())))

@@ -168,9 +168,9 @@ pub(super) async fn secrets(api: Api) -> Json<Secrets> {
 /// Responds once the new policy is in force. If it has mistakes, the old one stays.
 #[utoipa::path(post, path = "/v1/reload", operation_id = "reload",
     responses((status = 200, body = Reloaded)))]
-pub(super) async fn reload(api: Api) -> ApiResult<Reloaded> {
+pub(super) async fn reload(api: Api, caller: Caller) -> ApiResult<Reloaded> {
     let invalid = |mistakes| Problem::new(StatusCode::BAD_REQUEST, "invalid_config", mistakes);
-    api.control.reload().await.map_err(invalid)?;
+    api.control.reload(caller.actor).await.map_err(invalid)?;
     let policy = &api.proxy.sessions.config().config.policy;
     Ok(Json(Reloaded { profiles: policy.profiles().count(), services: policy.services().len() }))
 }

@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use super::caller::Caller;
 use super::input::{Body, Name};
-use super::{Api, ApiResult, Problem};
+use super::{Api, ApiResult, Failure, Problem};
 use crate::domain::{self, Period, Segment, Usd};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -53,10 +53,13 @@ impl From<domain::Pool> for Pool {
     responses((status = 200, body = Pool)))]
 pub(super) async fn put(
     api: Api,
+    caller: Caller,
     Name(name): Name,
     Body(body): Body<PoolBudget>,
 ) -> ApiResult<Pool> {
-    Ok(Json(api.proxy.store.put_pool(name, body.budget_usd, body.period).await?.into()))
+    Ok(Json(
+        api.proxy.store.put_pool(name, body.budget_usd, body.period, &caller.actor).await?.into(),
+    ))
 }
 
 /// Show a pool
@@ -64,6 +67,23 @@ pub(super) async fn put(
     params(("name" = Segment, Path)), responses((status = 200, body = Pool)))]
 pub(super) async fn show(api: Api, caller: Caller, Name(name): Name) -> ApiResult<Pool> {
     let pool = api.proxy.store.pool(&name).await?.filter(|_| caller.sees(Some(&name)));
+    found(pool, &name)
+}
+
+/// Delete a pool
+///
+/// Its ledger entries and events stay. A pool that is made again under its name has spent nothing.
+#[utoipa::path(delete, path = "/v1/pools/{name}", operation_id = "deletePool",
+    params(("name" = Segment, Path)),
+    responses(
+        (status = 200, body = Pool, description = "The pool as it was."),
+        (status = 409, body = Failure, description = "It is still in use."),
+    ))]
+pub(super) async fn delete(api: Api, caller: Caller, Name(name): Name) -> ApiResult<Pool> {
+    found(api.proxy.store.delete_pool(name.clone(), &caller.actor).await?, &name)
+}
+
+fn found(pool: Option<domain::Pool>, name: &Segment) -> ApiResult<Pool> {
     Ok(Json(pool.ok_or_else(|| Problem::not_found(format!("there is no pool {name}")))?.into()))
 }
 

@@ -20,7 +20,8 @@ pub struct Problem {
     #[serde(skip)]
     pub status: StatusCode,
     /// `bad_request`, `invalid_config`, `unauthorized`, `read_only`, `forbidden`, `not_found`,
-    /// `method_not_allowed`, `conflict`, `too_large`, `firewall_down` or `store_unavailable`.
+    /// `method_not_allowed`, `conflict`, `cursor_lost`, `too_large`, `firewall_down` or
+    /// `store_unavailable`.
     pub code: String,
     pub message: String,
 }

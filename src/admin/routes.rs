@@ -8,7 +8,9 @@ use utoipa::openapi::path::{Operation, ParameterIn};
 use utoipa::openapi::{OpenApi, PathItem, RefOr};
 
 use super::permission::Permission;
-use super::{Admin, audit, credentials, history, node, pools, prices, sessions, tokens, usage};
+use super::{
+    Admin, audit, credentials, events, history, node, pools, prices, sessions, tokens, usage,
+};
 
 pub struct Route {
     pub permission: Permission,
@@ -48,11 +50,13 @@ routes! {
     pools::list => Read,
     pools::show => Read,
     pools::put => ManagePools,
+    pools::delete => ManagePools,
 
     usage::ledger => Read,
     usage::report => Read,
     prices::show => ReadNode,
     audit::follow => Read,
+    events::list => Read,
 
     node::refused => Read,
     node::status => ReadNode,

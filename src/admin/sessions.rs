@@ -163,7 +163,10 @@ pub(super) async fn update(
     if let Some(profile) = &it.profile {
         caller.scope.check_profile(profile).map_err(Problem::forbidden)?;
     }
-    api.proxy.sessions.update(&id, Update { profile: it.profile, budget: it.budget_usd }).await?;
+    api.proxy
+        .sessions
+        .update(&id, Update { profile: it.profile, budget: it.budget_usd }, &caller.actor)
+        .await?;
     show(api, VisibleSession(id)).await
 }
 
@@ -178,8 +181,12 @@ pub(super) async fn keepalive(api: Api, VisibleSession(id): VisibleSession) -> A
 /// End a session for good
 #[utoipa::path(delete, path = "/v1/sessions/{id}", operation_id = "endSession",
     params(("id" = Segment, Path)), responses((status = 200, body = Session)))]
-pub(super) async fn end(api: Api, VisibleSession(id): VisibleSession) -> ApiResult<Session> {
-    Ok(Json(api.describe(api.proxy.sessions.end(&id).await?)))
+pub(super) async fn end(
+    api: Api,
+    caller: Caller,
+    VisibleSession(id): VisibleSession,
+) -> ApiResult<Session> {
+    Ok(Json(api.describe(api.proxy.sessions.end(&id, &caller.actor).await?)))
 }
 
 /// End every session that matches
@@ -196,7 +203,7 @@ pub(super) async fn end_all(
         return Err(Problem::bad_request("name a session, or give a filter such as `pool`"));
     }
     let filter = filter.within(&caller)?;
-    Ok(Json(Ended { ended: api.proxy.sessions.end_matching(filter).await? }))
+    Ok(Json(Ended { ended: api.proxy.sessions.end_matching(filter, &caller.actor).await? }))
 }
 
 impl Admin {

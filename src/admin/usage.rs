@@ -1,5 +1,7 @@
 //! The ledger, entry by entry and in sums.
 
+use std::collections::BTreeMap;
+
 use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -33,6 +35,8 @@ pub struct Entry {
     pub cursor: u64,
     #[serde(flatten)]
     pub entry: LedgerEntry,
+    /// Its session's, when the call was charged.
+    pub labels: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize, IntoParams)]
@@ -69,8 +73,10 @@ pub(super) async fn ledger(
 ) -> ApiResult<Ledger> {
     let (after, limit) = (cursor.after.unwrap_or(0), page_size(cursor.limit, 1_000, 10_000)?);
     let entries = api.proxy.store.ledger_of(caller.pool_filter(cursor.pool)?, after, limit).await?;
-    let next = entries.last().map_or(after, |(cursor, _)| *cursor);
-    let entries = entries.into_iter().map(|(cursor, entry)| Entry { cursor, entry }).collect();
+    let entries = api.proxy.store.with_labels(entries).await?.into_iter();
+    let entries =
+        Vec::from_iter(entries.map(|(cursor, entry, labels)| Entry { cursor, entry, labels }));
+    let next = entries.last().map_or(after, |entry| entry.cursor);
     Ok(Json(Ledger { entries, next }))
 }
 

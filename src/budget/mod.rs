@@ -5,10 +5,12 @@
 mod claim;
 mod period;
 mod queue;
+mod thresholds;
 
 pub use claim::{Blocked, Claim, HoldDecision, QueuePosition, SharedBalance};
 pub use period::Spend;
 pub use queue::{Claimant, serve};
+pub use thresholds::Thresholds;
 
 use crate::domain::Usd;
 

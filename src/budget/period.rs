@@ -34,6 +34,12 @@ impl Spend {
         Self { total: total + cost, month: month + cost, day: day + cost, as_of }
     }
 
+    /// Whether a period has begun since the sums were last added to.
+    pub fn is_of_past_period(self, period: Option<Period>, now: Time) -> bool {
+        let marked = Self { month: Usd::MAX, day: Usd::MAX, ..self };
+        period.is_some() && marked.within(period, now) == Usd::ZERO
+    }
+
     /// Whether the sums were last added to by a clock that was far ahead.
     pub fn is_from_future(self, now: Time) -> bool {
         self.as_of > now + MAX_SKEW

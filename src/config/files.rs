@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use aws_lc_rs::digest::{Context, SHA256};
+
 use super::Config;
 use super::diagnostic::{Diagnostic, Problems, SourceFile};
 use super::value::Table;
@@ -67,6 +69,13 @@ pub fn read(path: &Path) -> Result<String, String> {
     text.ok_or_else(|| {
         format!("{name} is not UTF-8, as TOML must be: save it again in that encoding")
     })
+}
+
+/// For one file, what `sha256sum` prints.
+pub fn digest<'a>(sources: impl Iterator<Item = &'a Arc<SourceFile>>) -> String {
+    let mut digest = Context::new(&SHA256);
+    sources.for_each(|source| digest.update(source.text.as_bytes()));
+    hex::encode(digest.finish())
 }
 
 pub fn included(top: &Table<'_>, main: &Path, watched: &mut Vec<PathBuf>) -> Vec<Arc<SourceFile>> {

@@ -64,6 +64,8 @@ pub const TOP: Keys = keys! {
     max_memory: Text, "What all sessions together can make this node hold, such as \"2 GiB\"";
     drain_timeout: Text, "How long open streams may go on after SIGTERM";
     ledger_retention: Text, "How long ledger entries and ended sessions are kept";
+    event_retention: Text, "How long events are kept";
+    max_events: Number, "How many events are kept";
     session_metrics: Flag, "Whether metrics have a series for each session";
     admin_token: Text, "A reference to the admin API's token, in place of one made on first start";
     admin_read_token: Text, "A reference to the read-only token";
@@ -72,6 +74,7 @@ pub const TOP: Keys = keys! {
     fleet: Table(FLEET), "What several nodes share";
     upstream: Table(UPSTREAM), "How upstreams are reached";
     vault: Table(VAULT), "HashiCorp Vault or OpenBao, and the caching of all secrets";
+    webhook: List(&Table(WEBHOOK)), "Where events are sent";
     run: Table(RUN), "The flags of `postern run`";
     prices: Table(PRICES), "Where the price table comes from";
     price: Named(&Table(PRICE)), "Prices by model, in dollars per million tokens";
@@ -143,6 +146,14 @@ const LOGIN: Keys = keys! {
     secret_id: Text, "A reference to the AppRole's secret id";
     role: Text, "The Kubernetes role";
     jwt: Text, "A reference to the service account's token";
+};
+
+pub const WEBHOOK: Keys = keys! {
+    url: Text, "Where each event is posted";
+    secret: TEXTS, "A reference to the signing key, which is whsec_ and base64";
+    events: TEXTS, "Globs of the types to send, such as \"budget.*\"";
+    name: Text, "Names it in logs and metrics, and keeps its place when the URL changes";
+    in_clear: Flag, "Lets it go without TLS beyond loopback";
 };
 
 const RUN: Keys = keys! {

@@ -12,6 +12,7 @@ mod auth;
 mod builtin;
 mod case;
 mod diagnostic;
+mod events;
 mod files;
 mod keys;
 mod lint;
@@ -36,10 +37,13 @@ pub use agent::Agent;
 pub use builtin::{list_allowing, preset_names};
 pub use case::{Case, DescribedRequest, Explanation};
 pub use diagnostic::{Diagnostic, Problems, suggest};
+pub use events::event_types;
 pub use keys::schema;
 pub use run::RunFlags;
 
-use crate::domain::{CaSettings, Fleet, Listen, PriceSettings, SecretRef, VaultSettings};
+use crate::domain::{
+    CaSettings, EventRetention, Fleet, Listen, PriceSettings, SecretRef, VaultSettings, Webhook,
+};
 use crate::policy::{Policy, Profile};
 use crate::upstream::UpstreamSettings;
 use diagnostic::{Diagnostics, SourceFile};
@@ -55,6 +59,8 @@ pub struct Config {
     pub path: Option<PathBuf>,
     /// The files that were read, and the folders in which an included file could appear.
     pub watched: Vec<PathBuf>,
+    /// Of the text of its file and of those that it includes.
+    pub digest: String,
     pub state_dir: PathBuf,
     /// Without one, standard output.
     pub audit: Option<PathBuf>,
@@ -72,6 +78,8 @@ pub struct Config {
     pub drain_timeout: Duration,
     /// Without one, everything is kept.
     pub ledger_retention: Option<Duration>,
+    pub event_retention: EventRetention,
+    pub webhooks: Vec<Webhook>,
     pub session_metrics: bool,
     /// Without one, a token made in the state folder.
     pub admin_token: Option<SecretRef<String>>,
@@ -150,6 +158,7 @@ impl Config {
             .flat_map(|file| file.list("test", |test| Case::read(test, &policy, &service_entries)));
         let config = Self {
             path: Some(path.into()),
+            digest: files::digest([&source].into_iter().chain(&sources)),
             state_dir: top.read("state_dir", Value::path).unwrap_or(source.dir.join("state")),
             audit: top.read("audit", |value| value.path().filter(|path| !path.ends_with("-"))),
             listen: node::listen(&top.table("listen")),
@@ -162,6 +171,8 @@ impl Config {
             max_memory: top.read("max_memory", |value| value.size(64)),
             drain_timeout: top.duration_or("drain_timeout", Duration::from_secs(30)),
             ledger_retention: top.read("ledger_retention", Value::duration),
+            event_retention: events::retention(&top),
+            webhooks: events::webhooks(&top),
             session_metrics: top.read("session_metrics", Value::flag).unwrap_or(true),
             admin_token: top.read("admin_token", Value::own_secret),
             admin_read_token: top.read("admin_read_token", Value::own_secret),

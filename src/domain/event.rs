@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::{AdminToken, Period, Segment, SessionId, SessionRecord, Time, Usd};
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     /// Counts from 1 with no gaps, in one order for the whole fleet.
     pub id: u64,
@@ -50,11 +50,9 @@ impl fmt::Display for Actor {
 }
 
 /// What an event is about. A token that is held to a pool sees only the events of that pool.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subject {
-    #[schema(required)]
     pub session: Option<SessionId>,
-    #[schema(required)]
     pub pool: Option<Segment>,
 }
 
@@ -87,7 +85,7 @@ pub enum Change {
     #[serde(rename = "session.token_rotated")]
     TokenRotated { old_token_until: Time },
     #[serde(rename = "session.host_refused")]
-    HostRefused { host: String, port: Option<u16>, code: String },
+    HostRefused(HostRefusal),
     #[serde(rename = "pool.created")]
     PoolCreated(PoolSettings),
     #[serde(rename = "pool.changed")]
@@ -97,7 +95,7 @@ pub enum Change {
     #[serde(rename = "budget.threshold")]
     BudgetThreshold { scope: BudgetScope, percent: u8, budget_usd: Usd, spent_usd: Usd },
     #[serde(rename = "policy.changed")]
-    PolicyChanged { trigger: ReloadTrigger, node: String, old: Option<String>, new: String },
+    PolicyChanged { trigger: ReloadTrigger, node: String, old: String, new: String },
     #[serde(rename = "admin.login_failed")]
     LoginFailed {
         #[schema(value_type = Option<String>)]
@@ -116,6 +114,7 @@ pub struct SessionSettings {
     pub profile: String,
     pub budget_usd: Option<Usd>,
     pub labels: BTreeMap<String, String>,
+    pub vars: BTreeMap<String, String>,
     #[schema(value_type = Vec<String>)]
     pub sources: Vec<IpAddr>,
     pub services: Option<Vec<String>>,
@@ -127,6 +126,7 @@ impl From<&SessionRecord> for SessionSettings {
             profile: record.profile.clone(),
             budget_usd: record.budget,
             labels: record.labels.clone(),
+            vars: record.vars.iter().map(|(name, it)| (name.clone(), it.to_string())).collect(),
             sources: record.sources.clone(),
             services: record.services.clone(),
         }
@@ -144,6 +144,15 @@ pub struct PoolSettings {
 pub enum BudgetScope {
     Session,
     Pool,
+}
+
+/// The first request to a host that the policy refused a session.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct HostRefusal {
+    pub host: String,
+    pub port: u16,
+    /// `not_allowed`, `denied` or `private_address`.
+    pub code: String,
 }
 
 /// What made a node read its config.

@@ -1,6 +1,7 @@
 //! The value types that every other folder uses. Nothing here does I/O.
 
 mod event;
+mod event_schema;
 mod grant;
 mod host;
 mod id;
@@ -17,7 +18,8 @@ mod token;
 mod usage;
 
 pub use event::{
-    Actor, BudgetScope, Change, Event, PoolSettings, ReloadTrigger, SessionSettings, Subject,
+    Actor, BudgetScope, Change, Event, HostRefusal, PoolSettings, ReloadTrigger, SessionSettings,
+    Subject,
 };
 pub use grant::{Basis, Grant, GrantId, MAX_GRANTS, Permission};
 pub use host::{Authority, Host, HostName, Origin};
@@ -30,7 +32,8 @@ pub use service::{
 };
 pub use session::{Period, Pool, Seed, SessionFilter, SessionRecord, SessionState, Via};
 pub use settings::{
-    CaSettings, Fleet, Listen, ListenerTls, PriceSettings, PriceSource, VaultAuth, VaultSettings,
+    CaSettings, EventRetention, Fleet, Listen, ListenerTls, PriceSettings, PriceSource, VaultAuth,
+    VaultSettings, Webhook,
 };
 pub use template::{Template, Vars};
 pub use time::Time;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use http::Uri;
 use ipnet::IpNet;
 
-use super::{PriceOverride, SecretRef};
+use super::{PriceOverride, SecretRef, Segment};
 
 /// A listener that is `None` is turned off.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -73,6 +73,30 @@ pub enum VaultAuth {
     Token { token: SecretRef<String> },
     AppRole { mount: String, role_id: String, secret_id: SecretRef<String> },
     Kubernetes { mount: String, role: String, jwt: SecretRef<String> },
+}
+
+/// An event is deleted once it is older than `age`, or `count` have come after it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct EventRetention {
+    pub age: Duration,
+    pub count: u32,
+}
+
+impl Default for EventRetention {
+    fn default() -> Self {
+        Self { age: Duration::from_secs(90 * 86_400), count: 1_000_000 }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Webhook {
+    /// Names its cursor in the store, and stands for it in logs, as a URL may hold a token.
+    pub name: Segment,
+    pub url: Uri,
+    /// Each adds a signature.
+    pub secrets: Vec<SecretRef<String>>,
+    /// With none, every type.
+    pub types: Vec<&'static str>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -168,8 +168,23 @@ impl RequestRecord {
         if let Some((_, counter)) = &self.session {
             let refused = u64::from(self.outcome == Outcome::Deny);
             counter.session.count(Traffic { requests: 1, refused, ..Traffic::default() });
+            if let Some(refusal) = &self.refusal {
+                self.note_refusal(&counter.session, refusal.code);
+            }
         }
         Some(self.started.elapsed())
+    }
+
+    fn note_refusal(&self, session: &Session, code: Code) {
+        let (host, port) = match &self.subject {
+            RecordSubject::Request(facts) => (&facts.origin.host, facts.origin.port),
+            RecordSubject::Tunnel(to) | RecordSubject::Handshake(to) => (&to.host, to.port),
+            // The client goes on to connect, and that refusal counts.
+            RecordSubject::Dns(_) | RecordSubject::Unreadable => return,
+        };
+        if matches!(code, Code::NotAllowed | Code::Denied | Code::PrivateAddress) {
+            session.note_refusal(host, port, code);
+        }
     }
 
     fn write(&self, duration: Duration, error: Option<Interruption>, charge: Option<&Charge>) {

@@ -10,6 +10,7 @@ use axum::Router;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
@@ -19,7 +20,7 @@ use tokio::time::timeout;
 use super::listeners::Listeners;
 use super::{Node, state};
 use crate::admin::{self, Control, SharedTokens};
-use crate::domain::Time;
+use crate::domain::{Actor, ReloadTrigger, Time};
 use crate::sandbox::firewall::FirewallStatus;
 use crate::scheduler::{self, abortable};
 use crate::session::PendingConnections;
@@ -31,8 +32,10 @@ const MAX_CONNECTIONS: usize = 8192;
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Control for Node {
-    fn reload(&self) -> BoxFuture<'_, Result<(), String>> {
-        Node::reload(self).map(|outcome| outcome.map_err(|error| format!("{error:#}"))).boxed()
+    fn reload(&self, actor: Actor) -> BoxFuture<'_, Result<(), String>> {
+        Node::reload(self, actor, ReloadTrigger::Api)
+            .map(|outcome| outcome.map_err(|error| format!("{error:#}")))
+            .boxed()
     }
 
     fn is_ready(&self) -> bool {
@@ -46,7 +49,11 @@ impl Control for Node {
     }
 }
 
-pub async fn serve(node: &Arc<Node>, listeners: &mut Listeners) -> anyhow::Result<()> {
+pub async fn serve(
+    node: &Arc<Node>,
+    listeners: &mut Listeners,
+    owner: Option<Actor>,
+) -> anyhow::Result<()> {
     let proxy = node.proxy();
     let config = &proxy.sessions.config().clone().config;
     if let Some(listener) = listeners.tcp.remove("admin") {
@@ -56,7 +63,8 @@ pub async fn serve(node: &Arc<Node>, listeners: &mut Listeners) -> anyhow::Resul
         let read_only =
             state::key(vault, config.admin_read_token.as_ref(), &folder.join("admin-read.token"))
                 .await?;
-        let router = admin::router(proxy.clone(), SharedTokens { full, read_only }, node.clone());
+        let router =
+            admin::router(proxy.clone(), SharedTokens { full, read_only, owner }, node.clone());
         accept(listener, router, node.admin_tls.clone())?;
     }
     if let Some(listener) = listeners.tcp.remove("metrics") {
@@ -90,6 +98,10 @@ fn accept(
                     let Ok(Ok(secured)) = handshake.await else { return };
                     socket = secured;
                 }
+                let service = service_fn(|mut request| {
+                    request.extensions_mut().insert(from);
+                    service.call(request)
+                });
                 let mut server = http1::Builder::new();
                 server.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
                 let _ = server.serve_connection(TokioIo::new(socket), service).await;

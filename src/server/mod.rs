@@ -42,7 +42,8 @@ pub async fn serve(config: Option<&Path>) -> anyhow::Result<()> {
     };
 
     let listeners = Listeners::open(&config.listen)?;
-    let node = Node::start(config, listeners).await?;
+    let node = Node::start(config, listeners, None).await?;
+    node.record_first_config().await;
     state::announce(&node)?;
     let _ = sd_notify::notify(&[NotifyState::Ready]);
     tokio::select! {

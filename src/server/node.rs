@@ -13,20 +13,22 @@ use tokio::time::timeout;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::listeners::Listeners;
+use super::runs::local_user;
 use super::workers::Workers;
 use super::{RunStore, control, limits, recovery, reload, state};
 use crate::config::Config;
 use crate::credential::TokenKey;
-use crate::domain::Secret;
+use crate::domain::{Actor, Secret};
 use crate::exchange::ProxyState;
 use crate::ingress::{self, ListenerState, Stop};
 use crate::pricing::{self, Pricing};
 use crate::session::{ActiveConfig, NewSession, PendingConnections, SessionSnapshot, Sessions};
-use crate::store::{Backend, Store};
+use crate::store::{Backend, Retention, Store};
 use crate::telemetry::{AuditSink, Telemetry};
 use crate::tls::{self, Ca};
 use crate::upstream::{Dialer, Upstream};
 use crate::vault::Vault;
+use crate::webhook::Webhooks;
 
 /// How long aborted requests have to write their records.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -38,6 +40,7 @@ pub struct Node {
     pub(super) admin_tls: Arc<ArcSwapOption<ServerConfig>>,
     /// Held for the length of a reload.
     pub(super) reloading: tokio::sync::Mutex<reload::Stamps>,
+    pub(super) webhooks: Webhooks,
     workers: Arc<Workers>,
     _upkeep: AbortOnDropHandle<()>,
 }
@@ -67,9 +70,11 @@ struct NodeOptions {
 }
 
 impl Node {
+    /// With an `owner`, the admin token acts in that name.
     pub(super) async fn start(
         config: Config,
         mut listeners: Listeners,
+        owner: Option<Actor>,
     ) -> anyhow::Result<Arc<Self>> {
         let (folder, fleet) = (&config.state_dir, &config.fleet);
         let stamps = reload::Stamps::of(&config.watched);
@@ -101,7 +106,9 @@ impl Node {
         let node = Arc::new(Self::assemble(config, options, upstream, vault, addresses).await?);
         node.proxy_tls.store(proxy_tls);
         node.admin_tls.store(admin_tls);
-        control::serve(&node, &mut listeners).await?;
+        let active = node.proxy().sessions.config().clone();
+        node.webhooks.configure(&active.config.webhooks).await;
+        control::serve(&node, &mut listeners, owner).await?;
         node.open(listeners)?;
         Ok(node)
     }
@@ -126,7 +133,7 @@ impl Node {
         };
         let node = Self::assemble(config, options, upstream, vault, BTreeMap::new()).await?;
         runs.end_abandoned(&node.proxy().sessions).await?;
-        let (snapshot, _) = node.proxy().sessions.create(session).await?;
+        let (snapshot, _) = node.proxy().sessions.create(session, &local_user()).await?;
         node.proxy().sessions.serve_only(&snapshot.record.id);
         let tcp = BTreeMap::from([("transparent", tcp), ("dns", dns_tcp)]);
         node.open(Listeners { tcp, dns: Some(dns_udp) })?;
@@ -151,7 +158,7 @@ impl Node {
         self.shared.pending.abort_everything();
         self.drain(FLUSH_TIMEOUT).await;
         proxy.sessions.report_all().await;
-        tokio::join!(proxy.store.flush(), proxy.telemetry.flush());
+        tokio::join!(proxy.store.flush(), proxy.telemetry.flush(), self.webhooks.stop());
     }
 
     async fn assemble(
@@ -174,8 +181,17 @@ impl Node {
         let lease = matches!(backend, Backend::Postgres { .. }).then_some(config.fleet.lease);
         let telemetry =
             Telemetry::new(audit, config.session_metrics).context("cannot open the audit log")?;
-        let store = Store::open(backend, config.ledger_retention.filter(|_| !is_embedded)).await?;
+        let retention =
+            Retention { ledger: config.ledger_retention, events: config.event_retention };
+        let store =
+            Store::open(backend, if is_embedded { Retention::default() } else { retention })
+                .await?;
+        let webhooks =
+            Webhooks::new(store.clone(), vault.clone(), upstream.clone(), config.vault.refresh);
         if !is_embedded {
+            if store.has_had_sessions().await? {
+                telemetry.note_earlier_lines();
+            }
             let folder = config.state_dir.join("open-requests");
             recovery::recover(&folder, config.audit.as_deref(), &telemetry, &store).await?;
         }
@@ -208,6 +224,7 @@ impl Node {
             proxy_tls: Arc::default(),
             admin_tls: Arc::default(),
             reloading: stamps.into(),
+            webhooks,
             workers: Workers::start(workers)?,
             _upkeep: AbortOnDropHandle::new(tokio::spawn(async move {
                 tokio::join!(proxy.sessions.upkeep(), refreshing);

@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 
 use super::{Node, state};
 use crate::config::Config;
-use crate::domain::{Listen, ListenerTls};
+use crate::domain::{Actor, Listen, ListenerTls, ReloadTrigger};
 use crate::files::{self, StillOpen, WRITER_TIMEOUT};
 use crate::policy::Cost;
 use crate::session::ActiveConfig;
@@ -43,8 +43,9 @@ impl Stamps {
 pub async fn watch(node: &Node, mut hangups: Signal) {
     let mut last_seen = None;
     loop {
-        if tokio::time::timeout(POLL_EVERY, hangups.recv()).await.is_ok() {
+        let trigger = if tokio::time::timeout(POLL_EVERY, hangups.recv()).await.is_ok() {
             node.proxy().telemetry.reopen();
+            ReloadTrigger::Signal
         } else {
             files::read_events();
             let loaded = node.reloading.lock().await;
@@ -54,15 +55,16 @@ pub async fn watch(node: &Node, mut hangups: Signal) {
             if !is_settled || seen == *loaded {
                 continue;
             }
-        }
+            ReloadTrigger::File
+        };
         // It logs its own failure.
-        let _ = node.reload().await;
+        let _ = node.reload(Actor::System, trigger).await;
     }
 }
 
 impl Node {
     /// Returns once the new policy is in force.
-    pub(super) async fn reload(&self) -> anyhow::Result<()> {
+    pub(super) async fn reload(&self, actor: Actor, trigger: ReloadTrigger) -> anyhow::Result<()> {
         let mut loaded = self.reloading.lock().await;
         let old = self.proxy().sessions.config().clone();
         *loaded = Stamps::of(&old.config.watched);
@@ -78,12 +80,32 @@ impl Node {
                 tracing::error!("the config is not reloaded, and the old one stays:\n{error:#}")
             }
         }
+        if outcome.is_ok() {
+            self.record_config(actor, trigger, Some(old.config.digest.clone())).await;
+        }
         // Freeing a large policy takes a while, so no worker should be the last to hold it.
         tokio::spawn(async {
             tokio::time::sleep(DROP_OLD_AFTER).await;
             spawn_blocking(|| drop(old));
         });
         outcome
+    }
+
+    /// The config may have changed while no node was running, or with a new release of the fleet.
+    pub(super) async fn record_first_config(&self) {
+        if let Ok(old) = self.proxy().store.last_policy().await {
+            self.record_config(Actor::System, ReloadTrigger::Start, old).await;
+        }
+    }
+
+    async fn record_config(&self, actor: Actor, trigger: ReloadTrigger, old: Option<String>) {
+        let new = self.proxy().sessions.config().config.digest.clone();
+        // A reload that was asked for is an act even with the same text: it reads the CA and keys again.
+        let was_asked_for = matches!(trigger, ReloadTrigger::Api | ReloadTrigger::Signal);
+        if was_asked_for || old.as_ref() != Some(&new) {
+            let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+            self.proxy().store.record_policy(actor, trigger, host.trim().into(), old, new).await;
+        }
     }
 
     async fn replace(&self, old: &ActiveConfig) -> anyhow::Result<()> {
@@ -112,7 +134,9 @@ impl Node {
         self.proxy_tls.store(proxy_tls);
         self.admin_tls.store(admin_tls);
         proxy.pricing.configure(&config.prices, needs_prices(&config));
-        proxy.sessions.activate(Arc::new(ActiveConfig { config, ca })).await;
+        let active = Arc::new(ActiveConfig { config, ca });
+        proxy.sessions.activate(active.clone()).await;
+        self.webhooks.configure(&active.config.webhooks).await;
         Ok(())
     }
 }
@@ -144,6 +168,7 @@ fn keep_fixed_settings(old: &Config, new: &mut Config) {
     keep("`audit`", &old.audit, &mut new.audit);
     keep("`workers`", &old.workers, &mut new.workers);
     keep("`ledger_retention`", &old.ledger_retention, &mut new.ledger_retention);
+    keep("`event_retention` or `max_events`", &old.event_retention, &mut new.event_retention);
     keep("`session_metrics`", &old.session_metrics, &mut new.session_metrics);
     keep("`admin_token`", &old.admin_token, &mut new.admin_token);
     keep("`admin_read_token`", &old.admin_read_token, &mut new.admin_read_token);

@@ -12,7 +12,7 @@ use anyhow::Context;
 use super::Node;
 use super::listeners::Listeners;
 use crate::config::Config;
-use crate::domain::{Secret, Segment, SessionId};
+use crate::domain::{Actor, Secret, Segment, SessionId};
 use crate::session::Sessions;
 use crate::store::StoreError;
 use crate::tls::create_private_dir;
@@ -89,7 +89,7 @@ impl RunStore {
             if let Some(id) =
                 id.filter(|_| File::open(entry.path()).is_ok_and(|it| it.try_lock().is_ok()))
             {
-                match sessions.end(&id).await {
+                match sessions.end(&id, &Actor::System).await {
                     Ok(_) | Err(StoreError::NotFound) => drop(fs::remove_file(entry.path())),
                     Err(error) => return Err(error),
                 }
@@ -105,7 +105,7 @@ impl RunStore {
         starting.lock()?;
         let config = Config::from_toml(ADMIN_ONLY, &self.folder.join("postern.toml"))?;
         let listeners = Listeners::open(&config.listen)?;
-        let node = Node::start(config, listeners).await?;
+        let node = Node::start(config, listeners, Some(local_user())).await?;
         self.end_abandoned(&node.proxy().sessions).await?;
         let token = Secret::new(fs::read_to_string(self.folder.join("admin.token"))?);
         let address = *node.addresses.get("admin").context("the admin API did not start")?;
@@ -113,10 +113,18 @@ impl RunStore {
     }
 }
 
+/// The runs' store is private, so whoever acts on it is the user who runs this process.
+pub(super) fn local_user() -> Actor {
+    let id = nix::unistd::geteuid();
+    let name = nix::unistd::User::from_uid(id).ok().flatten().map(|user| user.name);
+    Actor::User { name: name.unwrap_or_else(|| id.to_string()) }
+}
+
 impl LiveRun {
     /// Stops the node, and ends the session. If that fails, the next to open the store ends it.
     pub async fn end(self, node: &Node) {
-        let (_, ended) = tokio::join!(node.stop(), node.proxy().store.end_session(&self.id));
+        let user = local_user();
+        let (_, ended) = tokio::join!(node.stop(), node.proxy().store.end_session(&self.id, &user));
         if ended.is_ok() {
             fs::remove_file(&self.path).ok();
         }

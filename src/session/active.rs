@@ -11,6 +11,7 @@ use tokio::sync::Semaphore;
 
 use super::SessionSnapshot;
 use super::limits::{Rate, RateLimit, RateLimiters};
+use super::refusals::Refusals;
 use crate::domain::{Code, HostName, Refusal, SessionRecord, Time, Traffic};
 use crate::policy::{Action, Decision, Intent, Verdict};
 use crate::resources::ResourceKind::Memory;
@@ -33,6 +34,7 @@ pub struct Session {
     unreported: [AtomicU64; 4],
     pub(super) requests: Rate,
     limiters: RateLimiters,
+    pub(super) refusals: Mutex<Refusals>,
 }
 
 pub(super) struct ActiveState {
@@ -81,6 +83,7 @@ impl Session {
             unreported: Default::default(),
             requests: Rate::default(),
             limiters: RateLimiters::default(),
+            refusals: Mutex::default(),
         }
     }
 

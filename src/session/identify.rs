@@ -8,7 +8,7 @@ use super::limits::Quota;
 use super::manage::{NewSession, digest};
 use super::{Session, Sessions};
 use crate::credential::TokenKey;
-use crate::domain::{Code, Refusal, SessionId, SessionRecord};
+use crate::domain::{Actor, Code, Refusal, SessionId, SessionRecord};
 use crate::policy::{Policy, Profile};
 use crate::store::{self, StoreError};
 
@@ -115,7 +115,7 @@ impl Sessions {
             request_digest: implicit_digest(profile),
             ..new.into_record(&self.network)
         };
-        match self.store.create_session(record).await {
+        match self.store.create_session(record, &Actor::System).await {
             Ok(created) => self.catch_up(created.into_stored().version).await,
             Err(StoreError::Conflict(_)) => self.refresh().await.map(|()| {
                 let index = &mut *self.index.write();

@@ -10,8 +10,8 @@ use aws_lc_rs::digest::SHA256;
 use super::snapshot::EffectiveLimits;
 use super::{Session, SessionSnapshot, Sessions};
 use crate::domain::{
-    Auth, Invalid, Seed, Segment, SessionFilter, SessionId, SessionRecord, SessionState, Time, Usd,
-    Vars,
+    Actor, Auth, Invalid, Seed, Segment, SessionFilter, SessionId, SessionRecord, SessionState,
+    Time, Usd, Vars,
 };
 use crate::policy::Policy;
 use crate::store::{Created, StoreError, Stored};
@@ -47,6 +47,7 @@ impl Sessions {
     pub async fn create(
         &self,
         new: NewSession,
+        actor: &Actor,
     ) -> Result<(Arc<SessionSnapshot>, bool), StoreError> {
         let record = new.into_record(&self.network);
         let policy = self.policy();
@@ -56,7 +57,7 @@ impl Sessions {
         {
             policy.check_narrowing(profile, services).map_err(invalid)?;
         }
-        let created = self.store.create_session(record).await?;
+        let created = self.store.create_session(record, actor).await?;
         let is_new = !matches!(created, Created::Same(_));
         Ok((self.in_force(created.into_stored()).await?, is_new))
     }
@@ -86,6 +87,7 @@ impl Sessions {
         &self,
         id: &SessionId,
         update: Update,
+        actor: &Actor,
     ) -> Result<Arc<SessionSnapshot>, StoreError> {
         let change = move |record: &mut SessionRecord| {
             if let Some(profile) = &update.profile {
@@ -99,7 +101,7 @@ impl Sessions {
         // An existing budget over the new profile's maximum is capped by it, not refused.
         new.budget = new.budget.filter(|_| new.budget != old.budget);
         check(&new, &self.policy()).map_err(invalid)?;
-        self.in_force(self.store.update_session(id, change).await?).await
+        self.in_force(self.store.update_session(id, actor, change).await?).await
     }
 
     /// The old token is honoured for `grace` more.
@@ -107,13 +109,14 @@ impl Sessions {
         &self,
         id: &SessionId,
         grace: Duration,
+        actor: &Actor,
     ) -> Result<Arc<SessionSnapshot>, StoreError> {
         let until = Time::now() + grace;
         let rotate = move |record: &mut SessionRecord| {
             record.token_generation += 1;
             record.old_token_until = Some(until);
         };
-        self.in_force(self.store.update_session(id, rotate).await?).await
+        self.in_force(self.store.update_session(id, actor, rotate).await?).await
     }
 
     pub async fn keepalive(&self, id: &SessionId) -> Result<Stored, StoreError> {
@@ -128,13 +131,17 @@ impl Sessions {
         }
     }
 
-    pub async fn end(&self, id: &SessionId) -> Result<Stored, StoreError> {
-        self.catch_up(self.store.end_session(id).await?.version).await?;
+    pub async fn end(&self, id: &SessionId, actor: &Actor) -> Result<Stored, StoreError> {
+        self.catch_up(self.store.end_session(id, actor).await?.version).await?;
         self.get(id).await
     }
 
-    pub async fn end_matching(&self, filter: SessionFilter) -> Result<u64, StoreError> {
-        let ended = self.store.end_sessions(filter).await;
+    pub async fn end_matching(
+        &self,
+        filter: SessionFilter,
+        actor: &Actor,
+    ) -> Result<u64, StoreError> {
+        let ended = self.store.end_sessions(filter, actor).await;
         self.refresh().await.and(ended)
     }
 

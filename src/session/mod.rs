@@ -10,6 +10,7 @@ mod limits;
 mod links;
 mod manage;
 mod pending;
+mod refusals;
 mod snapshot;
 mod stream;
 mod upkeep;

@@ -97,7 +97,7 @@ impl Sessions {
             sessions.push(session.clone());
             session.has_anything_open()
         });
-        self.report(&sessions, false).await;
+        tokio::join!(self.report(&sessions, false), self.report_refusals(&sessions));
     }
 
     /// Sends the store what these sessions have used. With `touch`, each counts as active.

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
 use super::error::{StoreError, unavailable};
 use super::holds::HoldRequest;
 use super::queue::{Hold, HoldOutcome, StoreHealth, WriteQueue};
@@ -18,9 +21,11 @@ pub struct Store {
     /// Each kind of read has its own connection, so that a slow report delays no revocation or list.
     pub(super) feed: StoreReader,
     pub(super) lookups: StoreReader,
-    /// Pages of sessions and of the ledger.
+    /// Pages of sessions, of the ledger and of events.
     pub(super) lists: StoreReader,
     pub(super) reports: StoreReader,
+    /// The id of the last event, and until when that is recent enough for those who follow them.
+    pub(super) last_event: Arc<Mutex<Option<(u64, Instant)>>>,
 }
 
 impl Store {

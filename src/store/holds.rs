@@ -6,9 +6,10 @@ use tokio::sync::oneshot;
 
 use super::job::{Job, Persistence, job};
 use super::rows::state_of;
+use super::thresholds;
 use super::transaction::{RowKey, StoredHold, Transaction};
 use crate::budget::{self, Balance, Claim, Claimant, HoldDecision, QueuePosition};
-use crate::domain::{Charge, Code, LedgerEntry, Refusal, RequestId, SessionState, Usd};
+use crate::domain::{Actor, Charge, Code, LedgerEntry, Refusal, RequestId, SessionState, Usd};
 
 /// Response ids are indexed. A longer one is not stored, so its response is charged each time.
 const MAX_RESPONSE_ID: usize = 512;
@@ -18,6 +19,8 @@ pub struct HoldRequest {
     pub entry: LedgerEntry,
     /// The session's budget, as this node knows it.
     pub budget: Option<Usd>,
+    /// The budget in this node's copy of the record, which shows whether `budget` is up to date.
+    pub own_budget: Option<Usd>,
     pub worst: Usd,
     /// `worst`, `ample` and `least` mean what they do in [`Claim`].
     pub reduced: Usd,
@@ -81,9 +84,13 @@ impl StoredHold {
             session.usage.cost_usd += cost;
             session.usage.tokens += tokens;
         }
-        if let Some(pool) = entry.pool.as_ref().map(|name| transaction.pool_mut(name)) {
+        thresholds::check_session(transaction, &Actor::Session, &entry.session, false);
+        // A hold of nothing does not keep its pool from being deleted.
+        if let Some(name) = entry.pool.as_ref().filter(|name| transaction.pool(name).is_some()) {
+            let pool = transaction.pool_mut(name);
             pool.held = pool.held - held;
             pool.spend = pool.spend.plus(cost, now);
+            thresholds::check_pool(transaction, &Actor::Session, name, Some(&entry.session), false);
         }
         transaction.append_to_ledger(LedgerEntry { charge: charge.clone()?, ..entry.clone() });
         charge
@@ -148,6 +155,7 @@ impl HoldRequest {
         };
         // The budget may have been lowered while the call waited, or on another node.
         let budget = self.budget.into_iter().chain(session.record.budget).min();
+        let is_current = self.own_budget == session.record.budget;
         let claim = Claim {
             worst: self.worst,
             reduced: self.reduced,
@@ -170,6 +178,20 @@ impl HoldRequest {
             if let Some(name) = pool {
                 transaction.pool_mut(name).held += amount;
             }
+        }
+        if is_current {
+            thresholds::set_session_budget(transaction, id, budget);
+        }
+        match (&decision, pool) {
+            (HoldDecision::Refuse(Refusal { code: Code::BudgetExhausted, .. }), _)
+                if is_current =>
+            {
+                thresholds::check_session(transaction, &Actor::Session, id, true);
+            }
+            (HoldDecision::Refuse(Refusal { code: Code::PoolExhausted, .. }), Some(name)) => {
+                thresholds::check_pool(transaction, &Actor::Session, name, Some(id), true);
+            }
+            _ => {}
         }
         (decision, free)
     }

@@ -49,6 +49,12 @@ impl Store {
         self.lists.select(select, read_session).await
     }
 
+    pub async fn has_had_sessions(&self) -> Result<bool, StoreError> {
+        self.lookups
+            .read(|database| Ok(Sequences::read(database.query(Sequences::select())?)?.version > 0))
+            .await
+    }
+
     pub(super) async fn ids_not_ended(
         &self,
         filter: &SessionFilter,

@@ -1,4 +1,4 @@
-//! Sessions, pools and the ledger, in SQLite or PostgreSQL.
+//! Sessions, pools, the ledger and events, in SQLite or PostgreSQL.
 //!
 //! Every change is a function over a `Transaction`, which holds the rows that it needs. One thread
 //! gathers the changes of all callers, loads the rows, applies the functions and saves the result
@@ -7,9 +7,9 @@
 //! A file imports only from the groups above its own, and from earlier files of its group:
 //!
 //! - SQL: `error`, `sql`, `sqlite`, `postgres`, `schema`, `rows`
-//! - Writing: `transaction`, `job`, `holds`, `queue`, `detector`, `sweep`, `writer`
-//! - The API: `handle`, `open`, `listing`, `sessions`, `pools`, `events`, `report`, `recovery`,
-//!   `tokens`
+//! - Writing: `transaction`, `job`, `thresholds`, `holds`, `queue`, `detector`, `sweep`, `writer`
+//! - The API: `handle`, `open`, `listing`, `labels`, `sessions`, `pools`, `events`, `webhooks`,
+//!   `report`, `recovery`, `tokens`
 
 mod detector;
 mod error;
@@ -17,6 +17,7 @@ mod events;
 mod handle;
 mod holds;
 mod job;
+mod labels;
 mod listing;
 mod open;
 mod pools;
@@ -32,16 +33,21 @@ mod sqlite;
 mod sweep;
 #[cfg(test)]
 mod tests;
+mod thresholds;
 mod tokens;
 mod transaction;
+mod webhooks;
 mod writer;
 
 pub use error::{StoreError, unavailable};
+pub use events::{EventFilter, EventPage, EventStart, LostCursor, MAX_REFUSED_HOSTS, StoredEvent};
 pub use handle::Store;
 pub use holds::HoldRequest;
 pub use listing::{Order, Page};
 pub use open::Backend;
 pub use queue::{Hold, HoldOutcome, StoreHealth};
 pub use report::{GroupBy, ReportQuery, ReportRow};
-pub use rows::{Stored, StoredToken};
+pub use rows::{Stored, StoredToken, WebhookProgress, WebhookRow};
 pub use sessions::Created;
+pub use sweep::Retention;
+pub use webhooks::WebhookStatus;

@@ -13,8 +13,9 @@ use super::handle::{Store, StoreReader};
 use super::postgres::{Postgres, Server};
 use super::queue::{CALL_TIMEOUT, INTERVALS, Intervals, Message, WriteQueue};
 use super::schema::migrate;
-use super::sql::{Database, SharedDatabase};
+use super::sql::{Database, SharedDatabase, Statement, values};
 use super::sqlite::{ProcessLock, Sqlite};
+use super::sweep::Retention;
 use super::transaction::StoredHold;
 use super::writer::StoreWriter;
 use crate::domain::Secret;
@@ -31,9 +32,9 @@ pub enum Backend {
 }
 
 impl Store {
-    /// Migrates the store and charges the holds that a crash left behind. Ledger entries and
-    /// ended sessions older than `retention` are deleted from then on.
-    pub async fn open(backend: Backend, retention: Option<Duration>) -> Result<Self> {
+    /// Migrates the store and charges the holds that a crash left behind. What is past its
+    /// retention is deleted from then on.
+    pub async fn open(backend: Backend, retention: Retention) -> Result<Self> {
         start(connect(backend).await?, retention, INTERVALS).await
     }
 }
@@ -59,11 +60,7 @@ pub async fn connect(backend: Backend) -> Result<Opened> {
     opened.await?
 }
 
-pub async fn start(
-    opened: Opened,
-    retention: Option<Duration>,
-    intervals: Intervals,
-) -> Result<Store> {
+pub async fn start(opened: Opened, retention: Retention, intervals: Intervals) -> Result<Store> {
     let Opened { connections: [writer, feed, lookups, lists, reports], orphans, process_lock } =
         opened;
     let (queue, inbox) = WriteQueue::new(intervals);
@@ -85,6 +82,7 @@ pub async fn start(
         lookups: reader(lookups, CALL_TIMEOUT),
         lists: reader(lists, REPORT_TIMEOUT),
         reports: reader(reports, REPORT_TIMEOUT),
+        last_event: Arc::default(),
         queue,
         writing,
     })
@@ -95,6 +93,11 @@ fn sqlite(path: &Path) -> Result<Opened> {
     let mut writer = Sqlite::open(path)?;
     migrate(&mut writer)?;
     let orphans = if process_lock.alone { holds_of(&mut writer, None)? } else { Vec::new() };
+    if process_lock.alone {
+        // No lease need be waited out. On a full disk this fails, and they then run out by themselves.
+        let release = "UPDATE webhooks SET node = NULL WHERE node IS NOT NULL";
+        let _ = writer.query(Statement::new(release, values![]));
+    }
     let reader = || Sqlite::open(path);
     let connections = [writer, reader()?, reader()?, reader()?, reader()?].map(shared);
     Ok(Opened { connections, orphans, process_lock: Some(process_lock.share()?) })

@@ -111,6 +111,17 @@ impl WriteQueue {
         self.wait(receiver, CALL_TIMEOUT).await?
     }
 
+    /// Waits like [`Self::write`], but if that fails the change stays queued until it is written.
+    pub async fn write_eventually(
+        &self,
+        keys: Vec<RowKey>,
+        change: impl Fn(&mut Transaction) + Send + 'static,
+    ) {
+        let (job, receiver) = job(keys, Persistence::UntilWritten, change);
+        self.send(Message::Job(job));
+        let _ = self.wait(receiver, CALL_TIMEOUT).await;
+    }
+
     pub async fn hold(
         &self,
         request: HoldRequest,

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::error::StoreError;
 use super::handle::Store;
+use super::labels::value_in_ledger;
 use super::rows::{LEDGER_COLUMNS, label_tag, read_entry};
 use super::sql::{Binder, Row, SqlValue, Statement};
 use crate::domain::{Invalid, LedgerEntry, Segment, SessionId, Time, Tokens, Usd};
@@ -21,7 +22,7 @@ const HALF: u64 = 1 << 31;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum GroupBy {
     Session,
-    /// The value that the session has for this key.
+    /// The value that the session had for this key when the call was charged.
     Label(String),
     Profile,
     Pool,
@@ -143,10 +144,7 @@ impl ReportQuery {
 impl GroupBy {
     fn column(&self, binder: &mut Binder) -> String {
         match self {
-            Self::Label(key) => format!(
-                "(SELECT value FROM tags WHERE tags.session = ledger.session AND name = {})",
-                binder.bind(label_tag(key))
-            ),
+            Self::Label(key) => value_in_ledger(&binder.bind(label_tag(key))),
             Self::Day => format!("time / {DAY_MILLIS} * {DAY_MILLIS}"),
             column => column.to_string(),
         }

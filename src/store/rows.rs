@@ -1,4 +1,4 @@
-//! How sessions, pools, ledger entries and events map to rows and back.
+//! How sessions, pools, webhooks, ledger entries and events map to rows and back.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -6,14 +6,14 @@ use std::sync::LazyLock;
 use anyhow::{Result, bail};
 
 use super::sql::{Row, SqlValue, Statement, values};
-use crate::budget::{Balance, SharedBalance, Spend};
+use crate::budget::{Balance, SharedBalance, Spend, Thresholds};
 use crate::domain::{
     AdminToken, Charge, Event, LedgerEntry, Period, Pool, Segment, SessionRecord, SessionState,
     Time, Traffic, Usage, Usd,
 };
 
 pub const USAGE_COLUMNS: &str = "last_active, requests, refused, bytes_sent, bytes_received, \
-    input, cache_read, cache_write, output, cost, held";
+    input, cache_read, cache_write, output, cost, held, thresholds, budget";
 pub static SESSIONS: LazyLock<String> = LazyLock::new(|| {
     format!(
         "SELECT record, version, {USAGE_COLUMNS} FROM sessions JOIN usage ON usage.session = id"
@@ -32,6 +32,9 @@ pub struct Stored {
     pub usage: Usage,
     pub held: Usd,
     pub last_active: Time,
+    pub thresholds: Thresholds,
+    /// What `thresholds` refer to: its own budget or its profile's, as of its last model call.
+    pub known_budget: Option<Usd>,
     /// Grows with each change to any session's record.
     pub version: u64,
 }
@@ -67,6 +70,8 @@ pub fn read_session(mut row: Row) -> Result<Stored> {
             cost_usd: row.usd()?,
         },
         held: row.usd()?,
+        thresholds: Thresholds(row.count()?.try_into()?),
+        known_budget: Some(row.int()?).filter(|nanos| *nanos >= 0).map(Usd::from_nanos),
     })
 }
 
@@ -90,6 +95,8 @@ pub fn usage_row(stored: &Stored) -> Vec<SqlValue> {
         tokens.output,
         cost_usd,
         stored.held,
+        u64::from(stored.thresholds.0),
+        stored.known_budget.map_or(-1, Usd::nanos),
     ]
 }
 
@@ -101,12 +108,13 @@ pub fn tag_rows(Stored { record, .. }: &Stored) -> impl Iterator<Item = Vec<SqlV
 }
 
 pub const POOL_COLUMNS: &str =
-    "budget, period, spent_total, spent_month, spent_day, spent_as_of, held";
-/// The last column is not NULL if the pool has a second active session.
+    "budget, period, spent_total, spent_month, spent_day, spent_as_of, held, thresholds";
+/// The last column counts the pool's active sessions, up to two.
 pub static POOLS: LazyLock<String> = LazyLock::new(|| {
     format!(
         "SELECT name, {POOL_COLUMNS},
-            (SELECT id FROM sessions WHERE pool = name AND state = 'active' LIMIT 1 OFFSET 1)
+            (SELECT COUNT(*) FROM
+                (SELECT 1 FROM sessions WHERE pool = pools.name AND state = 'active' LIMIT 2) AS two)
         FROM pools"
     )
 });
@@ -117,14 +125,16 @@ pub struct PoolRow {
     pub period: Option<Period>,
     pub spend: Spend,
     pub held: Usd,
-    shared: bool,
+    pub thresholds: Thresholds,
+    /// Up to two, as the transaction began.
+    pub active_sessions: u64,
 }
 
 impl PoolRow {
     pub fn balance(&self, now: Time) -> SharedBalance {
         let spent = self.spend.within(self.period, now);
         let balance = Balance { budget: Some(self.budget), spent, held: self.held };
-        SharedBalance { balance, shared: self.shared }
+        SharedBalance { balance, shared: self.active_sessions > 1 }
     }
 
     pub fn describe(&self, name: Segment) -> Pool {
@@ -150,7 +160,8 @@ impl PoolRow {
                 as_of: row.time()?,
             },
             held: row.usd()?,
-            shared: row.optional::<String>()?.is_some(),
+            thresholds: Thresholds(row.count()?.try_into()?),
+            active_sessions: row.count()?,
         };
         Ok((name, pool))
     }
@@ -158,7 +169,52 @@ impl PoolRow {
     pub fn row(&self, name: &Segment) -> Vec<SqlValue> {
         let period = self.period.map(Period::as_str);
         let Spend { total, month, day, as_of } = self.spend;
-        values![name, self.budget, period, total, month, day, as_of, self.held]
+        values![
+            name,
+            self.budget,
+            period,
+            total,
+            month,
+            day,
+            as_of,
+            self.held,
+            u64::from(self.thresholds.0)
+        ]
+    }
+}
+
+pub const WEBHOOK_COLUMNS: &str = "node, renewals, delivered, failures, skipped";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct WebhookRow {
+    /// The node that has the lease.
+    pub node: Option<Segment>,
+    /// Grows for as long as that node lives.
+    pub renewals: u64,
+    pub progress: WebhookProgress,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct WebhookProgress {
+    /// The last event that was delivered, or that the webhook does not take.
+    pub cursor: u64,
+    /// Attempts that have failed since the last delivery.
+    pub failures: u64,
+    /// Events that were deleted before their turn.
+    pub skipped: u64,
+}
+
+impl WebhookRow {
+    pub fn read(mut row: Row) -> Result<(Segment, Self)> {
+        let (name, node, renewals) = (row.text()?, row.optional()?, row.count()?);
+        let progress =
+            WebhookProgress { cursor: row.count()?, failures: row.count()?, skipped: row.count()? };
+        Ok((name, Self { node, renewals, progress }))
+    }
+
+    pub fn row(&self, name: &Segment) -> Vec<SqlValue> {
+        let WebhookProgress { cursor, failures, skipped } = self.progress;
+        values![name, self.node.as_ref(), self.renewals, cursor, failures, skipped]
     }
 }
 

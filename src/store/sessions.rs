@@ -4,7 +4,11 @@ use super::error::StoreError;
 use super::handle::Store;
 use super::rows::{Stored, state_of};
 use super::transaction::{RowKey, Transaction};
-use crate::domain::{SessionFilter, SessionId, SessionRecord, SessionState, Time, Traffic};
+use super::{labels, thresholds};
+use crate::domain::{
+    Actor, Change, SessionFilter, SessionId, SessionRecord, SessionSettings, SessionState, Subject,
+    Time, Traffic,
+};
 
 /// Labels and networks are indexed, and PostgreSQL takes about 2,700 bytes in an index entry.
 const MAX_NAME: usize = 256;
@@ -29,37 +33,47 @@ impl Created {
 }
 
 impl Store {
-    pub async fn create_session(&self, record: SessionRecord) -> Result<Created, StoreError> {
+    pub async fn create_session(
+        &self,
+        record: SessionRecord,
+        actor: &Actor,
+    ) -> Result<Created, StoreError> {
         check_lengths(&record)?;
+        let actor = actor.clone();
         let mut keys = vec![RowKey::Session(record.id.clone()), RowKey::Retired(record.id.clone())];
         keys.extend(record.pool.clone().map(RowKey::Pool));
         keys.extend(record.sources.iter().map(|at| RowKey::Source(record.network.clone(), *at)));
-        self.queue.write(keys, move |transaction| create(transaction, &record)).await
+        self.queue.write(keys, move |transaction| create(transaction, &record, &actor)).await
     }
 
     /// `change` runs inside the transaction, and again if that has to be repeated.
     pub async fn update_session(
         &self,
         id: &SessionId,
+        actor: &Actor,
         change: impl Fn(&mut SessionRecord) + Send + Sync + 'static,
     ) -> Result<Stored, StoreError> {
-        let id = id.clone();
+        let (id, actor) = (id.clone(), actor.clone());
         let keys = vec![RowKey::Session(id.clone())];
-        self.queue.write(keys, move |transaction| update(transaction, &id, &change)).await
+        self.queue.write(keys, move |transaction| update(transaction, &id, &actor, &change)).await
     }
 
-    pub async fn end_session(&self, id: &SessionId) -> Result<Stored, StoreError> {
-        let id = id.clone();
+    pub async fn end_session(&self, id: &SessionId, actor: &Actor) -> Result<Stored, StoreError> {
+        let (id, actor) = (id.clone(), actor.clone());
         let keys = vec![RowKey::Session(id.clone())];
         let end = move |transaction: &mut Transaction| {
-            set_state(transaction, &id, SessionState::Ended);
+            set_state(transaction, &id, SessionState::Ended, &actor);
             transaction.session(&id).cloned().ok_or(StoreError::NotFound)
         };
         self.queue.write(keys, end).await
     }
 
     /// Ends the active and expired sessions that match, and says how many there were.
-    pub async fn end_sessions(&self, filter: SessionFilter) -> Result<u64, StoreError> {
+    pub async fn end_sessions(
+        &self,
+        filter: SessionFilter,
+        actor: &Actor,
+    ) -> Result<u64, StoreError> {
         let (mut ended, mut after) = (0, None);
         loop {
             let ids = self.ids_not_ended(&filter, after, SESSIONS_PER_BATCH).await?;
@@ -67,10 +81,10 @@ impl Store {
             if after.is_none() {
                 return Ok(ended);
             }
-            let keys = ids.iter().cloned().map(RowKey::Session).collect();
+            let (keys, actor) = (ids.iter().cloned().map(RowKey::Session).collect(), actor.clone());
             let end = move |transaction: &mut Transaction| {
-                Ok(ids.iter().filter(|id| set_state(transaction, id, SessionState::Ended)).count()
-                    as u64)
+                let end = |id: &&SessionId| set_state(transaction, id, SessionState::Ended, &actor);
+                Ok(ids.iter().filter(end).count() as u64)
             };
             ended += self.queue.write(keys, end).await?;
         }
@@ -87,7 +101,7 @@ impl Store {
                             || state_of(&stored.record, transaction.now) == SessionState::Expired
                     };
                     if transaction.session(id).is_some_and(is_due) {
-                        set_state(transaction, id, SessionState::Expired);
+                        set_state(transaction, id, SessionState::Expired, &Actor::System);
                     }
                 }
                 Ok(())
@@ -122,14 +136,21 @@ fn check_lengths(record: &SessionRecord) -> Result<(), StoreError> {
     Ok(())
 }
 
-fn create(transaction: &mut Transaction, record: &SessionRecord) -> Result<Created, StoreError> {
+fn create(
+    transaction: &mut Transaction,
+    record: &SessionRecord,
+    actor: &Actor,
+) -> Result<Created, StoreError> {
     let id = &record.id;
     let existing = transaction.session(id).map(|old| (state_of(&old.record, transaction.now), old));
-    let outcome = match existing {
-        None if !transaction.retired.contains(id) => Created::New,
-        Some((SessionState::Expired, _)) => Created::Resumed,
+    let past_labels = match existing {
+        None if !transaction.retired.contains(id) => None,
+        Some((SessionState::Expired, old)) => Some(old.record.labels.clone()),
         Some((SessionState::Active, old)) if old.record.request_digest == record.request_digest => {
-            return Ok(Created::Same(old.clone()));
+            // The response gives the credentials again.
+            let same = old.clone();
+            transaction.emit(actor, Subject::session(record), Change::CredentialsRead {});
+            return Ok(Created::Same(same));
         }
         Some((SessionState::Active, _)) => {
             return Err(StoreError::Conflict(format!(
@@ -148,9 +169,17 @@ fn create(transaction: &mut Transaction, record: &SessionRecord) -> Result<Creat
         )));
     }
     for displaced in displaced_by(transaction, record)? {
-        set_state(transaction, &displaced, SessionState::Expired);
+        set_state(transaction, &displaced, SessionState::Expired, actor);
     }
-    Ok(outcome(transaction.start(record.clone())))
+    let Some(past_labels) = past_labels else {
+        transaction.emit(actor, Subject::session(record), Change::SessionCreated(record.into()));
+        return Ok(Created::New(transaction.start(record.clone())));
+    };
+    // It may be past its deadline with no node having said so.
+    set_state(transaction, id, SessionState::Expired, &Actor::System);
+    labels::keep_past(transaction, &past_labels, record);
+    transaction.emit(actor, Subject::session(record), Change::SessionResumed(record.into()));
+    Ok(Created::Resumed(transaction.start(record.clone())))
 }
 
 /// The sessions that give up their address to this one.
@@ -183,6 +212,7 @@ fn displaced_by(
 fn update(
     transaction: &mut Transaction,
     id: &SessionId,
+    actor: &Actor,
     change: impl Fn(&mut SessionRecord),
 ) -> Result<Stored, StoreError> {
     let old = &transaction.session(id).ok_or(StoreError::NotFound)?.record;
@@ -199,16 +229,41 @@ fn update(
             "a session's id, sources, labels and pool cannot be changed".into(),
         ));
     }
+    let (before, after) = (SessionSettings::from(old), SessionSettings::from(&new));
+    let new_budget = new.budget.filter(|_| new.budget != old.budget);
+    if let Some(old_token_until) =
+        new.old_token_until.filter(|_| new.token_generation != old.token_generation)
+    {
+        transaction.emit(actor, Subject::session(&new), Change::TokenRotated { old_token_until });
+    }
+    if before != after {
+        let change = Change::SessionChanged { old: before.into(), new: after.into() };
+        transaction.emit(actor, Subject::session(&new), change);
+    }
+    if new_budget.is_some() {
+        thresholds::set_session_budget(transaction, id, new_budget);
+        thresholds::check_session(transaction, actor, id, false);
+    }
     Ok(transaction.put(new))
 }
 
 /// Whether that changed anything. An ended session stays ended.
-fn set_state(transaction: &mut Transaction, id: &SessionId, state: SessionState) -> bool {
+fn set_state(
+    transaction: &mut Transaction,
+    id: &SessionId,
+    state: SessionState,
+    actor: &Actor,
+) -> bool {
     let record = transaction.session(id).map(|stored| &stored.record);
     let Some(record) = record.filter(|old| ![state, SessionState::Ended].contains(&old.state))
     else {
         return false;
     };
-    transaction.put(SessionRecord { state, ..record.clone() });
+    let Stored { record, usage, .. } = transaction.put(SessionRecord { state, ..record.clone() });
+    let change = match state {
+        SessionState::Ended => Change::SessionEnded { cost_usd: usage.cost_usd },
+        _ => Change::SessionExpired { cost_usd: usage.cost_usd },
+    };
+    transaction.emit(actor, Subject::session(&record), change);
     true
 }

@@ -77,11 +77,13 @@ pub fn fill(sql: &str, text: impl FnOnce(RowsMarker) -> String) -> Result<String
     Ok([before, &text(marker), after].concat())
 }
 
+#[derive(Clone)]
 pub struct Statement {
     pub sql: Cow<'static, str>,
     pub params: SqlParams,
 }
 
+#[derive(Clone)]
 pub enum SqlParams {
     /// For `$1`, `$2` and so on.
     One(Vec<SqlValue>),

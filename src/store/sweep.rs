@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::sql::{Database, Statement, Step, texts, values};
-use crate::domain::{SessionId, Time};
+use crate::domain::{EventRetention, SessionId, Time};
 
 /// The most that one round deletes.
 const ENTRIES_PER_ROUND: u64 = 10_000;
@@ -17,19 +17,29 @@ const LONGEST_OUTAGE: Duration = Duration::from_secs(30 * 24 * 3600);
 const EXPIRED_TOKENS_LISTED: Duration = Duration::from_secs(30 * 24 * 3600);
 /// How often old nodes and sessions are looked for, unless the last round left some behind.
 const ROUNDS_BETWEEN_SEARCHES: u32 = 600;
+/// The same for old events.
+const ROUNDS_BETWEEN_TRIMS: u32 = 10;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Retention {
+    /// Of ledger entries and ended sessions. Without one, they are all kept.
+    pub ledger: Option<Duration>,
+    pub events: EventRetention,
+}
 
 pub struct Sweep {
-    retention: Option<Duration>,
+    retention: Retention,
     rounds_until_search: u32,
+    rounds_until_trim: u32,
 }
 
 impl Sweep {
-    pub fn new(retention: Option<Duration>) -> Self {
-        Self { retention, rounds_until_search: 0 }
+    pub fn new(retention: Retention) -> Self {
+        Self { retention, rounds_until_search: 0, rounds_until_trim: 0 }
     }
 
     pub fn round(&mut self, database: &mut dyn Database) -> Result<()> {
-        let mut deletions = Vec::from_iter(self.retention.map(|retention| {
+        let mut deletions = Vec::from_iter(self.retention.ledger.map(|retention| {
             Statement::new(
                 "DELETE FROM ledger WHERE seq IN
                     (SELECT seq FROM ledger WHERE time < $1 ORDER BY time LIMIT $2)",
@@ -47,7 +57,7 @@ impl Sweep {
                 "DELETE FROM tokens WHERE expires < $1",
                 values![ago(EXPIRED_TOKENS_LISTED)],
             ));
-            if let Some(retention) = self.retention {
+            if let Some(retention) = self.retention.ledger {
                 let ended = ended_before(database, ago(retention.max(LONGEST_OUTAGE)))?;
                 if ended.len() == SESSIONS_PER_ROUND {
                     self.rounds_until_search = 1;
@@ -56,6 +66,12 @@ impl Sweep {
             }
         }
         self.rounds_until_search -= 1;
+        if self.rounds_until_trim == 0 {
+            let trim = trim_events(database, self.retention.events)?;
+            self.rounds_until_trim = if trim.is_some() { 1 } else { ROUNDS_BETWEEN_TRIMS };
+            deletions.extend(trim);
+        }
+        self.rounds_until_trim -= 1;
         if !deletions.is_empty() {
             database.run(Step::Begin, &deletions)?;
             database.run(Step::Commit, &[])?;
@@ -66,6 +82,23 @@ impl Sweep {
 
 fn ago(span: Duration) -> i64 {
     Time::now().millis().saturating_sub((Time::default() + span).millis())
+}
+
+/// Deletes only from the start, whatever the nodes' clocks said, so that the rest has no gap.
+fn trim_events(database: &mut dyn Database, keep: EventRetention) -> Result<Option<Statement>> {
+    let select = "SELECT id, time, (SELECT event FROM postern) FROM events ORDER BY id LIMIT 1";
+    let Some(mut first) = database.query(Statement::new(select, values![]))?.pop() else {
+        return Ok(None);
+    };
+    let (id, time, oldest_time) = (first.count()?, first.int()?, ago(keep.age));
+    let surplus = first.count()?.saturating_sub(keep.count.into());
+    Ok((id <= surplus || time < oldest_time).then(|| {
+        Statement::new(
+            "DELETE FROM events WHERE id < COALESCE(
+                (SELECT id FROM events WHERE id > $1 AND id < $2 AND time >= $3 ORDER BY id LIMIT 1), $2)",
+            values![surplus, id + ENTRIES_PER_ROUND, oldest_time],
+        )
+    }))
 }
 
 /// Skips sessions that still block a source address. An ending is final, so this needs no lock.
@@ -79,10 +112,12 @@ fn ended_before(database: &mut dyn Database, time: i64) -> Result<Vec<SessionId>
 }
 
 /// Another node may be doing the same.
-fn retire(ids: &[SessionId]) -> [Statement; 4] {
+fn retire(ids: &[SessionId]) -> [Statement; 6] {
     [
         "INSERT INTO retired (id) {values} ON CONFLICT DO NOTHING",
         "DELETE FROM tags WHERE session = {keys}",
+        "DELETE FROM past_labels WHERE session = {keys}",
+        "DELETE FROM refused_hosts WHERE session = {keys}",
         "DELETE FROM usage WHERE session = {keys}",
         "DELETE FROM sessions WHERE id = {keys}",
     ]

@@ -7,12 +7,13 @@ use anyhow::{Result, anyhow};
 
 use super::rows::{
     self, POOL_COLUMNS, POOLS, PoolRow, SESSIONS, Stored, StoredToken, TOKENS, USAGE_COLUMNS,
+    WEBHOOK_COLUMNS, WebhookRow,
 };
 use super::schema::Sequences;
-use super::sql::{Database, SqlValue, Statement, Step, texts, values};
+use super::sql::{Database, SqlParams, SqlValue, Statement, Step, texts, values};
 use crate::domain::{
     Actor, AdminToken, Change, Event, LedgerEntry, RequestId, Segment, SessionId, SessionRecord,
-    Subject, Time, Traffic,
+    SessionState, Subject, Time, Traffic,
 };
 
 /// A row that a change needs.
@@ -28,6 +29,8 @@ pub enum RowKey {
     Hold(RequestId),
     Response(String),
     Token(Segment),
+    RefusedHosts(SessionId),
+    Webhook(Segment),
 }
 
 /// A session, what it used, and when it was last active.
@@ -58,6 +61,10 @@ pub struct Transaction {
     pub new_holds: Vec<StoredHold>,
     entries: Vec<(u64, LedgerEntry)>,
     events: Vec<Event>,
+    refused_hosts: HashMap<SessionId, Vec<String>>,
+    webhooks: HashMap<Segment, WebhookRow>,
+    /// For rows that no change reads.
+    statements: Vec<Statement>,
     changed: Changed,
 }
 
@@ -69,8 +76,11 @@ struct Changed {
     resumed: BTreeSet<SessionId>,
     records: BTreeSet<SessionId>,
     usage: BTreeSet<SessionId>,
+    /// One that is no longer loaded has been deleted.
     pools: BTreeSet<Segment>,
     tokens: BTreeSet<Segment>,
+    refused_hosts: BTreeSet<SessionId>,
+    webhooks: BTreeSet<Segment>,
 }
 
 const ADD_TRAFFIC: &str = "UPDATE usage SET
@@ -91,6 +101,7 @@ impl Transaction {
         let [mut sessions, mut retired, mut sources, mut pools, mut holds, mut responses] =
             [const { vec![] }; 6];
         let mut tokens = Vec::new();
+        let [mut refused_hosts, mut webhooks] = [const { vec![] }; 2];
         for key in keys.collect::<BTreeSet<_>>() {
             match key {
                 RowKey::Session(id) => sessions.push(values![id]),
@@ -100,6 +111,8 @@ impl Transaction {
                 RowKey::Token(name) => tokens.push(values![name]),
                 RowKey::Hold(id) => holds.push(values![id.to_string()]),
                 RowKey::Response(id) => responses.push(values![&**id]),
+                RowKey::RefusedHosts(id) => refused_hosts.push(values![id]),
+                RowKey::Webhook(name) => webhooks.push(values![name]),
             }
         }
         let traffic = traffic.iter().map(|(id, used, active)| {
@@ -128,6 +141,14 @@ impl Transaction {
                     WHERE response_id = {keys} AND response_id IS NOT NULL",
                 responses,
             ),
+            Statement::each(
+                "SELECT session, hosts FROM refused_hosts WHERE session = {keys}",
+                refused_hosts,
+            ),
+            Statement::lazy(
+                || format!("SELECT name, {WEBHOOK_COLUMNS} FROM webhooks WHERE name = {{keys}}"),
+                webhooks,
+            ),
         ];
         let loaded = database.run(Step::Begin, &loads)?.try_into();
         let [
@@ -142,7 +163,9 @@ impl Transaction {
             tokens,
             holds,
             responses,
-        ]: [_; 11] = loaded.map_err(|_| anyhow!("the database returned too few results"))?;
+            refused_hosts,
+            webhooks,
+        ]: [_; 13] = loaded.map_err(|_| anyhow!("the database returned too few results"))?;
 
         let sequences = Sequences::read(sequences)?;
         let now = Time::now();
@@ -170,10 +193,18 @@ impl Transaction {
             new_holds: Vec::new(),
             entries: Vec::new(),
             events: Vec::new(),
+            refused_hosts: (refused_hosts.into_iter())
+                .map(|mut row| Ok((row.text()?, row.json()?)))
+                .collect::<Result<_>>()?,
+            webhooks: webhooks.into_iter().map(WebhookRow::read).collect::<Result<_>>()?,
+            statements: Vec::new(),
         };
-        // The corrected time is saved now, as an exhausted pool gets no settlement to save it.
         for (name, pool) in &mut transaction.pools {
-            if pool.spend.is_from_future(transaction.pool_time) {
+            if pool.spend.is_of_past_period(pool.period, transaction.pool_time) {
+                (pool.spend, pool.thresholds) =
+                    (pool.spend.at(transaction.pool_time), Default::default());
+            } else if pool.spend.is_from_future(transaction.pool_time) {
+                // The corrected time is saved now, as an exhausted pool gets no settlement to save it.
                 pool.spend = pool.spend.at(transaction.pool_time);
                 transaction.changed.pools.insert(name.clone());
             }
@@ -210,11 +241,19 @@ impl Transaction {
     pub fn put(&mut self, record: SessionRecord) -> Stored {
         self.sequences.version += 1;
         self.changed.records.insert(record.id.clone());
-        let (usage, held, last_active) = match self.sessions.get(&record.id) {
-            Some(old) => (old.usage, old.held, old.last_active),
-            None => (Default::default(), Default::default(), record.created_at),
+        let version = self.sequences.version;
+        let stored = match self.sessions.remove(&record.id) {
+            Some(old) => Stored { record, version, ..old },
+            None => Stored {
+                last_active: record.created_at,
+                record,
+                version,
+                usage: Default::default(),
+                held: Default::default(),
+                thresholds: Default::default(),
+                known_budget: None,
+            },
         };
-        let stored = Stored { record, usage, held, last_active, version: self.sequences.version };
         self.sessions.insert(stored.record.id.clone(), stored.clone());
         stored
     }
@@ -247,6 +286,58 @@ impl Transaction {
         self.tokens.extend(token.map(|token| (name.clone(), token)));
     }
 
+    /// Errs towards yes for a session that has ended in this transaction.
+    pub fn has_active_session(&self, pool: &Segment) -> bool {
+        let is_active_in_pool = |Stored { record, .. }: &Stored| {
+            record.state == SessionState::Active && record.pool.as_ref() == Some(pool)
+        };
+        self.pool(pool).is_some_and(|pool| pool.active_sessions > 0)
+            || self.sessions.values().any(is_active_in_pool)
+    }
+
+    pub fn delete_pool(&mut self, name: &Segment) {
+        self.changed.pools.insert(name.clone());
+        self.pools.remove(name);
+    }
+
+    pub fn refused_hosts(&self, id: &SessionId) -> &[String] {
+        self.refused_hosts.get(id).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn add_refused_host(&mut self, id: &SessionId, host: String) {
+        self.changed.refused_hosts.insert(id.clone());
+        self.refused_hosts.entry(id.clone()).or_default().push(host);
+    }
+
+    pub fn webhook(&self, name: &Segment) -> Option<&WebhookRow> {
+        self.webhooks.get(name)
+    }
+
+    pub fn put_webhook(&mut self, name: &Segment, row: WebhookRow) {
+        self.changed.webhooks.insert(name.clone());
+        self.webhooks.insert(name.clone(), row);
+    }
+
+    /// For rows that no change reads. Statements with the same SQL are run as one: with all their
+    /// rows, or else with the last one's parameters.
+    pub fn write(&mut self, statement: Statement) {
+        let Some(same) = self.statements.iter_mut().find(|it| it.sql == statement.sql) else {
+            return self.statements.push(statement);
+        };
+        match (&mut same.params, statement.params) {
+            (SqlParams::Each(rows), SqlParams::Each(more)) => rows.extend(more),
+            (params, later) => *params = later,
+        }
+    }
+
+    pub fn last_entry(&self) -> u64 {
+        self.sequences.seq
+    }
+
+    pub fn last_event(&self) -> u64 {
+        self.sequences.event
+    }
+
     pub fn append_to_ledger(&mut self, entry: LedgerEntry) {
         self.sequences.seq += 1;
         self.entries.push((self.sequences.seq, entry));
@@ -261,7 +352,8 @@ impl Transaction {
 
     /// The statements that save what has changed: none if nothing has.
     pub fn changes(&self, node: &Segment) -> Vec<Statement> {
-        let Changed { started, resumed, records, usage, pools, tokens } = &self.changed;
+        let Changed { started, resumed, records, usage, pools, tokens, refused_hosts, webhooks } =
+            &self.changed;
         let ids = || resumed.iter().map(|id| values![id]);
         let sources = self.sources.iter().filter(|((network, address), id)| {
             started.contains(*id) && self.session_at(network, *address).is_some()
@@ -315,7 +407,24 @@ impl Transaction {
             ),
             rows::insert_entries(&self.entries),
             rows::insert_events(&self.events),
+            Statement::each(
+                "DELETE FROM pools WHERE name = {keys}",
+                pools.iter().filter(|name| self.pool(name).is_none()).map(|name| values![name]),
+            ),
+            Statement::upsert(
+                "refused_hosts",
+                "session",
+                "hosts",
+                refused_hosts.iter().map(|id| values![id, SqlValue::json(&self.refused_hosts(id))]),
+            ),
+            Statement::upsert(
+                "webhooks",
+                "name",
+                WEBHOOK_COLUMNS,
+                webhooks.iter().filter_map(|name| Some(self.webhook(name)?.row(name))),
+            ),
         ];
+        writes.extend(self.statements.iter().cloned());
         writes.retain(|statement| !statement.is_empty());
         if self.sequences != self.initial_sequences {
             writes.push(self.sequences.update());

@@ -13,7 +13,7 @@ use super::holds::{self, HoldReply};
 use super::job::Job;
 use super::queue::{Inbox, Intervals, Message, StoreStatus, Waiter};
 use super::sql::{Database, SharedDatabase, Statement, Step, values};
-use super::sweep::Sweep;
+use super::sweep::{Retention, Sweep};
 use super::transaction::{StoredHold, TrafficRow, Transaction};
 use crate::domain::{Segment, Time};
 
@@ -55,7 +55,7 @@ impl StoreWriter {
     pub fn new(
         connection: SharedDatabase,
         inbox: Inbox,
-        retention: Option<Duration>,
+        retention: Retention,
         intervals: Intervals,
     ) -> Self {
         let node = Segment::random("node-");

@@ -35,6 +35,7 @@ pub use record::{Interruption, Outcome, Record, Subject};
 pub use refused::RefusedHost;
 pub use session::SessionTelemetry;
 pub use sink::AuditSink;
+pub use writer::RecentLines;
 
 use crate::domain::{Charge, Code, Refusal, Segment, SessionRecord, Usage};
 use metrics::Metrics;
@@ -143,9 +144,14 @@ impl Telemetry {
         self.follow().1
     }
 
-    /// The latest batches, oldest first, and all that come after them.
-    pub fn follow(&self) -> (Vec<Bytes>, broadcast::Receiver<Bytes>) {
+    /// The latest batches, and all that come after them.
+    pub fn follow(&self) -> (RecentLines, broadcast::Receiver<Bytes>) {
         self.writer.follow()
+    }
+
+    /// Says that other processes may have written lines before now, which this one does not hold.
+    pub fn note_earlier_lines(&self) {
+        self.writer.note_earlier_lines();
     }
 
     pub fn reopen(&self) {

@@ -16,6 +16,7 @@ use tokio::sync::{Notify, broadcast};
 use super::open::{OpenRequests, SCAN_EVERY};
 use super::queue::AuditQueue;
 use super::sink::{AuditSink, Sink};
+use crate::domain::Time;
 
 const INTERVAL: Duration = Duration::from_millis(50);
 /// One write is about this long, so that a slow pipe is told apart from a blocked one.
@@ -41,9 +42,18 @@ struct WriterState {
 }
 
 struct Feed {
-    recent: VecDeque<Bytes>,
+    /// Each batch with the time that it was written.
+    recent: VecDeque<(Bytes, Time)>,
     recent_bytes: usize,
+    held_since: Option<Time>,
     followers: broadcast::Sender<Bytes>,
+}
+
+pub struct RecentLines {
+    /// Oldest first.
+    pub batches: Vec<Bytes>,
+    /// Set if there may be earlier lines. All that were written here after it are held.
+    pub held_since: Option<Time>,
 }
 
 impl AuditWriter {
@@ -57,7 +67,12 @@ impl AuditWriter {
         let shared = Arc::new(WriterState {
             queue,
             open,
-            feed: Mutex::new(Feed { recent: VecDeque::new(), recent_bytes: 0, followers }),
+            feed: Mutex::new(Feed {
+                recent: VecDeque::new(),
+                recent_bytes: 0,
+                held_since: None,
+                followers,
+            }),
             written_round: AtomicU64::new(0),
             progress: Notify::new(),
             reopen: AtomicBool::new(false),
@@ -79,9 +94,14 @@ impl AuditWriter {
         self.wake();
     }
 
-    pub fn follow(&self) -> (Vec<Bytes>, broadcast::Receiver<Bytes>) {
+    pub fn follow(&self) -> (RecentLines, broadcast::Receiver<Bytes>) {
         let feed = self.shared.feed.lock();
-        (feed.recent.iter().cloned().collect(), feed.followers.subscribe())
+        let batches = feed.recent.iter().map(|(batch, _)| batch.clone()).collect();
+        (RecentLines { batches, held_since: feed.held_since }, feed.followers.subscribe())
+    }
+
+    pub fn note_earlier_lines(&self) {
+        self.shared.feed.lock().held_since.get_or_insert_with(Time::now);
     }
 
     pub async fn flush(&self, limit: Duration) -> bool {
@@ -206,9 +226,12 @@ impl WriterState {
 impl Feed {
     fn publish(&mut self, batch: &Bytes) {
         self.recent_bytes += batch.len();
-        self.recent.push_back(batch.clone());
-        while self.recent_bytes > RECENT_BYTES {
-            self.recent_bytes -= self.recent.pop_front().map_or(0, |oldest| oldest.len());
+        self.recent.push_back((batch.clone(), Time::now()));
+        while self.recent_bytes > RECENT_BYTES
+            && let Some((oldest, written)) = self.recent.pop_front()
+        {
+            self.recent_bytes -= oldest.len();
+            self.held_since = Some(written);
         }
         // An error only says that nobody is following.
         let _ = self.followers.send(batch.clone());

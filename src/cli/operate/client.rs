@@ -108,6 +108,22 @@ impl AdminClient {
         serde_json::from_slice(&response).with_context(|| format!("{} is not a Postern", self.url))
     }
 
+    /// Gives `each` the whole lines of a response as they arrive, until it ends.
+    pub async fn lines(
+        &self,
+        target: &str,
+        mut each: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (mut body, mut pending) = (self.open(Method::GET, target, &()).await?, Vec::new());
+        while let Some(frame) = body.frame().await {
+            pending.extend(frame.context("Postern has gone away")?.into_data().unwrap_or_default());
+            let whole = memchr::memrchr(b'\n', &pending).map_or(0, |end| end + 1);
+            each(&pending[..whole])?;
+            pending.drain(..whole);
+        }
+        Ok(())
+    }
+
     pub async fn open(
         &self,
         method: Method,

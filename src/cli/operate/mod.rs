@@ -3,6 +3,8 @@
 mod ca;
 mod client;
 mod doctor;
+mod events;
+mod ledger;
 mod output;
 mod pool;
 mod prices;
@@ -22,12 +24,16 @@ use client::AdminClient;
 pub enum Command {
     /// Make, list, change and end sessions
     Session(Targeted<session::Args>),
-    /// Set and list the budgets that sessions share
+    /// Set, list and delete the budgets that sessions share
     Pool(Targeted<pool::Args>),
     /// Make, list and revoke named tokens for the admin API
     Token(token::Args),
     /// Report what model calls have cost
     Usage(Targeted<usage::Args>),
+    /// Export every charged call, with its session's labels
+    Ledger(Targeted<ledger::Args>),
+    /// List or follow what was done to sessions, pools and the policy, and by whom
+    Events(Targeted<events::Args>),
     /// Show a model's price and the age of the price table, or update the table
     Prices(prices::Args),
     /// Follow the decisions of a server, or of your runs
@@ -78,6 +84,8 @@ impl Command {
                 }
                 Self::Token(args) => token::run(AdminClient::find(global).await?, args).await,
                 Self::Usage(it) => usage::run(it.admin(global, false).await?, it.args).await,
+                Self::Ledger(it) => ledger::run(it.admin(global, false).await?, it.args).await,
+                Self::Events(it) => events::run(it.admin(global, false).await?, it.args).await,
                 Self::Prices(args) => prices::run(global, args).await,
                 Self::Tail(it) => match it.runs(global, false)? {
                     Some(store) => tail::of_runs(&store, it.args).await,

@@ -33,6 +33,8 @@ enum Action {
     },
     /// List the pools
     List,
+    /// Delete a pool that is no longer in use. Its ledger entries stay
+    Delete { name: Segment },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -68,6 +70,10 @@ pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResu
             let pool: Pool =
                 admin.call(Method::PUT, &path, &PoolBudget { budget_usd, period }).await?;
             if json { output::json(&pool) } else { table(&[pool]) }
+        }
+        Action::Delete { name } => {
+            let pool: Pool = admin.call(Method::DELETE, &format!("pools/{name}"), &()).await?;
+            if json { output::json(&pool) } else { output::text(&format!("deleted {name}\n")) }
         }
         Action::List => {
             let Pools { pools } = admin.get("pools").await?;

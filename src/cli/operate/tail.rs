@@ -3,13 +3,11 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use http::Method;
-use http_body_util::BodyExt;
+use anyhow::{Result, ensure};
 
 use super::client::{AdminClient, query};
 use super::recent::RecentLines;
-use crate::admin::audit::{Extent, GAP, LineFilter, LineMatcher};
+use crate::admin::audit::{Extent, Gap, LineFilter, LineMatcher};
 use crate::cli::CommandResult;
 use crate::cli::terminal::{harmless_json, printable};
 use crate::server::RunStore;
@@ -35,14 +33,9 @@ pub struct Args {
 pub async fn run(admin: AdminClient, args: Args) -> CommandResult {
     let span = Extent { recent: Some(args.lines), follow: Some(!args.no_follow) };
     let target = format!("audit?{}&{}", query(&args.filter)?, query(&span)?);
-    let mut body = admin.open(Method::GET, &target, &()).await?;
-    let mut pending = Vec::new();
-    while let Some(frame) = body.frame().await {
-        pending.extend(frame.context("Postern has gone away")?.into_data().unwrap_or_default());
-        let whole = memchr::memrchr(b'\n', &pending).map_or(0, |end| end + 1);
-        show(pending[..whole].split_inclusive(|&byte| byte == b'\n'), args.json)?;
-        pending.drain(..whole);
-    }
+    admin
+        .lines(&target, |lines| show(lines.split_inclusive(|&byte| byte == b'\n'), args.json))
+        .await?;
     ensure!(args.no_follow, "Postern has gone away, or no longer takes this token");
     Ok(ExitCode::SUCCESS)
 }
@@ -52,6 +45,11 @@ pub async fn of_runs(store: &RunStore, args: Args) -> CommandResult {
         (LineMatcher::new(args.filter)?, RecentLines::open(store.recent_lines()));
     let earlier = recent.read()?;
     let earlier: Vec<_> = matcher.lines(&earlier).collect();
+    if earlier.len() < args.lines && store.recent_lines().with_added_extension("1").exists() {
+        eprintln!(
+            "postern: earlier lines may have been dropped; `postern run --audit` keeps them all"
+        );
+    }
     show(earlier[earlier.len().saturating_sub(args.lines)..].iter().copied(), args.json)?;
     if args.no_follow {
         return Ok(ExitCode::SUCCESS);
@@ -65,8 +63,15 @@ pub async fn of_runs(store: &RunStore, args: Args) -> CommandResult {
 fn show<'a>(lines: impl Iterator<Item = &'a [u8]>, as_json: bool) -> Result<()> {
     let mut shown = Vec::new();
     for line in lines {
-        if line == GAP.as_bytes() {
-            eprintln!("postern: some lines came too fast to show; the audit log has them all");
+        if line.starts_with(b"{\"gap\"") {
+            match serde_json::from_slice::<Gap>(line)?.before {
+                Some(time) => eprintln!(
+                    "postern: this node holds no lines from before {time}; the audit log has them all"
+                ),
+                None => eprintln!(
+                    "postern: some lines came too fast to show; the audit log has them all"
+                ),
+            }
         } else if as_json {
             shown.extend(harmless_json(str::from_utf8(line)?).bytes());
         } else {

@@ -1,8 +1,5 @@
 //! `postern usage`
 
-use std::io;
-use std::process::ExitCode;
-
 use anyhow::{Context, Result};
 use jiff::civil::Date;
 use serde_json::{Map, Value, json};
@@ -56,14 +53,10 @@ pub async fn run(admin: AdminClient, args: Args) -> CommandResult {
     }
     let heading = report.by.iter().map(String::as_str).chain(SUMS);
     if csv {
-        let mut out = csv::Writer::from_writer(Vec::new());
-        out.write_record(heading)?;
-        for row in &report.rows {
-            let keys = row.keys.iter().map(|key| safe_cell(key.as_deref().unwrap_or_default()));
-            out.write_record(keys.chain(amounts(row)))?;
-        }
-        io::Write::write_all(&mut io::stdout(), &out.into_inner()?)?;
-        return Ok(ExitCode::SUCCESS);
+        let rows = report.rows.iter().map(|row| {
+            row.keys.iter().map(|key| key.clone().unwrap_or_default()).chain(amounts(row)).collect()
+        });
+        return output::csv([heading.map(str::to_owned).collect()].into_iter().chain(rows));
     }
     let total = total(&report);
     let rows = report.rows.iter().chain([&total]).map(|row| {
@@ -107,18 +100,6 @@ fn object(by: &[String], row: &ReportRow) -> Map<String, Value> {
     keys.chain(sums).map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
-/// Text that neither a spreadsheet nor a terminal acts on. Sandboxes choose the names of models.
-fn safe_cell(text: &str) -> String {
-    let text = crate::cli::terminal::printable(text);
-    // Where the list separator is a semicolon, a cell also starts after each of those.
-    let cells =
-        text.split(';').map(|cell| match cell.trim_start_matches([' ', '"']).chars().next() {
-            Some('=' | '+' | '-' | '@' | '＝' | '＋' | '－' | '＠') => format!("'{cell}"),
-            _ => cell.to_owned(),
-        });
-    cells.collect::<Vec<_>>().join(";")
-}
-
 fn parse_time(text: &str) -> Result<Time> {
     let text = text.trim();
     if let Ok(ago) = humantime::parse_duration(text) {
@@ -135,13 +116,6 @@ fn parse_time(text: &str) -> Result<Time> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_cell_is_never_a_formula() {
-        assert_eq!(safe_cell("=cmd|' /c calc'!A1"), "'=cmd|' /c calc'!A1");
-        assert_eq!(safe_cell(" @x;+y;gpt-5"), "' @x;'+y;gpt-5");
-        assert_eq!(safe_cell("\t=1\n"), "\\t=1\\n");
-    }
 
     #[test]
     fn a_time_without_a_zone_is_not_taken_for_its_day() {

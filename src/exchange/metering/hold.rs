@@ -99,6 +99,7 @@ impl Reservation<'_> {
         HoldRequest {
             entry: LedgerEntry { charge: quote.if_lost(), ..self.entry.clone() },
             budget: self.admission.snapshot.budget(),
+            own_budget: self.admission.snapshot.record.budget,
             worst: quote.worst(),
             reduced: quote.reduced(),
             minimum: quote.minimum(),

@@ -23,3 +23,37 @@ CREATE TABLE tokens (
 );
 CREATE INDEX tokens_by_pool ON tokens (pool, name) WHERE pool IS NOT NULL;
 CREATE INDEX ledger_by_pool ON ledger (pool, seq) WHERE pool IS NOT NULL;
+
+-- The digest of the config that a node last put in force.
+ALTER TABLE postern ADD COLUMN policy TEXT;
+
+-- Which of 50, 80 and 100% of a budget have had their event, as bits. A session's budget may be
+-- its profile's, so the one that they refer to is kept too: -1 for none.
+ALTER TABLE usage ADD COLUMN thresholds BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE usage ADD COLUMN budget BIGINT NOT NULL DEFAULT -1;
+ALTER TABLE pools ADD COLUMN thresholds BIGINT NOT NULL DEFAULT 0;
+
+-- The hosts whose refusal has had its event, as a JSON list.
+CREATE TABLE refused_hosts (
+    session TEXT PRIMARY KEY,
+    hosts TEXT NOT NULL
+);
+
+-- The value that a label had up to a ledger entry, where a session was resumed with another.
+CREATE TABLE past_labels (
+    session TEXT NOT NULL,
+    name TEXT NOT NULL,
+    last_seq BIGINT NOT NULL,
+    value TEXT,
+    PRIMARY KEY (session, name, last_seq)
+);
+
+-- How far each webhook has come, and the node that delivers to it.
+CREATE TABLE webhooks (
+    name TEXT PRIMARY KEY,
+    node TEXT,
+    renewals BIGINT NOT NULL,
+    delivered BIGINT NOT NULL,
+    failures BIGINT NOT NULL,
+    skipped BIGINT NOT NULL
+);

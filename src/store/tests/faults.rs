@@ -56,7 +56,9 @@ async fn a_commit_whose_response_is_lost_counts_once(db: &TestDb) {
     let (store, faults) = db.node_with(TOLERANT).await;
     let lose = || faults.lose_next_response.store(true, SeqCst);
     lose();
-    let Ok(Created::New(session)) = store.create_session(record("a")).await else { panic!() };
+    let Ok(Created::New(session)) = store.create_session(record("a"), ADMIN).await else {
+        panic!()
+    };
     lose();
     let hold = store.hold(request(&session.record, 50, 1)).await.unwrap();
     assert_eq!(stored(&store, "a").await.held, usd(50));
@@ -101,7 +103,7 @@ async fn an_outage_refuses_new_work_and_loses_no_usage(db: &TestDb) {
     assert_eq!(hold.settle(Some(charge(7))).await, Some(charge(7)));
     assert!(!store.health().up);
     assert_eq!(store.hold(request(&session, 1, 1)).await.unwrap_err().code, Code::StoreUnavailable);
-    assert!(store.create_session(record("b")).await.is_err());
+    assert!(store.create_session(record("b"), ADMIN).await.is_err());
     let used = Traffic { requests: 3, ..Traffic::default() };
     assert!(store.add_traffic(vec![(name("a"), used, Time::now())]).await.is_err());
 

@@ -1,5 +1,6 @@
 //! One suite, run on SQLite and on a real PostgreSQL.
 
+mod events;
 mod faults;
 mod money;
 mod server;
@@ -41,6 +42,8 @@ enum TestDb {
 /// Callers wait through any outage that a test causes, and are not refused.
 const TOLERANT: Intervals = Intervals { outage_wait: CALL_TIMEOUT, ..INTERVALS };
 
+const ADMIN: &Actor = &Actor::System;
+
 impl TestDb {
     fn sqlite() -> Self {
         Self::Sqlite(tempfile::tempdir().unwrap())
@@ -63,7 +66,7 @@ impl TestDb {
     async fn node_with(&self, intervals: Intervals) -> (Store, Arc<Faults>) {
         let opened = open::connect(self.backend()).await.unwrap();
         let faults = Faults::inject(&opened.connections[0]).await;
-        (open::start(opened, None, intervals).await.unwrap(), faults)
+        (open::start(opened, Retention::default(), intervals).await.unwrap(), faults)
     }
 }
 
@@ -80,7 +83,7 @@ fn record(id: &str) -> SessionRecord {
 }
 
 async fn create(store: &Store, record: SessionRecord) -> SessionRecord {
-    store.create_session(record).await.unwrap().into_stored().record
+    store.create_session(record, ADMIN).await.unwrap().into_stored().record
 }
 
 async fn stored(store: &Store, id: &str) -> Stored {
@@ -101,6 +104,7 @@ fn request(session: &SessionRecord, worst: i64, minimum: i64) -> HoldRequest {
     HoldRequest {
         entry,
         budget: session.budget,
+        own_budget: session.budget,
         worst: usd(worst),
         reduced: usd(worst),
         minimum: usd(minimum),

@@ -19,7 +19,7 @@ async fn capped(store: &Store, budget: i64) -> SessionRecord {
 
 async fn a_cap_holds_for_calls_at_once_on_three_nodes(db: &TestDb) {
     let nodes = [db.node().await, db.node().await, db.node().await];
-    nodes[0].put_pool(name("p"), usd(1000), Some(Period::Month)).await.unwrap();
+    nodes[0].put_pool(name("p"), usd(1000), Some(Period::Month), ADMIN).await.unwrap();
     let mut sessions = Vec::new();
     for n in 0..20 {
         let member = SessionRecord { pool: Some(name("p")), ..record(&format!("s{n}")) };
@@ -78,7 +78,7 @@ async fn a_hold_that_nobody_wants_is_released(db: &TestDb) {
 async fn a_lowered_budget_binds_at_once(db: &TestDb) {
     let (one, two) = (db.node().await, db.node().await);
     let as_two_knows_it = capped(&one, 100).await;
-    one.update_session(&name("a"), |record| record.budget = Some(usd(10))).await.unwrap();
+    one.update_session(&name("a"), ADMIN, |record| record.budget = Some(usd(10))).await.unwrap();
     assert_eq!(two.hold(request(&as_two_knows_it, 50, 1)).await.unwrap().amount(), usd(10));
 }
 
@@ -143,7 +143,12 @@ async fn reports_group_and_add_up(db: &TestDb) {
 }
 
 async fn old_entries_go_and_the_spend_stays(db: &TestDb) {
-    let store = Store::open(db.backend(), Some(Duration::from_secs(3600))).await.unwrap();
+    let store = Store::open(
+        db.backend(),
+        Retention { ledger: Some(Duration::from_secs(3600)), ..Retention::default() },
+    )
+    .await
+    .unwrap();
     let session = capped(&store, 100).await;
     let mut old = request(&session, 1, 1);
     old.entry.time = Time::default();

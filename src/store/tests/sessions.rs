@@ -27,13 +27,13 @@ fn ids(sessions: &[Stored]) -> Vec<&str> {
 }
 
 async fn conflicts(store: &Store, record: SessionRecord) -> bool {
-    matches!(store.create_session(record).await, Err(StoreError::Conflict(_)))
+    matches!(store.create_session(record, ADMIN).await, Err(StoreError::Conflict(_)))
 }
 
 async fn a_repeated_call_gives_the_same_session_and_a_different_one_conflicts(db: &TestDb) {
     let store = db.node().await;
-    let Ok(Created::New(first)) = store.create_session(record("a")).await else { panic!() };
-    assert_eq!(store.create_session(record("a")).await, Ok(Created::Same(first)));
+    let Ok(Created::New(first)) = store.create_session(record("a"), ADMIN).await else { panic!() };
+    assert_eq!(store.create_session(record("a"), ADMIN).await, Ok(Created::Same(first)));
     assert!(
         conflicts(&store, SessionRecord { request_digest: "other".into(), ..record("a") }).await
     );
@@ -41,7 +41,7 @@ async fn a_repeated_call_gives_the_same_session_and_a_different_one_conflicts(db
     let unknown_pool = SessionRecord { pool: Some(name("none")), ..record("b") };
     let nul = SessionRecord { labels: [("k".into(), "\0".into())].into(), ..record("b") };
     for bad in [unknown_pool, nul] {
-        assert!(matches!(store.create_session(bad).await, Err(StoreError::Invalid(_))));
+        assert!(matches!(store.create_session(bad, ADMIN).await, Err(StoreError::Invalid(_))));
     }
     assert_eq!(store.session(&name("b")).await, Ok(None));
 }
@@ -53,16 +53,18 @@ async fn an_expired_id_resumes_with_its_spend_and_an_ended_one_never(db: &TestDb
     store.expire(vec![(name("a"), Time::now())]).await.unwrap();
     assert_eq!(store.hold(request(&first, 1, 1)).await.unwrap_err().code, Code::NoSession);
 
-    let Ok(Created::Resumed(again)) = store.create_session(record("a")).await else { panic!() };
+    let Ok(Created::Resumed(again)) = store.create_session(record("a"), ADMIN).await else {
+        panic!()
+    };
     assert_eq!(again.usage.cost_usd, usd(7));
     assert_ne!(again.record.seed, first.seed);
 
-    store.end_session(&name("a")).await.unwrap();
+    store.end_session(&name("a"), ADMIN).await.unwrap();
     store.expire(vec![(name("a"), Time::now())]).await.unwrap();
     assert!(conflicts(&store, record("a")).await);
     let revive = |record: &mut SessionRecord| record.state = SessionState::Active;
-    assert!(store.update_session(&name("a"), revive).await.is_err());
-    assert_eq!(store.end_session(&name("b")).await, Err(StoreError::NotFound));
+    assert!(store.update_session(&name("a"), ADMIN, revive).await.is_err());
+    assert_eq!(store.end_session(&name("b"), ADMIN).await, Err(StoreError::NotFound));
 }
 
 async fn an_address_has_one_session_in_each_network(db: &TestDb) {
@@ -70,7 +72,7 @@ async fn an_address_has_one_session_in_each_network(db: &TestDb) {
     create(&store, at("a", 1)).await;
     assert!(conflicts(&store, at("b", 1)).await);
     create(&store, SessionRecord { network: "other".into(), ..at("b", 1) }).await;
-    store.end_session(&name("a")).await.unwrap();
+    store.end_session(&name("a"), ADMIN).await.unwrap();
     create(&store, at("c", 1)).await;
 }
 
@@ -81,7 +83,7 @@ async fn an_address_whose_session_was_ended_waits_for_the_api(db: &TestDb) {
     create(&store, at("made", 1)).await;
     assert_eq!(stored(&store, "seen").await.record.state, SessionState::Expired);
 
-    store.end_session(&name("made")).await.unwrap();
+    store.end_session(&name("made"), ADMIN).await.unwrap();
     assert!(conflicts(&store, implicit("seen")).await);
     assert_eq!(ids(&store.changes(None).await.unwrap().1), ["made"]);
     create(&store, at("next", 1)).await;
@@ -103,7 +105,7 @@ async fn a_session_that_another_node_saw_active_does_not_expire(db: &TestDb) {
 
 async fn filters_select_page_and_end(db: &TestDb) {
     let store = db.node().await;
-    store.put_pool(name("p"), usd(1), None).await.unwrap();
+    store.put_pool(name("p"), usd(1), None, ADMIN).await.unwrap();
     let labels = || [("it's".to_owned(), "$1 '; --%".to_owned())].into();
     create(&store, SessionRecord { labels: labels(), pool: Some(name("p")), ..at("a", 1) }).await;
     create(&store, SessionRecord { labels: labels(), profile: "x".into(), ..at("b", 2) }).await;
@@ -111,8 +113,8 @@ async fn filters_select_page_and_end(db: &TestDb) {
 
     let (all, nine) = (SessionFilter::default, || Page { limit: 9, ..Page::default() });
     let pooled = SessionFilter { pool: Some(name("p")), ..all() };
-    assert_eq!(store.end_sessions(pooled.clone()).await, Ok(2));
-    assert_eq!(store.end_sessions(pooled.clone()).await, Ok(0));
+    assert_eq!(store.end_sessions(pooled.clone(), ADMIN).await, Ok(2));
+    assert_eq!(store.end_sessions(pooled.clone(), ADMIN).await, Ok(0));
     for (filter, expected) in [
         (pooled, &["a", "c"][..]),
         (SessionFilter { labels: labels(), ..all() }, &["a", "b"]),
@@ -139,7 +141,7 @@ async fn the_feed_brings_each_change_to_other_nodes(db: &TestDb) {
     create(&one, record("a")).await;
     let (cursor, _) = two.changes(None).await.unwrap();
     create(&one, record("b")).await;
-    one.end_session(&name("a")).await.unwrap();
+    one.end_session(&name("a"), ADMIN).await.unwrap();
 
     let (cursor, changed) = two.changes(Some(cursor)).await.unwrap();
     assert_eq!(ids(&changed), ["b", "a"]);
@@ -149,7 +151,8 @@ async fn the_feed_brings_each_change_to_other_nodes(db: &TestDb) {
 
 async fn nodes_start_together_and_only_one_gets_an_address(db: &TestDb) {
     let nodes = join_all((0..4).map(|_| db.node())).await;
-    let claims = nodes.iter().enumerate().map(|(n, it)| it.create_session(at(&format!("s{n}"), 1)));
+    let claims =
+        nodes.iter().enumerate().map(|(n, it)| it.create_session(at(&format!("s{n}"), 1), ADMIN));
     assert_eq!(join_all(claims).await.iter().flatten().count(), 1);
 }
 
@@ -164,15 +167,20 @@ async fn of_a_session_that_ended_long_ago_only_the_id_is_kept(db: &TestDb) {
     for record in [at("old", 1), at("barring", 2), record("active"), record("expired")] {
         create(&store, record).await;
     }
-    store.end_session(&name("old")).await.unwrap();
-    store.end_session(&name("barring")).await.unwrap();
+    store.end_session(&name("old"), ADMIN).await.unwrap();
+    store.end_session(&name("barring"), ADMIN).await.unwrap();
     store.expire(vec![(name("expired"), Time::now())]).await.unwrap();
     create(&store, at("recent", 1)).await;
     run(&store, "UPDATE sessions SET changed = 0").await;
-    store.end_session(&name("recent")).await.unwrap();
+    store.end_session(&name("recent"), ADMIN).await.unwrap();
     create(&store, at("next", 1)).await;
 
-    let _sweeper = Store::open(db.backend(), Some(Duration::ZERO)).await.unwrap();
+    let _sweeper = Store::open(
+        db.backend(),
+        Retention { ledger: Some(Duration::ZERO), ..Retention::default() },
+    )
+    .await
+    .unwrap();
     until(async || store.session(&name("old")).await == Ok(None)).await;
     let kept = store.sessions(Default::default(), Page { limit: 9, ..Page::default() }).await;
     assert_eq!(ids(&kept.unwrap()), ["active", "barring", "expired", "next", "recent"]);
@@ -189,7 +197,7 @@ async fn a_store_in_a_newer_or_an_unreleased_format_is_left_alone(db: &TestDb) {
         ("UPDATE postern SET format = 1 WHERE format = 4", "start with an empty store"),
     ] {
         run(&store, change).await;
-        let refused = Store::open(db.backend(), None).await.err().unwrap();
+        let refused = Store::open(db.backend(), Retention::default()).await.err().unwrap();
         assert!(format!("{refused:#}").contains(advice), "{refused:#}");
         assert!(store.changes(None).await.is_err());
     }

@@ -2,10 +2,12 @@
 
 mod api;
 mod commands;
+mod events;
 mod monitoring;
 mod roles;
 mod schemathesis;
 mod tokens;
+mod webhooks;
 
 use crate::support::{Office, Postern, World};
 

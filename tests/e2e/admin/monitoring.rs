@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use super::start;
 use crate::support::*;
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/monitoring");
@@ -25,7 +24,10 @@ fn each_alert_fires_when_it_should() {
 #[test]
 fn each_panel_and_alert_has_data() {
     in_world(async |world| {
-        let (_office, postern) = start(world).await;
+        let _office = Office::new(world).await;
+        let webhook = "[[webhook]]\nurl = 'https://open.test/'\nsecret = 'file:../hook.key'";
+        world.write("hook.key", "0123456789abcdef".repeat(2));
+        let postern = world.postern(&[Office::CONFIG, webhook].concat()).await;
         world.sandbox().await;
         world.write("alerts.yml", file("alerts.yml"));
         world.write("prometheus.yml", file("prometheus.yml").replace("15s", "500ms"));

@@ -44,6 +44,10 @@ const TABLE: &[Row] = &[
     ("listPools", "GET /v1/pools", ALL, 200, Filtered),
     ("getPool", "GET /v1/pools/acme", ALL, 200, Others(404)),
     ("putPool", r#"PUT /v1/pools/acme {"budget_usd":99}"#, MANAGERS, 200, Refused),
+    ("deletePool", "DELETE /v1/pools/POOL", MANAGERS, 200, Refused),
+    ("listEvents", "GET /v1/events", ALL, 200, Filtered),
+    ("listEvents", "GET /v1/events?session=acme-busy", ALL, 200, Filtered),
+    ("listEvents", "GET /v1/events?pool=acme", ALL, 200, Others(403)),
     ("readLedger", "GET /v1/usage", ALL, 200, Filtered),
     ("readLedger", "GET /v1/usage?pool=acme", ALL, 200, Others(403)),
     ("reportUsage", "GET /v1/usage/report?by=pool", ALL, 200, Filtered),
@@ -121,7 +125,15 @@ async fn prepare(postern: &Postern, line: &str, name: &str) -> String {
     if line.contains("TOKEN") {
         issue(postern, json!({ "name": name, "role": "viewer", "pool": "acme" })).await;
     }
-    ["SESSION", "TOKEN", "NAME"].iter().fold(line.into(), |line, word| line.replace(word, name))
+    if line.contains("POOL") {
+        postern
+            .admin("PUT", &format!("/v1/pools/{name}"), json!({ "budget_usd": 1 }))
+            .await
+            .expect(200);
+    }
+    ["SESSION", "POOL", "TOKEN", "NAME"]
+        .iter()
+        .fold(line.into(), |line, word| line.replace(word, name))
 }
 
 async fn send(postern: &Postern, token: &str, line: &str) -> Reply {

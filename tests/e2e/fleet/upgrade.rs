@@ -118,6 +118,15 @@ async fn assert_whole(world: &World, postern: &Postern, recorded: &str) {
     postern.ask_model(&active, "test-model").await.expect(200);
     eventually("the new charge", async || postern.usage(&active).await["cost_usd"] == "0.03").await;
     assert_eq!(cost(&postern.ledger().await).to_string(), "0.06");
+
+    // What format 3 added works on the old data: entries have labels, and events count from 1.
+    for entry in &ledger {
+        assert_eq!(entry["labels"], sessions[entry["session"].as_str().unwrap()]["labels"]);
+    }
+    assert!(ledger.iter().any(|entry| entry["labels"]["team"] == "red"));
+    let events = postern.events("").await;
+    assert_has(&events[0], &json!({ "id": 1, "type": "pool.changed", "pool": "monthly" }));
+    assert_eq!(events[0]["data"]["old"], json!({ "budget_usd": "50.00", "period": "month" }));
 }
 
 /// Objects may have gained fields since `expected` was recorded. Nothing else may differ.

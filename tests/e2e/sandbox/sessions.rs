@@ -40,6 +40,40 @@ fn another_terminal_lists_follows_funds_and_ends_a_run() {
         assert_eq!((run.wait().await, other.wait().await), (0, 0));
         assert!(run.log().contains("ended from outside") && !other.log().contains("no_session"));
         assert_eq!(sessions(&user, "ended").await.len(), 2);
+
+        let (name, events) = (
+            user.sh("id -un 2>/dev/null || true").await,
+            user.sh(&format!("postern events --session {id}")).await,
+        );
+        for act in ["created", "changed", "ended"] {
+            assert!(events.contains(&format!("session.{act} by user {}", name.trim())), "{events}");
+        }
+        assert!(events.contains("budget.threshold by session"), "{events}");
+    });
+}
+
+#[test]
+fn a_run_sends_no_webhook_says_so_and_hides_its_secret() {
+    in_world(async |world| {
+        let (receiver, user) = (world.origin(&["hooks.test"], ok).await, User::new(world));
+        let webhook = |variable| {
+            format!("[[webhook]]\nurl = 'https://hooks.test/'\nsecret = 'env:{variable}'")
+        };
+        user.write("~/.config/postern/postern.toml", &webhook("MINE"));
+        user.write("own.toml", &webhook("THEIRS"));
+        let script = r#"curl -s https://hooks.test/ >/dev/null; sleep 2; echo "[$MINE$THEIRS]""#;
+        let key = "0123456789abcdef".repeat(2);
+        let output = user
+            .run("--config own.toml", script)
+            .envs([("MINE", &key), ("THEIRS", &key)])
+            .run()
+            .await;
+        assert!(
+            output.stdout == "[]\n" && output.stderr.contains("not to a run: webhook"),
+            "{output:?}"
+        );
+        assert!(user.sh("postern events").await.contains("session.host_refused"));
+        assert_eq!(receiver.connections(), 0);
     });
 }
 

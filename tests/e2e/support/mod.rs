@@ -13,6 +13,7 @@ mod certificates;
 mod client;
 mod database;
 mod dns;
+mod events;
 mod isolation;
 mod namespace;
 mod office;

@@ -74,6 +74,7 @@ impl Secrets {
                 | VaultAuth::Kubernetes { jwt: secret, .. } => secret,
             }),
         ];
+        config.webhooks.iter().flat_map(|it| &it.secrets).for_each(|it| self.note(it));
         own.into_iter().flatten().chain(pairs.map(|pair| &pair.key)).for_each(|it| self.note(it));
     }
 
