@@ -8,17 +8,21 @@ use crate::domain::{PriceSettings, VaultSettings};
 use crate::policy::{Ceiling, Globs, Granted, Policy, Profile, RuleSet, Service};
 use crate::upstream::UpstreamSettings;
 
-/// A run has a CA, a store and listeners of its own.
-const FOR_SERVERS: [&str; 10] = [
+/// A run has a CA, a store and listeners of its own. It sends no webhooks: its store has the events
+/// of the user's other projects too.
+const FOR_SERVERS: [&str; 13] = [
     "admin_read_token",
     "admin_token",
     "ca",
     "drain_timeout",
+    "event_retention",
     "fleet",
     "ledger_retention",
     "listen",
+    "max_events",
     "session_metrics",
     "state_dir",
+    "webhook",
     "workers",
 ];
 
@@ -72,6 +76,8 @@ impl Config {
             path: upper.path.or(self.path),
             max_memory: upper.max_memory.or(self.max_memory),
             audit: upper.audit.or(self.audit),
+            // Only so that the secrets of both are hidden from the command.
+            webhooks: [self.webhooks, upper.webhooks].concat(),
             upstream,
             vault,
             prices,

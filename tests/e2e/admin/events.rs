@@ -273,3 +273,12 @@ fn an_audit_query_that_reaches_past_what_the_node_holds_says_so() {
         assert!(gap["gap"] == true && gap["before"].is_string(), "{gap}");
     });
 }
+
+#[test]
+fn the_manual_lists_every_type() {
+    let manual = include_str!("../../../docs/events.md");
+    let missing =
+        postern::domain::Event::types().filter(|name| !manual.contains(&format!("`{name}`")));
+    assert_eq!(Vec::from_iter(missing), [""; 0]);
+    assert!(postern::domain::Event::types().any(|name| name == "pool.deleted"));
+}

@@ -72,15 +72,23 @@ fn kill_9_loses_no_acknowledged_change_and_leaves_no_call_uncharged() {
 
             let Acknowledged { made, ended } = acknowledged.into_inner();
             for session in &made {
+                let events = postern.events(&format!("session={}", session.id)).await;
+                let count = |kind: &str| events.iter().filter(|it| it["type"] == kind).count();
                 let shown = postern.read(&format!("/v1/sessions/{}", session.id)).await;
                 assert_eq!(shown["held_usd"], "0.00");
                 let active = shown["state"] == "active";
+                assert_eq!(
+                    (count("session.created"), count("session.ended")),
+                    (1, usize::from(!active))
+                );
                 assert!(!(active && ended.contains(&session.id)), "an ending was forgotten");
                 assert_eq!(postern.fetch(session, "http://open.test/").await.status == 200, active);
             }
             sessions += made.len();
         }
 
+        let events = postern.events("limit=1000").await;
+        assert!(events.iter().zip(1..).all(|(event, id)| event["id"] == id));
         super::records::assert_each_charge_has_one_line(&postern).await;
         let (ledger, calls) = (postern.ledger().await, office.calls());
         let mut charged = HashMap::<&Value, Vec<Value>>::new();
@@ -93,6 +101,8 @@ fn kill_9_loses_no_acknowledged_change_and_leaves_no_call_uncharged() {
         });
         for (session, tokens) in used {
             let nanos = cost(&charged[session]).nanos() as u64;
+            let is_half = |it: &&Value| it["session"] == *session && it["data"]["percent"] == 50;
+            assert_eq!(events.iter().filter(is_half).count(), usize::from(nanos >= 15_000_000));
             assert!(
                 (tokens * 10_000..=30_000_000).contains(&nanos),
                 "{session}: {nanos} for {tokens}"
