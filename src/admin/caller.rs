@@ -47,7 +47,8 @@ impl Caller {
     /// Gives a new session the token's pool and vars, and refuses what is outside its scope.
     pub fn limit(&self, new: &mut NewSession) -> Result<(), Problem> {
         new.pool = self.pool_filter(new.pool.take())?;
-        if self.pool().is_some() && !new.sources.is_empty() {
+        new.is_confined = self.pool().is_some();
+        if new.is_confined && !new.sources.is_empty() {
             // It would take the traffic of whatever sandbox has that address.
             return Err(Problem::forbidden("a token that is held to a pool cannot set `source`"));
         }

@@ -14,7 +14,7 @@ use super::input::{Body, Params, Span};
 use super::span::SpanOrZero;
 use super::{Admin, Api, ApiResult, Failure, Problem};
 use crate::config::Agent;
-use crate::domain::{Change, Secret, Segment, Subject, Time, Usd, schema};
+use crate::domain::{Change, Secret, Segment, Subject, Time, UsdInput, schema};
 use crate::sandbox::firewall::FirewallStatus;
 use crate::session::env::{DEFAULT_CA_BUNDLE, Inputs, Way, environment};
 use crate::session::{self, ServiceCredential, SessionSnapshot};
@@ -40,10 +40,9 @@ pub struct NewSession {
     #[schema(value_type = schema::Labels)]
     labels: BTreeMap<String, String>,
     /// `service.operation` globs that narrow the profile's.
-    #[schema(max_items = 256)]
+    #[schema(value_type = Option<schema::ServiceGlobs>)]
     services: Option<Vec<String>>,
-    #[schema(value_type = Option<schema::UsdInput>)]
-    budget_usd: Option<Usd>,
+    budget_usd: Option<UsdInput>,
     pool: Option<Segment>,
     idle_timeout: Option<Span>,
     max_lifetime: Option<Span>,
@@ -86,7 +85,7 @@ pub struct Setting {
     pub way: Option<Way>,
     /// Where the sandbox has the public roots and Postern's CA, if not in the system's bundle
     #[arg(long, value_name = "PATH")]
-    #[param(pattern = "^/")]
+    #[param(pattern = r"^/[^\x00-\x1f\x7f-\x9f]*$")]
     pub ca_bundle: Option<String>,
 }
 
@@ -200,8 +199,14 @@ impl Admin {
 
     /// Comes before a change, so that a call that fails has changed nothing.
     fn check(&self, setting: &Setting) -> Result<(), Problem> {
-        if setting.ca_bundle.as_ref().is_some_and(|path| !path.starts_with('/')) {
-            return Err(Problem::bad_request("`ca_bundle` is an absolute path in the sandbox"));
+        if setting
+            .ca_bundle
+            .as_ref()
+            .is_some_and(|path| !path.starts_with('/') || path.contains(char::is_control))
+        {
+            return Err(Problem::bad_request(
+                "`ca_bundle` is an absolute path in the sandbox, on one line",
+            ));
         }
         self.environment(setting, Way::Transparent, &Secret::new(""), &[], Vec::new()).map(drop)
     }
@@ -262,8 +267,9 @@ impl TryFrom<NewSession> for session::NewSession {
             vars: new.vars,
             labels: new.labels,
             services: new.services,
-            budget: new.budget_usd,
+            budget: new.budget_usd.map(|amount| amount.0),
             pool: new.pool,
+            is_confined: false,
             idle_timeout: positive("idle_timeout", new.idle_timeout)?,
             max_lifetime: positive("max_lifetime", new.max_lifetime)?,
         })

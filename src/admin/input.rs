@@ -17,7 +17,7 @@ use crate::domain::Segment;
 const MAX_BODY: usize = 256 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A JSON object, whatever the `Content-Type`. No body is an empty one.
+/// A JSON object, whatever the `Content-Type`. No body, or `null`, is an empty one.
 pub struct Body<T>(pub T);
 
 impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
@@ -26,7 +26,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
         let bytes = read_body(request.into_body()).await?;
         let json = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
-            [] => b"{}",
+            b"" | b"null" => b"{}",
             json @ [b'{', ..] => json,
             _ => return Err(Problem::bad_request("the body must be a JSON object")),
         };

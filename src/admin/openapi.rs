@@ -38,11 +38,15 @@ fn complete(call: &mut Operation, path: &str, permission: Permission) {
     call.description =
         Some(call.description.take().map_or(needs.clone(), |own| format!("{own}\n\n{needs}")));
     for parameter in call.parameters.iter_mut().flatten() {
-        if let RefOr::T(Parameter { schema: Some(RefOr::T(Schema::Object(text))), .. }) = parameter
-            && text.schema_type == Type::String.into()
+        if let RefOr::T(Parameter { schema: Some(RefOr::T(Schema::Object(value))), .. }) = parameter
         {
-            // An empty filter is refused, as it is most often a variable that was not set.
-            text.min_length.get_or_insert(1);
+            if value.schema_type == Type::String.into() {
+                // An empty filter is refused, as it is most often a variable that was not set.
+                value.min_length.get_or_insert(1);
+            } else if value.schema_type == Type::Integer.into() && value.maximum.is_none() {
+                // utoipa calls a u64 `int64`.
+                (value.format, value.maximum) = (None, Some(u64::MAX.into()));
+            }
         }
     }
     let failures = [

@@ -7,14 +7,13 @@ use utoipa::ToSchema;
 use super::caller::Caller;
 use super::input::{Body, Name};
 use super::{Api, ApiResult, Failure, Problem};
-use crate::domain::{self, Period, Segment, Usd};
+use crate::domain::{self, Period, Segment, Usd, UsdInput};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PoolBudget {
     /// What its sessions may spend together, in dollars
-    #[schema(value_type = domain::schema::UsdInput)]
-    pub budget_usd: Usd,
+    pub budget_usd: UsdInput,
     /// Spend starts again from zero each UTC day or month
     pub period: Option<Period>,
 }
@@ -58,7 +57,7 @@ pub(super) async fn put(
     Body(body): Body<PoolBudget>,
 ) -> ApiResult<Pool> {
     Ok(Json(
-        api.proxy.store.put_pool(name, body.budget_usd, body.period, &caller.actor).await?.into(),
+        api.proxy.store.put_pool(name, body.budget_usd.0, body.period, &caller.actor).await?.into(),
     ))
 }
 

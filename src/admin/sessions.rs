@@ -10,7 +10,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::caller::{Caller, VisibleSession};
 use super::input::{Body, Params, page_size};
 use super::{Admin, Api, ApiResult, Failure, Problem};
-use crate::domain::{Segment, SessionFilter, SessionState, Time, Usage, Usd, schema};
+use crate::domain::{Segment, SessionFilter, SessionState, Time, Usage, Usd, UsdInput, schema};
 use crate::session::Update;
 use crate::store::{Order, Page, Stored};
 
@@ -91,13 +91,26 @@ pub struct Paging {
 }
 
 struct LabelPair;
+/// The schema of [`Change`].
+struct SessionChange;
 
 schema::schemas! {
     LabelPair => { "type": "string", "pattern": "=", "examples": ["team=red"] }
+    SessionChange => {
+        "type": "object",
+        "properties": {
+            "profile": { "description": "Its new profile.", "type": ["string", "null"] },
+            "budget_usd": {
+                "description": "Its whole new budget, with what it has spent.",
+                "oneOf": [{ "$ref": "#/components/schemas/UsdInput" }, { "type": "null" }],
+            },
+        },
+        "additionalProperties": false,
+        "not": { "properties": { "profile": { "type": "null" }, "budget_usd": { "type": "null" } } },
+    }
 }
 
-#[derive(Serialize, Deserialize, ToSchema, clap::Args)]
-#[schema(as = SessionChange)]
+#[derive(Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
 #[group(required = true)]
 pub struct Change {
@@ -106,8 +119,7 @@ pub struct Change {
     pub profile: Option<String>,
     /// Its whole new budget in dollars, with what it has spent
     #[arg(long = "budget", value_name = "USD")]
-    #[schema(value_type = Option<schema::UsdInput>)]
-    pub budget_usd: Option<Usd>,
+    pub budget_usd: Option<UsdInput>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -148,7 +160,7 @@ pub(super) async fn show(api: Api, VisibleSession(id): VisibleSession) -> ApiRes
 ///
 /// At least one must be given.
 #[utoipa::path(patch, path = "/v1/sessions/{id}", operation_id = "updateSession",
-    params(("id" = Segment, Path)), request_body = Change,
+    params(("id" = Segment, Path)), request_body = SessionChange,
     responses((status = 200, body = Session), (status = 409, body = Failure)))]
 pub(super) async fn update(
     api: Api,
@@ -165,7 +177,11 @@ pub(super) async fn update(
     }
     api.proxy
         .sessions
-        .update(&id, Update { profile: it.profile, budget: it.budget_usd }, &caller.actor)
+        .update(
+            &id,
+            Update { profile: it.profile, budget: it.budget_usd.map(|amount| amount.0) },
+            &caller.actor,
+        )
         .await?;
     show(api, VisibleSession(id)).await
 }

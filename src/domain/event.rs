@@ -91,14 +91,19 @@ pub enum Change {
     #[serde(rename = "pool.changed")]
     PoolChanged { old: PoolSettings, new: PoolSettings },
     #[serde(rename = "pool.deleted")]
-    PoolDeleted { budget_usd: Usd, period: Option<Period>, spent_usd: Usd },
+    PoolDeleted {
+        budget_usd: Usd,
+        #[schema(required)]
+        period: Option<Period>,
+        spent_usd: Usd,
+    },
     #[serde(rename = "budget.threshold")]
     BudgetThreshold { scope: BudgetScope, percent: u8, budget_usd: Usd, spent_usd: Usd },
     #[serde(rename = "policy.changed")]
     PolicyChanged { trigger: ReloadTrigger, node: String, old: String, new: String },
     #[serde(rename = "admin.login_failed")]
     LoginFailed {
-        #[schema(value_type = Option<String>)]
+        #[schema(required, value_type = Option<String>)]
         address: Option<IpAddr>,
         count: u64,
     },
@@ -112,11 +117,13 @@ pub enum Change {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct SessionSettings {
     pub profile: String,
+    #[schema(required)]
     pub budget_usd: Option<Usd>,
     pub labels: BTreeMap<String, String>,
     pub vars: BTreeMap<String, String>,
     #[schema(value_type = Vec<String>)]
     pub sources: Vec<IpAddr>,
+    #[schema(required)]
     pub services: Option<Vec<String>>,
 }
 
@@ -136,6 +143,7 @@ impl From<&SessionRecord> for SessionSettings {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct PoolSettings {
     pub budget_usd: Usd,
+    #[schema(required)]
     pub period: Option<Period>,
 }
 

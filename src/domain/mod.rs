@@ -24,7 +24,7 @@ pub use event::{
 pub use grant::{Basis, Grant, GrantId, MAX_GRANTS, Permission};
 pub use host::{Authority, Host, HostName, Origin};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
-pub use money::Usd;
+pub use money::{Usd, UsdInput};
 pub use refusal::{Code, Refusal};
 pub use secret::{Secret, SecretRef};
 pub use service::{

@@ -118,12 +118,37 @@ impl<'de> Deserialize<'de> for Usd {
         match Typed::deserialize(input)? {
             // Adding zero makes -0 into 0.
             Typed::Number(dollars) => Self::from_dollars(dollars + 0.0),
-            Typed::Text(text) if text.trim() != text => {
-                Err(Invalid::new("an amount has no spaces"))
-            }
             Typed::Text(text) => text.parse(),
         }
         .map_err(serde::de::Error::custom)
+    }
+}
+
+/// An amount in a call of the API. It takes exactly what the OpenAPI document says.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct UsdInput(pub Usd);
+
+impl UsdInput {
+    pub const MAX_DOLLARS: i64 = 9_000_000_000;
+}
+
+impl FromStr for UsdInput {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        text.parse().map(Self)
+    }
+}
+
+impl<'de> Deserialize<'de> for UsdInput {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let typed = serde_json::Value::deserialize(input)?;
+        let is_padded = typed.as_str().is_some_and(|text| text.trim() != text);
+        let amount = Usd::deserialize(typed).map_err(serde::de::Error::custom)?;
+        if is_padded || amount.0 > Self::MAX_DOLLARS * NANOS_PER_DOLLAR {
+            return Err(serde::de::Error::custom("an amount is at most 9 billion, with no spaces"));
+        }
+        Ok(Self(amount))
     }
 }
 

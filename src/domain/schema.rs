@@ -5,10 +5,10 @@ use utoipa::openapi::extensions::Extensions;
 use utoipa::openapi::schema::SchemaType;
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema};
 
-use super::{Code, RequestId, Segment, Time, Usd};
+use super::{Code, RequestId, Segment, Time, Usd, UsdInput};
 
-/// Money in a request.
-pub struct UsdInput;
+pub struct ServiceGlob;
+pub struct ServiceGlobs;
 /// An IP address.
 pub struct Address;
 pub struct Labels;
@@ -53,9 +53,9 @@ schemas! {
         "oneOf": [
             {
                 "type": "string",
-                "pattern": r"^\$?(0*([0-8]?[0-9]{1,9}|9[01][0-9]{8})(\.[0-9]{0,9})?|\.[0-9]{1,9})$",
+                "pattern": r"^\$?(0*[0-8]?[0-9]{1,9}(\.[0-9]{0,9})?|0*90{9}(\.0{0,9})?|\.[0-9]{1,9})$",
             },
-            { "type": "number", "minimum": 0, "maximum": 9_223_372_036.854_774 },
+            { "type": "number", "minimum": 0, "maximum": UsdInput::MAX_DOLLARS },
         ],
         "examples": ["0.25"],
     }
@@ -100,6 +100,16 @@ schemas! {
         "maxProperties": 256,
         "propertyNames": of::<IndexedName>(),
         "additionalProperties": { "type": "string", "pattern": NO_NUL, "maxLength": 1024 },
+    }
+    ServiceGlobs => {
+        "type": "array",
+        "maxItems": 256,
+        "items": of::<ServiceGlob>(),
+    }
+    ServiceGlob => {
+        "description": "A service or its operations, such as `crm`, `crm.getContact` or `crm.get*`.",
+        "type": "string",
+        "pattern": r"^[A-Za-z0-9_*-]+(\.[A-Za-z0-9_.*-]+)?$",
     }
     Vars => {
         "description": "Values for the names in rules, secret references and S3 prefixes.",

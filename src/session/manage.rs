@@ -32,6 +32,9 @@ pub struct NewSession {
     pub services: Option<Vec<String>>,
     pub budget: Option<Usd>,
     pub pool: Option<Segment>,
+    /// The caller may know of no session outside `pool`.
+    #[serde(skip)]
+    pub is_confined: bool,
     pub idle_timeout: Option<Duration>,
     pub max_lifetime: Option<Duration>,
 }
@@ -49,6 +52,7 @@ impl Sessions {
         new: NewSession,
         actor: &Actor,
     ) -> Result<(Arc<SessionSnapshot>, bool), StoreError> {
+        let is_confined = new.is_confined;
         let record = new.into_record(&self.network);
         let policy = self.policy();
         check(&record, &policy).map_err(invalid)?;
@@ -57,7 +61,7 @@ impl Sessions {
         {
             policy.check_narrowing(profile, services).map_err(invalid)?;
         }
-        let created = self.store.create_session(record, actor).await?;
+        let created = self.store.create_session_as(record, actor, is_confined).await?;
         let is_new = !matches!(created, Created::Same(_));
         Ok((self.in_force(created.into_stored()).await?, is_new))
     }

@@ -38,12 +38,32 @@ impl Store {
         record: SessionRecord,
         actor: &Actor,
     ) -> Result<Created, StoreError> {
+        self.create_session_as(record, actor, false).await
+    }
+
+    /// A caller that is confined to the record's pool neither resumes another pool's session nor
+    /// learns its state.
+    pub async fn create_session_as(
+        &self,
+        record: SessionRecord,
+        actor: &Actor,
+        is_confined: bool,
+    ) -> Result<Created, StoreError> {
         check_lengths(&record)?;
         let actor = actor.clone();
         let mut keys = vec![RowKey::Session(record.id.clone()), RowKey::Retired(record.id.clone())];
         keys.extend(record.pool.clone().map(RowKey::Pool));
         keys.extend(record.sources.iter().map(|at| RowKey::Source(record.network.clone(), *at)));
-        self.queue.write(keys, move |transaction| create(transaction, &record, &actor)).await
+        let start = move |transaction: &mut Transaction| {
+            let id = &record.id;
+            let is_foreign = transaction.retired.contains(id)
+                || transaction.session(id).is_some_and(|old| old.record.pool != record.pool);
+            if is_confined && is_foreign {
+                return Err(StoreError::Conflict(format!("the id {id} is taken")));
+            }
+            create(transaction, &record, &actor)
+        };
+        self.queue.write(keys, start).await
     }
 
     /// `change` runs inside the transaction, and again if that has to be repeated.

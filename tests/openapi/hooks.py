@@ -12,6 +12,9 @@ REASONS = {
     # They depend on the config or the store.
     "createSession": "there is no (profile|pool)|names no operation",
     "updateSession": "there is no profile|above the profile's `max_budget_usd`",
+    # They follow a grammar that is too large for a pattern.
+    "followAudit": "host name|host pattern|names below it|not a range|IPv6 address",
+    "listEvents": "no type of event matches",
     # They relate one parameter to another.
     "listSessions": "`after` goes only with the order `id`|is given twice",
     "endSessions": "give a filter|is given twice",

@@ -92,6 +92,36 @@ fn hostile_text_stays_text_and_the_buttons_work() {
 }
 
 #[test]
+fn a_tenants_token_shows_its_pool_alone_until_it_is_revoked() {
+    in_world(async |world| {
+        let _office = Office::new(world).await;
+        let postern = world.postern(Office::CONFIG).await;
+        for pool in ["globex", "acme"] {
+            let path = format!("/v1/pools/{pool}");
+            postern.admin("PUT", &path, json!({ "budget_usd": 5 })).await.expect(200);
+            let new = json!({ "profile": "default", "id": format!("{pool}-1"), "pool": pool });
+            postern.fetch(&postern.session(new).await, &format!("http://{pool}.test/")).await;
+        }
+        let create = ["token", "create", "ops", "--role", "orchestrator", "--pool", "acme"];
+        let browser = sign_in(world, &postern, postern.cli(&create).await.ok().trim()).await;
+        for part in ["#version", "#sessions", "#pools", "#refused", "#decisions"] {
+            browser.until_shown(part, "acme").await;
+        }
+        let page = browser.text("#console").await;
+        assert!(!page.contains("globex") && !page.contains("out of date"), "{page}");
+        assert_eq!(browser.log().await, [] as [Value; 0]);
+        browser.screenshot("tenant").await;
+
+        browser.click("[data-id=acme-1]").await;
+        browser.click("#end").await;
+        browser.click("#ask-confirm").await;
+        browser.until_shown("#chosen", "ended").await;
+        postern.cli(&["token", "revoke", "ops"]).await.ok();
+        browser.until_shown("#sign-in", "Paste your token").await;
+    });
+}
+
+#[test]
 fn ten_thousand_sessions_make_a_small_page_and_a_reader_cannot_act() {
     in_world(async |world| {
         let postern = world.postern("[profile.default]").await;

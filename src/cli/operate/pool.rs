@@ -8,7 +8,7 @@ use super::output::{self, or_dash, row};
 use crate::admin::Problem;
 use crate::admin::pools::{Pool, PoolBudget, Pools};
 use crate::cli::CommandResult;
-use crate::domain::{Period, Segment, Usd};
+use crate::domain::{Period, Segment, Usd, UsdInput};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,7 +60,7 @@ pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResu
                 old => Some(old?),
             };
             let budget_usd = budget.or(old.as_ref().map(|old| old.budget_usd));
-            let budget_usd = budget_usd.context("a new pool needs a --budget")?;
+            let budget_usd = UsdInput(budget_usd.context("a new pool needs a --budget")?);
             let period = match period {
                 Some(NewPeriod::Day) => Some(Period::Day),
                 Some(NewPeriod::Month) => Some(Period::Month),

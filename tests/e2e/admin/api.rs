@@ -76,6 +76,7 @@ fn a_mistake_is_named_and_changes_nothing() {
             ("budget", json!(1), "unknown field `budget`"),
             ("budget_usd", json!(-1), "budget_usd"),
             ("profile", json!("defualt"), "default, strict"),
+            ("budget_usd", json!("9000000000.01"), "9 billion"),
             ("id", json!("../x"), "id"),
             ("source", json!("10.0.0.0/8"), "IP address"),
             ("source", json!([]), "no address"),

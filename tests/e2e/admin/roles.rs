@@ -148,7 +148,7 @@ async fn state(postern: &Postern, name: &str) -> [Value; 3] {
         postern.admin("GET", &format!("/v1/sessions/{name}"), Value::Null).await.json();
     let tokens =
         postern.read(&format!("/v1/tokens?after={}&limit=1", &name[..name.len() - 1])).await;
-    [session.take(), tokens, postern.read("/v1/pools/acme").await]
+    [session.take(), tokens, postern.read("/v1/pools").await]
 }
 
 /// Gives two pools something of every kind to show, and returns the session of `acme`.

@@ -255,3 +255,63 @@ fn a_tenants_token_makes_no_wider_token() {
         call(&postern, &token, "DELETE", "/v1/tokens/child", NONE).await.expect(200);
     });
 }
+
+#[test]
+fn a_tenants_token_neither_takes_nor_learns_of_another_pools_session() {
+    in_world(async |world| {
+        let postern = world.postern(TENANTS).await;
+        let token = tenant(&postern).await;
+        let make = async |id, pool: Value, lifetime| {
+            let new =
+                json!({ "profile": "strict", "id": id, "pool": pool, "max_lifetime": lifetime });
+            postern.session(new).await
+        };
+        make("own", json!("acme"), 2).await;
+        make("poolless", NONE, 2).await;
+        for (id, lifetime) in [("active", 600), ("ended", 600), ("expired", 2)] {
+            make(id, json!("globex"), lifetime).await;
+        }
+        postern.admin("DELETE", "/v1/sessions/ended", NONE).await.expect(200);
+        let has_expired = async || postern.read("/v1/sessions/expired").await["state"] == "expired";
+        eventually("the expiry", has_expired).await;
+
+        let create = async |id| {
+            call(&postern, &token, "POST", "/v1/sessions", json!({ "profile": "strict", "id": id }))
+                .await
+        };
+        for id in ["active", "ended", "expired", "poolless"] {
+            let refusal = create(id).await.expect(409).json();
+            assert_eq!(refusal["error"]["message"], format!("the id {id} is taken"));
+        }
+        assert_eq!(postern.read("/v1/sessions/expired").await["pool"], "globex");
+        create("own").await.expect(201);
+    });
+}
+
+#[test]
+fn making_and_revoking_a_token_are_events_and_its_acts_bear_its_name() {
+    in_world(async |world| {
+        let postern = world.postern(TENANTS).await;
+        let token = tenant(&postern).await;
+        let stream = follow(&postern, &token, "/v1/events?follow=true&after=latest").await;
+        postern.session(json!({ "profile": "strict", "pool": "globex" })).await;
+        call(&postern, &token, "POST", "/v1/sessions", json!({ "profile": "strict" }))
+            .await
+            .expect(201);
+        postern.admin("DELETE", "/v1/tokens/acme", NONE).await.expect(200);
+        let followed = soon("the stream's end", stream.collect()).await.unwrap().to_bytes();
+        assert!(!String::from_utf8_lossy(&followed).contains("globex"));
+
+        let page = postern.read("/v1/events?pool=acme&type=token.*,session.*").await;
+        let events = page["events"].as_array().unwrap().iter();
+        assert_eq!(
+            Vec::from_iter(events.map(|it| [&it["type"], &it["actor"]["name"]])),
+            [
+                ["token.created", "admin.token"],
+                ["session.created", "acme"],
+                ["token.revoked", "admin.token"]
+            ]
+        );
+        assert!(!page.to_string().contains("psa_"));
+    });
+}
