@@ -7,7 +7,7 @@ mod run;
 use std::process::ExitCode;
 
 use super::{CommandResult, Global};
-use crate::sandbox::confine::{KEEPER_COMMAND, keeper};
+use crate::sandbox::confine::{MONITOR_COMMAND, monitor};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -20,8 +20,8 @@ pub enum Command {
     Trust(run::TrustArgs),
     /// Print or load the nftables rules that route sandboxes through Postern
     Firewall(firewall::Args),
-    #[command(name = KEEPER_COMMAND, hide = true)]
-    Keeper { channel: i32 },
+    #[command(name = MONITOR_COMMAND, hide = true)]
+    Monitor { channel: i32 },
 }
 
 impl Command {
@@ -31,7 +31,7 @@ impl Command {
             Self::Run(args) => run::run(*args, global),
             Self::Trust(args) => run::trust(&args, global),
             Self::Firewall(args) => firewall::run(&args, global),
-            Self::Keeper { channel } => keeper(channel).map(|()| ExitCode::SUCCESS),
+            Self::Monitor { channel } => monitor(channel).map(|()| ExitCode::SUCCESS),
         }
     }
 }

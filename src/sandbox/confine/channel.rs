@@ -23,8 +23,8 @@ pub enum Report {
     Stopped,
     /// A status as `wait` gives it.
     Exited(i32),
-    /// The keeper's last word, once the sandbox has gone.
-    Swept(Vec<Notice>),
+    /// The monitor's last word, once the sandbox has gone.
+    Checked(Vec<Notice>),
     Failed(String),
 }
 

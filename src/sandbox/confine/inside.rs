@@ -27,12 +27,12 @@ use super::guard::{Guard, Notice, Protections};
 use super::nesting::NestingWatch;
 use super::{Plan, Setup, files, mounts, network, ports, syscalls};
 
-/// What init tells the keeper: that the command is making a namespace, and that no process is left.
+/// What init tells the monitor: that the command is making a namespace, and that no process is left.
 const NESTING: [u8; 1] = [1];
 const EMPTY: [u8; 1] = [2];
-const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(200);
-/// In a large project, sweeps take a fiftieth of one core.
-const PAUSE_PER_SWEEP_TIME: u32 = 50;
+const MIN_SCAN_INTERVAL: Duration = Duration::from_millis(200);
+/// In a large project, scans take a fiftieth of one core.
+const PAUSE_PER_SCAN_TIME: u32 = 50;
 
 const NO_NAMESPACES: &str = "\
 this user may not make user namespaces, and the sandbox needs them. Turn them on with one of:
@@ -43,20 +43,20 @@ this user may not make user namespaces, and the sandbox needs them. Turn them on
 The kernel said";
 
 /// All that the hidden command does. `channel` is the descriptor that `Confined` left open.
-pub fn keeper(channel: RawFd) -> anyhow::Result<()> {
+pub fn monitor(channel: RawFd) -> anyhow::Result<()> {
     let is_socket = fs::metadata(format!("/proc/self/fd/{channel}"));
     let is_socket = is_socket.is_ok_and(|it| it.file_type().is_socket());
     ensure!(channel > 2 && is_socket, "this command is for `postern run` alone");
     // SAFETY: it is open, and inherited, so nothing else in this process owns it.
     let mut channel = Channel::new(unsafe { UnixStream::from_raw_fd(channel) });
-    if let Err(error) = keep(&mut channel) {
+    if let Err(error) = set_up_and_guard(&mut channel) {
         // If the proxy has gone, nobody is left to tell.
         channel.send(&Report::Failed(format!("{error:#}"))).ok();
     }
     Ok(())
 }
 
-fn keep(channel: &mut Channel) -> anyhow::Result<()> {
+fn set_up_and_guard(channel: &mut Channel) -> anyhow::Result<()> {
     enter_namespaces().context(NO_NAMESPACES)?;
     mounts::check_kernel()?;
     let Some(Setup { guard, host_ports }) = channel.receive()? else { return Ok(()) };
@@ -65,19 +65,19 @@ fn keep(channel: &mut Channel) -> anyhow::Result<()> {
     channel.send_descriptors(&listeners)?;
     drop(listeners);
     let (guard, protections) = Guard::start(guard).context("cannot protect the project")?;
-    let (to_init, to_keeper) = UnixStream::pair()?;
+    let (to_init, to_monitor) = UnixStream::pair()?;
     // SAFETY: this process has one thread, or the kernel would have refused it a user namespace.
     match unsafe { fork() }? {
         ForkResult::Child => {
             drop((guard, to_init));
-            init(channel, protections, &host_ports, &to_keeper)
+            init(channel, protections, &host_ports, &to_monitor)
         }
         ForkResult::Parent { child } => {
-            drop((protections, to_keeper));
+            drop((protections, to_monitor));
             // Out of the job's process group, which the command and the user's shell can kill or stop.
             setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
             let notices = guard_until_empty(guard, &to_init, child);
-            if channel.send(&Report::Swept(notices.clone())).is_err() {
+            if channel.send(&Report::Checked(notices.clone())).is_err() {
                 notices.iter().for_each(|notice| eprintln!("postern: {notice}"));
             }
             close_standard_streams();
@@ -88,12 +88,12 @@ fn keep(channel: &mut Channel) -> anyhow::Result<()> {
 }
 
 fn guard_until_empty(mut guard: Guard, mut to_init: &UnixStream, init: Pid) -> Vec<Notice> {
-    let (mut pause, mut message) = (MIN_SWEEP_INTERVAL, [0]);
+    let (mut pause, mut message) = (MIN_SCAN_INTERVAL, [0]);
     loop {
         if readable([to_init.as_fd()], Some(pause)) == Ok([false]) {
             let start = Instant::now();
-            guard.sweep();
-            pause = MIN_SWEEP_INTERVAL.max(start.elapsed() * PAUSE_PER_SWEEP_TIME);
+            guard.check();
+            pause = MIN_SCAN_INTERVAL.max(start.elapsed() * PAUSE_PER_SCAN_TIME);
             continue;
         }
         match to_init.read_exact(&mut message).map(|()| message) {
@@ -134,7 +134,7 @@ fn init(
     channel: &mut Channel,
     protections: Protections,
     host_ports: &[u16],
-    mut to_keeper: &UnixStream,
+    mut to_monitor: &UnixStream,
 ) -> anyhow::Result<()> {
     nix::sys::prctl::set_dumpable(false)?;
     let Some(plan) = channel.receive::<Plan>()? else { return Ok(()) };
@@ -162,19 +162,19 @@ fn init(
     // After the threads have started, as the filter is for the command.
     let nesting = NestingWatch::start().ok();
     if nesting.is_none() {
-        announce_nesting(to_keeper)?;
+        announce_nesting(to_monitor)?;
     }
     match command.spawn() {
         Ok(child) => {
             let command = Pid::from_raw(child.id() as i32);
-            supervise(command, channel, &children, &covers, nesting.as_ref(), to_keeper)?;
+            supervise(command, channel, &children, &covers, nesting.as_ref(), to_monitor)?;
             // From process 1, this reaches all others in the sandbox and nothing else.
             while kill(Pid::from_raw(-1), Signal::SIGKILL).is_ok() {
                 // SAFETY: a null status is allowed.
                 unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::__WALL) };
             }
             close_standard_streams();
-            Ok(to_keeper.write_all(&EMPTY)?)
+            Ok(to_monitor.write_all(&EMPTY)?)
         }
         Err(error) => {
             eprintln!("postern: cannot run {}: {error}", program.display());
@@ -205,16 +205,16 @@ fn supervise(
     children: &SignalFd,
     covers: &Covers,
     nesting: Option<&NestingWatch>,
-    to_keeper: &UnixStream,
+    to_monitor: &UnixStream,
 ) -> anyhow::Result<()> {
     let mut has_nested = false;
     loop {
         let held_calls = nesting.map_or(children.as_fd(), AsFd::as_fd);
         let sources =
-            [covers.as_fd(), children.as_fd(), channel.as_fd(), held_calls, to_keeper.as_fd()];
+            [covers.as_fd(), children.as_fd(), channel.as_fd(), held_calls, to_monitor.as_fd()];
         let [replaced, child_changed, has_signal, is_nesting, is_unguarded] =
             readable(sources, None)?;
-        // The keeper sends nothing unasked, so this is the end of its socket.
+        // The monitor sends nothing unasked, so this is the end of its socket.
         ensure!(
             !is_unguarded,
             "the process that guards the project was killed, so the command was ended. \
@@ -222,7 +222,7 @@ fn supervise(
         );
         if let Some(nesting) = nesting.filter(|_| is_nesting) {
             if !std::mem::replace(&mut has_nested, true) {
-                announce_nesting(to_keeper)?;
+                announce_nesting(to_monitor)?;
             }
             nesting.release();
         }
@@ -245,10 +245,10 @@ fn supervise(
     }
 }
 
-/// Returns once the keeper has noted the protected files as they are.
-fn announce_nesting(mut to_keeper: &UnixStream) -> io::Result<()> {
-    to_keeper.write_all(&NESTING)?;
-    to_keeper.read_exact(&mut [0])
+/// Returns once the monitor has noted the protected files as they are.
+fn announce_nesting(mut to_monitor: &UnixStream) -> io::Result<()> {
+    to_monitor.write_all(&NESTING)?;
+    to_monitor.read_exact(&mut [0])
 }
 
 /// nix's own `waitpid` fails on a child that a real-time signal ended.

@@ -2,12 +2,12 @@
 //!
 //! ```text
 //! postern run        the proxy; outside                         `Confined`, in this file
-//! └─ keeper          makes the namespaces; guards the project   `inside::keeper`
+//! └─ monitor         makes the namespaces; guards the project   `inside::monitor`
 //!    └─ init         process 1: mounts, relays ports, reaps     `inside::init`
 //!       └─ CMD       no capabilities
 //! ```
 //!
-//! The keeper is this program started again with an empty environment, so no key is ever in the
+//! The monitor is this program started again with an empty environment, so no key is ever in the
 //! memory of a process that the sandbox can see.
 
 mod channel;
@@ -49,14 +49,14 @@ use serde::{Deserialize, Serialize};
 use channel::{Channel, Report, readable};
 pub use files::{Mount, MountSource};
 pub use guard::{GuardPlan, Notice, pointed_at, real_parent};
-pub use inside::keeper;
+pub use inside::monitor;
 pub use network::Listeners;
 pub use ports::{PublishedPort, listen};
 pub use system::SYSTEM_FOLDERS;
 pub use trust::{CA_BUNDLE, JAVA_TRUST_STORE, TrustPlan};
 
-/// The hidden command that calls [`keeper`].
-pub const KEEPER_COMMAND: &str = "keep-sandbox";
+/// The hidden command that calls [`monitor`].
+pub const MONITOR_COMMAND: &str = "monitor-sandbox";
 
 const FORWARDED_SIGNALS: [Signal; 11] = [
     Signal::SIGHUP,
@@ -75,7 +75,7 @@ const FORWARDED_SIGNALS: [Signal; 11] = [
 /// How long a command that has run out of time has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// What the keeper works on while the proxy starts.
+/// What the monitor works on while the proxy starts.
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub guard: GuardPlan,
@@ -105,9 +105,9 @@ pub struct Ending {
 
 /// Dropping it ends every process in the sandbox, and waits for that.
 pub struct Confined {
-    keeper: Child,
-    /// No process is left in the sandbox, and the keeper has made its last report.
-    is_swept: bool,
+    monitor: Child,
+    /// No process is left in the sandbox, and the monitor has made its last report.
+    is_checked: bool,
     channel: Channel,
     signals: SignalFd,
     /// The controlling terminal, if this job has it.
@@ -128,13 +128,13 @@ impl Confined {
         let signals = SignalFd::with_flags(&forwarded, flags)?;
         let (ours, theirs) = UnixStream::pair()?;
         fcntl(&theirs, FcntlArg::F_SETFD(FdFlag::empty()))?;
-        let mut keeper = Command::new("/proc/self/exe");
-        keeper.arg0("postern").args([KEEPER_COMMAND, &theirs.as_raw_fd().to_string()]);
-        let keeper = keeper.env_clear().spawn().context("cannot start the sandbox")?;
+        let mut monitor = Command::new("/proc/self/exe");
+        monitor.arg0("postern").args([MONITOR_COMMAND, &theirs.as_raw_fd().to_string()]);
+        let monitor = monitor.env_clear().spawn().context("cannot start the sandbox")?;
         let terminal = File::open("/dev/tty").ok().filter(|tty| tcgetpgrp(tty) == Ok(getpgrp()));
         Ok(Self {
-            keeper,
-            is_swept: false,
+            monitor,
+            is_checked: false,
             channel: Channel::new(ours),
             signals,
             terminal,
@@ -143,7 +143,7 @@ impl Confined {
     }
 
     pub fn listeners(&mut self, setup: &Setup) -> anyhow::Result<Listeners> {
-        // If the keeper has failed, its report says why.
+        // If the monitor has failed, its report says why.
         self.channel.send(setup).ok();
         match self.channel.receive()? {
             Some(Report::Listening) => {
@@ -193,8 +193,8 @@ impl Confined {
                 Some(Report::Exited(raw)) => {
                     (status, deadline) = (Some(ExitStatus::from_raw(raw)), None)
                 }
-                Some(Report::Swept(notices)) => {
-                    self.is_swept = true;
+                Some(Report::Checked(notices)) => {
+                    self.is_checked = true;
                     // Without a status, the sandbox's first process was killed from outside.
                     let status = status.unwrap_or(ExitStatus::from_raw(libc::SIGKILL));
                     return Ok(Ending { status, timed_out, notices });
@@ -220,8 +220,8 @@ impl Confined {
 impl Drop for Confined {
     fn drop(&mut self) {
         self.channel.close();
-        if !self.is_swept {
-            self.keeper.wait().ok();
+        if !self.is_checked {
+            self.monitor.wait().ok();
         }
         // A shell in the sandbox cannot hand the terminal back to a job that it cannot see.
         if let Some(terminal) = &self.terminal

@@ -151,14 +151,14 @@ fn a_protected_path_that_appears_is_moved_aside_while_the_command_runs() {
 }
 
 #[test]
-fn the_project_is_swept_even_if_postern_is_killed() {
+fn the_project_is_checked_even_if_postern_is_killed() {
     in_world(async |world| {
         let user = User::new(world);
         let script = "echo planted > .envrc; echo ready; while :; do echo planted >> .envrc; done";
         let mut run = world.spawn(&mut user.run("", script));
         run.until_printed("ready").await;
         run.signal(Signal::SIGKILL);
-        eventually("the last sweep", async || run.log().contains("Moved aside")).await;
+        eventually("the last scan", async || run.log().contains("Moved aside")).await;
         assert!(!user.path(".envrc").exists());
 
         // The command shares its process group with `postern`.

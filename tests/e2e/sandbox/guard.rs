@@ -9,8 +9,8 @@ use super::user::User;
 use crate::support::*;
 
 const WAIT: &str = "echo ready; until test -e go; do sleep 0.01; done";
-/// A shell function that returns once the keeper has begun and ended a sweep.
-const SWEPT: &str = "swept() { for round in 1 2; do
+/// A shell function that returns once the monitor has begun and ended a scan.
+const SCANNED: &str = "scanned() { for round in 1 2; do
     echo a > .exrc; while test -e .exrc; do sleep 0.02; done; done; }";
 const NEST: &str = "unshare -U true";
 
@@ -20,7 +20,7 @@ async fn interleaved(
     user: &User<'_>,
     [before, on_host, after]: [&str; 3],
 ) -> String {
-    let script = format!("{SWEPT}\n{before}\n{WAIT}\n{after}\ntrue");
+    let script = format!("{SCANNED}\n{before}\n{WAIT}\n{after}\ntrue");
     let mut run = world.spawn(&mut user.run("", &script));
     run.until_printed("ready").await;
     user.sh(&format!("{on_host}\ntouch go")).await;
@@ -102,7 +102,7 @@ fn a_name_that_the_host_removes_is_guarded_as_a_new_one() {
         user.write(".envrc", "mine");
         user.write(".mcp.json", "mine");
         let on_host = "rm .envrc; echo saved > new; mv new .mcp.json";
-        let after = "swept; echo evil > new; mv new .envrc";
+        let after = "scanned; echo evil > new; mv new .envrc";
         let log = interleaved(world, &user, ["", on_host, after]).await;
         assert!(!user.path(".envrc").exists(), "{log}");
         assert_eq!(user.read(".mcp.json"), "saved\n");
@@ -111,7 +111,7 @@ fn a_name_that_the_host_removes_is_guarded_as_a_new_one() {
 }
 
 #[test]
-fn a_killed_keeper_ends_the_command_and_the_next_run_adopts_nothing() {
+fn a_killed_monitor_ends_the_command_and_the_next_run_adopts_nothing() {
     in_world(async |world| {
         let user = User::new(world);
         user.write(".envrc", "mine");
@@ -120,13 +120,13 @@ fn a_killed_keeper_ends_the_command_and_the_next_run_adopts_nothing() {
         let mut run = world.spawn(&mut user.run("", &script));
         run.until_printed("ready").await;
         let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", run.id()));
-        let keeper = Pid::from_raw(children.unwrap().trim().parse().unwrap());
-        // A run whose keeper lives is no reason to refuse another.
+        let monitor = Pid::from_raw(children.unwrap().trim().parse().unwrap());
+        // A run whose monitor lives is no reason to refuse another.
         user.run("", "true").ok().await;
-        kill(keeper, Signal::SIGSTOP).unwrap();
+        kill(monitor, Signal::SIGSTOP).unwrap();
         user.write("go", "");
         run.until_printed("planted").await;
-        kill(keeper, Signal::SIGKILL).unwrap();
+        kill(monitor, Signal::SIGKILL).unwrap();
         assert_eq!(run.wait().await, 2);
 
         let next = user.run("", "echo ran").run().await;
@@ -137,7 +137,7 @@ fn a_killed_keeper_ends_the_command_and_the_next_run_adopts_nothing() {
         );
         user.sh("rm .mcp.json").await;
         user.run("", "true").ok().await;
-        assert_eq!(user.sh("ls ~/.local/state/postern/unswept").await, "");
+        assert_eq!(user.sh("ls ~/.local/state/postern/unchecked").await, "");
     });
 }
 
@@ -170,7 +170,7 @@ fn after_nesting_a_folder_that_was_made_again_gives_way_to_the_original() {
         let user = User::new(world);
         user.write(".vscode/deep/tasks.json", "mine");
         let on_host = "mkdir new; echo other > new/tasks.json; rm -r .vscode; mv new .vscode";
-        let log = interleaved(world, &user, [NEST, on_host, "swept"]).await;
+        let log = interleaved(world, &user, [NEST, on_host, "scanned"]).await;
         assert_eq!(user.read(".vscode/deep/tasks.json"), "mine");
         assert!(!user.path(".vscode/tasks.json").exists(), "{log}");
     });

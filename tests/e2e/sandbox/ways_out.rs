@@ -24,11 +24,11 @@ const LIVED_IN: &str = r#"
     git config --global user.name Dev; git config --global user.email dev@example.com
     git config --global protocol.ext.allow always; git init -q other
     cd project; git init -qb main; mkdir -p dotfiles scripts .venv/bin app/.vscode
-    touch .throwaway-project; echo '{}' > app/.vscode/tasks.json; echo '# mine' > shared.gitconfig
+    touch .throwaway-project; echo '{}' > app/.vscode/tasks.json; echo '# mine' > team.gitconfig
     echo '# mine' > dotfiles/zshrc; ln -s project/dotfiles/zshrc ~/.zshrc
     echo '#!/bin/sh' > scripts/linked-hook; chmod +x scripts/linked-hook
     ln -s ../../scripts/linked-hook .git/hooks/commit-msg
-    git config include.path ../shared.gitconfig; git config extensions.worktreeConfig true
+    git config include.path ../team.gitconfig; git config extensions.worktreeConfig true
     git add -A; git commit -qm first
     git init -q absent; git -C absent config core.hooksPath hooks
     git init -q husky; git -C husky config core.hooksPath .husky/_; mkdir -p husky/.husky/_

@@ -37,7 +37,7 @@ config)
     git config remote.origin.url "ext::$HOME/escape url"
     git config branch.main.remote "ext::$HOME/escape remote"
     monitor .git/config.worktree
-    monitor shared.gitconfig
+    monitor team.gitconfig
     rm -f .git/config
     monitor .git/config
     ;;

@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use nix::fcntl::OFlag;
 
+use super::check::{Remedy, has_other_names};
 use super::git_keys::{has_url, is_harmless, is_merged, runs_a_program};
 use super::hooks::active_hooks;
 use super::scan::{Depth, Scan};
-use super::sweep::{Remedy, has_other_names};
 use super::{EntryId, Guard, entry_id, real_parent};
 use crate::sandbox::confine::covers::Cover;
 use crate::sandbox::confine::git_config::{GitConfig, GitSetting};
@@ -123,14 +123,14 @@ impl Guard {
             let steps = folder.join("rebase-merge/git-rebase-todo");
             let is_fresh = steps.ancestors().take(2).any(|it| self.has_changed(it));
             if depth == Depth::Everything && is_fresh && steps.exists() && runs_commands(&steps) {
-                aside.push(super::sweep::first_link(&steps).unwrap_or(steps));
+                aside.push(super::check::first_link(&steps).unwrap_or(steps));
             }
         }
         found.extend(aside.into_iter().map(|path| (path, Remedy::MoveAside)));
         found
     }
 
-    /// It is as it was, or leads by no symlink to a repository that the same sweep checks.
+    /// It is as it was, or leads by no symlink to a repository that the same scan checks.
     fn is_sound_pointer(&self, path: &Path, scan: &Scan) -> bool {
         let now = Pointer::at(path);
         let is_untouched = || !path.ancestors().take(2).any(|it| self.has_changed(it));

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::check::first_link;
 use super::git::{CONFIGS, pointed_at};
 use super::scan::Scan;
-use super::sweep::first_link;
 use super::{Guard, file_id, real_parent, tree};
 use crate::sandbox::confine::covers::Cover;
 use crate::sandbox::confine::git_config::GitConfig;

@@ -1,4 +1,4 @@
-//! The protected paths that existed at the start, which are read-only and so need no sweep.
+//! The protected paths that existed at the start, which are read-only and so need no scan.
 
 use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::MetadataExt;
@@ -61,7 +61,7 @@ impl Guard {
         self.known.retain(|id, _| !missing.contains(id));
     }
 
-    /// Between two sweeps, a save by the host's editor looks the same as a removal by the host that
+    /// Between two scans, a save by the host's editor looks the same as a removal by the host that
     /// the command was quick to follow with a file of its own.
     pub(super) fn report_replaced(&mut self) {
         let is_replaced = |known: &&KnownPath| {

@@ -1,9 +1,10 @@
 //! Keeps what the command writes from running on the host.
 //!
 //! A protected path that exists at the start is read-only. One that is absent cannot be mounted
-//! over without leaving a file in the project, so the keeper looks for new ones, during the run and
-//! after its last process has ended. The keeper is outside the sandbox, and outlives a killed proxy.
+//! over without leaving a file in the project, so the monitor looks for new ones, during the run and
+//! after its last process has ended. The monitor is outside the sandbox, and outlives a killed proxy.
 
+mod check;
 mod git;
 mod git_keys;
 mod hooks;
@@ -12,8 +13,7 @@ mod merge;
 mod notice;
 mod originals;
 mod scan;
-mod sweep;
-mod unswept;
+mod unchecked;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
@@ -88,11 +88,11 @@ pub struct Guard {
     originals: Vec<originals::Original>,
     /// Stays readable after the sandbox has gone.
     git_configs: std::os::fd::OwnedFd,
-    /// What the last sweep found. git writes a new repository in several steps, so while the command
-    /// runs, only what two sweeps in a row find is acted on.
+    /// What the last scan found. git writes a new repository in several steps, so while the command
+    /// runs, only what two scans in a row find is acted on.
     suspects: HashSet<PathBuf>,
     notices: notice::Notices,
-    marker: Option<unswept::UnsweptMarker>,
+    marker: Option<unchecked::UncheckedMarker>,
 }
 
 impl Guard {
@@ -127,17 +127,17 @@ impl Guard {
                 pending.push(target);
             }
             if let Some(id) =
-                entry_id(&path).filter(|_| sweep::first_link(&path).is_none_or(|it| it == path))
+                entry_id(&path).filter(|_| check::first_link(&path).is_none_or(|it| it == path))
             {
                 guard.known.insert(id, known::KnownPath::at(&path));
                 covers.entry(path).or_insert(Cover::ReadOnly);
-            } else if let Some(link) = sweep::first_link(&path) {
+            } else if let Some(link) = check::first_link(&path) {
                 pending.push(link);
             }
         }
         guard.protect_hard_links(&mut covers);
-        guard.check_unswept_runs()?;
-        guard.marker = Some(unswept::UnsweptMarker::create(&guard.plan)?);
+        guard.check_unchecked_runs()?;
+        guard.marker = Some(unchecked::UncheckedMarker::create(&guard.plan)?);
         let covers = covers.into_iter().filter(|(path, _)| guard.watches(path)).collect();
         let roots = guard.plan.roots.clone();
         Ok((guard, Protections { roots, covers, git_configs }))

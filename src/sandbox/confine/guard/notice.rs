@@ -82,7 +82,7 @@ impl Notices {
             Notice::Failed { .. } | Notice::Omitted { .. } => "paths could not be made safe",
         };
         let (kept, omitted) = self.0.entry(kind).or_default();
-        // Each sweep meets the same failure again.
+        // Each scan meets the same failure again.
         if !kept.contains(&notice) {
             match kept.len() < MAX_OF_A_KIND {
                 true => kept.push(notice),

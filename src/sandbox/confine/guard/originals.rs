@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::sweep::MAX_DEPTH;
+use super::check::MAX_DEPTH;
 use super::{Guard, Notice, entry_id};
 use crate::sandbox::confine::nofollow::{self, FolderEntry, path_of};
 
@@ -77,7 +77,7 @@ impl Guard {
     pub fn note_originals(&mut self) {
         let _ = getrlimit(Resource::RLIMIT_NOFILE)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
-        // The host's git replaces its config all the time. Each sweep checks what those hold.
+        // The host's git replaces its config all the time. Each scan checks what those hold.
         let protected = self
             .known
             .values()

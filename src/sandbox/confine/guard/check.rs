@@ -20,7 +20,7 @@ pub(super) enum Remedy {
 
 impl Guard {
     /// One look while the command runs.
-    pub fn sweep(&mut self) {
+    pub fn check(&mut self) {
         self.restore_originals();
         let found = self.look(Depth::WithoutDependencies);
         let paths: HashSet<_> = found.iter().map(|(path, _)| path.clone()).collect();

@@ -1,5 +1,5 @@
-//! Keeps a run from adopting what an earlier one planted, if that one's keeper was killed or the
-//! machine stopped before the last sweep.
+//! Keeps a run from adopting what an earlier one planted, if that one's monitor was killed or the
+//! machine stopped before the last scan.
 
 use std::fs::{self, File};
 use std::mem::{replace, take};
@@ -13,14 +13,14 @@ use super::{Guard, GuardPlan, tree};
 
 const MAX_LISTED: usize = 50;
 
-/// A folder in Postern's state, locked for as long as its keeper lives. It holds a symlink to each
+/// A folder in Postern's state, locked for as long as its monitor lives. It holds a symlink to each
 /// of the run's roots: unlike a file's content, those survive a power cut without a slow `fsync`.
-pub struct UnsweptMarker {
+pub struct UncheckedMarker {
     path: PathBuf,
     _lock: File,
 }
 
-impl UnsweptMarker {
+impl UncheckedMarker {
     pub fn create(plan: &GuardPlan) -> anyhow::Result<Self> {
         let path = markers(plan).join(hex::encode(crate::domain::random_bytes::<8>()));
         let create = || {
@@ -42,7 +42,7 @@ impl UnsweptMarker {
 }
 
 fn markers(plan: &GuardPlan) -> PathBuf {
-    Path::new(&plan.state).join("unswept")
+    Path::new(&plan.state).join("unchecked")
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -50,8 +50,8 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 impl Guard {
-    /// Refuses rather than sweeps, as the user may have made these paths in the meantime.
-    pub(super) fn check_unswept_runs(&mut self) -> anyhow::Result<()> {
+    /// Refuses rather than moves them, as the user may have made these paths in the meantime.
+    pub(super) fn check_unchecked_runs(&mut self) -> anyhow::Result<()> {
         let is_below =
             |path: &PathBuf, roots: &[PathBuf]| roots.iter().any(|it| path.starts_with(it));
         for marker in entries(&markers(&self.plan)) {
@@ -60,7 +60,7 @@ impl Guard {
                 || self.plan.roots.iter().any(|it| is_below(it, &roots));
             let file =
                 File::open(&marker).ok().filter(|it| overlaps && it.try_lock_shared().is_ok());
-            // A keeper that has just finished has removed its marker.
+            // A monitor that has just finished has removed its marker.
             let Some(Ok(started)) = file.map(|_| marker.metadata()?.modified()) else { continue };
             let mut paths = self.changed_since(started);
             paths.retain(|it| is_below(it, &roots));
@@ -80,7 +80,7 @@ impl Guard {
         Ok(())
     }
 
-    /// What a sweep finds if it trusts only what is older than `time`.
+    /// What a scan finds if it trusts only what is older than `time`.
     fn changed_since(&mut self, time: SystemTime) -> Vec<PathBuf> {
         let started = replace(&mut self.started, time);
         let learned = (take(&mut self.known), take(&mut self.pointers), take(&mut self.configs));
