@@ -138,5 +138,6 @@ fn chosen(policy: &Policy, flags: &RunFlags) -> Result<Profile, Problems> {
         }
     }
     // A run lasts as long as its command, however long that waits for its user.
+    profile.base_of_run = Some(name.into());
     Ok(Profile { name: "run".into(), sources: Vec::new(), idle_timeout: None, ..profile })
 }

@@ -229,10 +229,10 @@ impl Evaluation<'_> {
     }
 
     fn not_granted(&self, facts: &Facts, misses: &Misses<'_>) -> Refusal {
-        let (request, profile) = (quoted(facts), &self.profile.name);
+        let (request, profile) = (quoted(facts), &self.profile);
         let refusal = |message: String| Refusal::new(Code::NotAllowed, message);
         let by_rule =
-            || format!("add \"{}\" to `allow` in [profile.{profile}]", suggest_rule(facts));
+            || format!("add \"{}\" to {}", suggest_rule(facts), profile.place_of("allow"));
         match (misses.operation, &facts.credential.placeholder) {
             (Some(found), placeholder) => {
                 let name = format!("{}.{}", found.service.name, found.operation.name);
@@ -244,7 +244,7 @@ impl Evaluation<'_> {
                 }
                 let list = match self.profile.granted.entry(found.service, found.index) {
                     Some(_) => "the session's `services`".to_owned(),
-                    None => format!("`services` in [profile.{profile}]"),
+                    None => profile.place_of("services"),
                 };
                 let needs_grant = placeholder.is_some()
                     || misses.costs_money

@@ -82,7 +82,7 @@ impl Permissions {
     fn evaluate_tunnel(&self, to: &Authority) -> Decision {
         self.decide_connection(to).unwrap_or_else(|| {
             let message = format!("no rule allows a connection to {to} that is not HTTP");
-            let fix = format!("add \"{to}\" to `tunnel` in [profile.{}]", self.profile.name);
+            let fix = format!("add \"{to}\" to {}", self.profile.place_of("tunnel"));
             Decision::plain(Action::Refuse(Refusal::new(Code::NotAllowed, message).fix(fix)))
         })
     }

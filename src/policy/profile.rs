@@ -14,6 +14,8 @@ use crate::domain::Usd;
 #[derive(Debug, Clone)]
 pub struct Profile {
     pub name: Arc<str>,
+    /// For the profile of a `postern run`, which no file has: the one that its flags were added to.
+    pub base_of_run: Option<Arc<str>>,
     /// Their rules and services are part of `allow` and `granted`.
     pub agents: Vec<&'static str>,
     pub allow: Arc<RuleSet>,
@@ -57,10 +59,30 @@ pub struct StatedSettings {
 impl Profile {
     pub const DEFAULT_MEMORY: usize = 256 << 20;
 
+    /// The name under which a config changes it.
+    pub fn name_in_config(&self) -> &str {
+        self.base_of_run.as_ref().unwrap_or(&self.name)
+    }
+
+    /// Where the user adds an entry to the list `key`, for a refusal's advice.
+    pub fn place_of(&self, key: &str) -> String {
+        let flag = match key {
+            "allow" | "tunnel" => Some(key),
+            "services" => Some("service"),
+            "provider_tools" => Some("provider-tool"),
+            _ => None,
+        };
+        match flag.filter(|_| self.base_of_run.is_some()) {
+            Some(flag) => format!("`{key}` in [run] (the flag --{flag})"),
+            None => format!("`{key}` in [profile.{}]", self.name_in_config()),
+        }
+    }
+
     /// A profile that allows nothing.
     pub fn new(name: &str) -> Self {
         Self {
             name: name.into(),
+            base_of_run: None,
             agents: Vec::new(),
             allow: Arc::default(),
             deny: Vec::new(),

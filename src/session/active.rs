@@ -111,7 +111,7 @@ impl Session {
             return Err(over(
                 format!("{limit} connections open"),
                 "max_connections",
-                &profile.name,
+                profile.name_in_config(),
             ));
         }
         let (mut memory, mut descriptor) = (self.quota.memory(), self.quota.descriptors());

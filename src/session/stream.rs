@@ -62,7 +62,11 @@ impl Caller {
             let Some(rate) = profile.requests_per_second.filter(too_fast) else {
                 return Ok(state.open_stream(self.token));
             };
-            Err(over(format!("{rate} requests a second"), "requests_per_second", &profile.name))
+            Err(over(
+                format!("{rate} requests a second"),
+                "requests_per_second",
+                profile.name_in_config(),
+            ))
         });
         drop(state);
         let held = Mutex::new([memory, Allocation::descriptors()]);
@@ -74,7 +78,11 @@ impl ActiveState {
     fn check_stream_limit(&self, profile: &Profile) -> Result<(), Refusal> {
         let limit = profile.max_connections as usize * STREAMS_PER_CONNECTION;
         if self.streams.len() >= limit {
-            return Err(over(format!("{limit} requests open"), "max_connections", &profile.name));
+            return Err(over(
+                format!("{limit} requests open"),
+                "max_connections",
+                profile.name_in_config(),
+            ));
         }
         Ok(())
     }

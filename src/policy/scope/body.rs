@@ -70,7 +70,7 @@ fn as_start_of_agent(
             "the request assigns or mentions one of GitHub's agents, so it is {name}, which this \
              session does not hold"
         );
-        let fix = format!("add \"{name}\" to `services` in [profile.{}]", permissions.profile.name);
+        let fix = format!("add \"{name}\" to {}", permissions.profile.place_of("services"));
         return Err(Unmet::not_allowed(message, fix));
     };
     decision.rule = Some(held.source.clone());
@@ -91,6 +91,6 @@ pub(in crate::policy) fn foreign_credential(
         "use the session's placeholder for `{}`{}, or set foreign_credentials = \"allow\" in [profile.{}]",
         service.name,
         variable.map(|name| format!(" (in ${name})")).unwrap_or_default(),
-        profile.name,
+        profile.name_in_config(),
     ))
 }

@@ -76,9 +76,9 @@ impl GitLimits {
         if self.can_leave_repos(service, operation) && !by_name {
             let message = format!("{} can reach repositories outside `git.repos`", name());
             let fix = format!(
-                "give the service a GitHub App, or add \"{}\" to `services` in [profile.{}]",
+                "give the service a GitHub App, or add \"{}\" to {}",
                 name(),
-                held.profile.name
+                held.profile.place_of("services")
             );
             return Err(Unmet::not_allowed(message, fix));
         }

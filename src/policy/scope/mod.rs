@@ -233,7 +233,7 @@ pub(super) fn check_operation(
                 "Postern cannot tell which model {}.{} would use",
                 service.name, operation.name
             );
-            let fix = format!("take `models` out of [profile.{}]", profile.name);
+            let fix = format!("take `models` out of [profile.{}]", profile.name_in_config());
             return Err(Unmet::not_allowed(message, fix));
         }
         _ => {}
@@ -299,7 +299,7 @@ fn not_listed(profile: &Profile, kind: &str, name: &str, key: &str) -> Refusal {
     let message = format!("{kind} {:?} is not allowed", format!("{name:.MAX_NAME$}"));
     // A tool that is called `*` must not be advised as an entry.
     let fix = (name.len() <= MAX_NAME && is_plain_name(name))
-        .then(|| format!("add \"{name}\" to `{key}` in [profile.{}]", profile.name));
+        .then(|| format!("add \"{name}\" to {}", profile.place_of(key)));
     Refusal { fix, ..Refusal::new(Code::NotAllowed, message) }
 }
 

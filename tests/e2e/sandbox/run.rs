@@ -88,6 +88,25 @@ fn each_refusal_comes_with_the_flag_that_allows_it() {
 }
 
 #[test]
+fn a_refusal_tells_the_command_of_a_key_that_a_run_reads() {
+    in_world(async |world| {
+        world.origin(&["other.test", "api.anthropic.com"], provider).await;
+        let user = User::new(world);
+        let config = "~/.config/postern/postern.toml";
+        user.write(config, "[profile.default]\nmodels = ['other']");
+        let script = format!("curl -sS https://other.test/ -d {{}}; {CALL}");
+        let told = user.run("--service anthropic", &script).ok().await;
+        assert!(told.contains("to `allow` in [run] (the flag --allow)"), "{told}");
+        assert!(told.contains("to `models` in [profile.default]"), "{told}");
+
+        let advised = "run.allow = ['POST other.test']\nprofile.default.models = ['claude-*']";
+        user.write(config, advised);
+        let told = user.run("--service anthropic", &script).ok().await;
+        assert_eq!(told.matches("output_tokens").count(), 2, "{told}");
+    });
+}
+
+#[test]
 fn a_service_is_advised_only_for_a_request_that_needs_its_key() {
     in_world(async |world| {
         let origin = world.origin(&["api.github.com"], ok).await;

@@ -37,7 +37,7 @@ pub fn advice(line: &Line) -> Option<String> {
         }
         // Only the refusal knows which operation runs a mutation.
         _ if line.details.mutations.is_some() && line.fix.is_some() => {
-            let fix = line.fix.as_ref()?.replace(" in [profile.run]", "");
+            let fix = line.fix.as_ref()?.replace(" in [run] (the flag --service)", "");
             let fix = fix.replace("to `services`", "with --service");
             Some(format!("{}: {fix}", line.message.as_ref()?))
         }
