@@ -41,6 +41,11 @@ pub async fn serve(config: Option<&Path>) -> anyhow::Result<()> {
         }
     };
 
+    if !crate::tls::has_system_roots() && config.upstream.extra_roots.is_empty() {
+        tracing::warn!(
+            "no upstream can be verified: install ca-certificates, or set `extra_roots`"
+        );
+    }
     let listeners = Listeners::open(&config.listen)?;
     let node = Node::start(config, listeners, None).await?;
     node.record_first_config().await;

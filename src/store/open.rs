@@ -91,6 +91,9 @@ pub async fn start(opened: Opened, retention: Retention, intervals: Intervals) -
 fn sqlite(path: &Path) -> Result<Opened> {
     let process_lock = ProcessLock::acquire(path)?;
     let mut writer = Sqlite::open(path)?;
+    if process_lock.alone {
+        writer.shorten_log();
+    }
     migrate(&mut writer)?;
     let orphans = if process_lock.alone { holds_of(&mut writer, None)? } else { Vec::new() };
     if process_lock.alone {
@@ -98,7 +101,7 @@ fn sqlite(path: &Path) -> Result<Opened> {
         let release = "UPDATE webhooks SET node = NULL WHERE node IS NOT NULL";
         let _ = writer.query(Statement::new(release, values![]));
     }
-    let reader = || Sqlite::open(path);
+    let reader = || Sqlite::reader(path);
     let connections = [writer, reader()?, reader()?, reader()?, reader()?].map(shared);
     Ok(Opened { connections, orphans, process_lock: Some(process_lock.share()?) })
 }

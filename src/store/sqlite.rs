@@ -16,6 +16,7 @@ use super::sql::{Database, Row, RowsMarker, SqlParams, SqlValue, Statement, Step
 /// How long to wait for another process that is writing to the same file.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const CACHED_STATEMENTS: usize = 64;
+const MAX_LOG_AT_START: u64 = 1 << 20;
 
 /// The connection, and the lock file once a node is marked alive in it.
 pub struct Sqlite(Connection, Option<File>);
@@ -27,12 +28,26 @@ impl Sqlite {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
             _ => {}
         }
-        let connection = Connection::open(path)?;
-        connection.busy_timeout(BUSY_TIMEOUT)?;
-        connection.execute_batch(
+        let writer = Self::reader(path)?;
+        writer.0.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864",
         )?;
+        Ok(writer)
+    }
+
+    /// Of a database that is open already. It reads nothing, not even the schema, until it is used.
+    pub fn reader(path: &Path) -> Result<Self> {
+        let connection = Connection::open(path)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
         Ok(Self::over(connection))
+    }
+
+    /// The first to open a database reads all of its log, so short-lived processes must keep that short.
+    pub fn shorten_log(&self) {
+        let log = self.0.path().and_then(|path| std::fs::metadata(format!("{path}-wal")).ok());
+        if log.is_some_and(|it| it.len() > MAX_LOG_AT_START) {
+            self.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").ok();
+        }
     }
 
     pub fn in_memory() -> Result<Self> {

@@ -1,8 +1,7 @@
 //! Java reads no PEM, so it gets the same certificates as a key store.
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
-
-use super::pem;
+use rustls::pki_types::CertificateDer;
 
 const MAGIC: u32 = 0xfeed_feed;
 const VERSION: u32 = 2;
@@ -13,8 +12,7 @@ const PASSWORD: &str = "changeit";
 const SALT: &[u8] = b"Mighty Aphrodite";
 
 /// A JKS file for `-Djavax.net.ssl.trustStore`, which every JDK reads without a password.
-pub fn java_trust_store(bundle_pem: &str) -> anyhow::Result<Vec<u8>> {
-    let certificates = pem::certificates(bundle_pem)?;
+pub fn java_trust_store(certificates: &[CertificateDer<'_>]) -> anyhow::Result<Vec<u8>> {
     let mut store = [MAGIC, VERSION, certificates.len().try_into()?].map(u32::to_be_bytes).concat();
     for (number, certificate) in certificates.iter().enumerate() {
         store.extend(TRUSTED_CERTIFICATE.to_be_bytes());

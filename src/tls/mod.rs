@@ -18,4 +18,4 @@ pub use handshake::{client_config, client_config_with, listener_config};
 pub use java::java_trust_store;
 pub use pem::private_key;
 pub use state::{create_private_dir, write_private};
-pub use verify::{MAX_MISSING_ISSUERS, MissingIssuer, Verifier};
+pub use verify::{MAX_MISSING_ISSUERS, MissingIssuer, Verifier, has_system_roots};

@@ -1,6 +1,6 @@
 //! Verifying a server's certificate: the Web PKI's rules, and the older forms that private CAs use.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use anyhow::Context;
 use quick_cache::sync::Cache;
@@ -25,10 +25,22 @@ use super::handshake::provider;
 pub const MAX_MISSING_ISSUERS: usize = 2;
 const CACHED_ISSUERS: usize = 256;
 
+/// They take some milliseconds to load, which a short run that makes no request need not spend.
+static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    roots
+});
+
+/// Loads them now. Otherwise the first verification does.
+pub fn has_system_roots() -> bool {
+    !SYSTEM_ROOTS.is_empty()
+}
+
 #[derive(Debug)]
 pub struct Verifier {
     /// The system's and the extra ones.
-    roots: RootCertStore,
+    roots: OnceLock<RootCertStore>,
     extra_roots: Vec<CertificateDer<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
     /// Downloaded intermediates, by URL. They help to build a chain, and are never trusted.
@@ -53,22 +65,21 @@ impl MissingIssuer {
 
 impl Verifier {
     pub fn new(extra_roots: &[CertificateDer<'static>]) -> anyhow::Result<Self> {
-        static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            roots
-        });
-        let mut roots = SYSTEM_ROOTS.clone();
         for root in extra_roots {
-            roots.add(root.clone()).context("one of `extra_roots` is not a certificate")?;
+            let added = RootCertStore::empty().add(root.clone());
+            added.context("one of `extra_roots` is not a certificate")?;
         }
-        if roots.is_empty() {
-            tracing::warn!(
-                "no upstream can be verified: install ca-certificates, or set `extra_roots`"
-            );
-        }
+        let roots = OnceLock::new();
         let algorithms = provider().signature_verification_algorithms;
         Ok(Self { roots, extra_roots: extra_roots.into(), algorithms, issuers: None })
+    }
+
+    fn roots(&self) -> &RootCertStore {
+        self.roots.get_or_init(|| {
+            let mut roots = SYSTEM_ROOTS.clone();
+            roots.add_parsable_certificates(self.extra_roots.iter().cloned());
+            roots
+        })
     }
 
     /// An incomplete chain then fails with [`MissingIssuer`], until [`Self::add_issuer`] is called.
@@ -113,7 +124,7 @@ impl Verifier {
             };
             chain.push(issuer);
             used.push(url);
-            outcome = self.verify_chain(leaf, &chain, &self.roots, now);
+            outcome = self.verify_chain(leaf, &chain, self.roots(), now);
         }
         // They came over plain HTTP, and a forged or outdated one must not stay.
         outcome.inspect_err(|_| used.iter().for_each(|url| drop(issuers.remove(url))))
@@ -125,7 +136,7 @@ impl Verifier {
         let key = leaf.public_key().raw;
         // An anchor has the key without its tag and length, which take up to four bytes.
         let is_key = |anchor: &[u8]| key.strip_suffix(anchor).is_some_and(|tag| tag.len() <= 4);
-        let mut roots = self.roots.roots.iter().filter(|root| root.name_constraints.is_none());
+        let mut roots = self.roots().roots.iter().filter(|root| root.name_constraints.is_none());
         roots.any(|root| is_key(&root.subject_public_key_info))
     }
 
@@ -189,7 +200,7 @@ impl ServerCertVerifier for Verifier {
         _ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let verified = self.verify_chain(leaf, intermediates, &self.roots, now);
+        let verified = self.verify_chain(leaf, intermediates, self.roots(), now);
         let verified = verified.and_then(|()| verify_name(leaf, name)).or_else(|error| match self
             .verify_older_form(leaf, intermediates, name, now)
         {

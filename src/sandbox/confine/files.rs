@@ -16,7 +16,8 @@ use super::covers::{Cover, Covers};
 use super::guard::Protections;
 use super::mounts::MountTree;
 use super::nofollow::{self, FolderEntry, path_of};
-use super::{Plan, system, trust};
+use super::trust::{self, SystemRoots};
+use super::{Plan, system};
 
 /// The new root is assembled over this folder of the host's, after every source has been opened.
 const STAGE: &str = "/dev";
@@ -64,7 +65,11 @@ struct NewRoot<'a> {
 }
 
 /// Moves this process into the sandbox's view of the files.
-pub fn arrange(plan: &Plan, protections: Protections) -> anyhow::Result<Covers> {
+pub fn arrange(
+    plan: &Plan,
+    protections: Protections,
+    roots: SystemRoots,
+) -> anyhow::Result<Covers> {
     unshare(CloneFlags::CLONE_NEWNS)?;
     // Or a disk that the host mounts later would appear, and be writable.
     mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)?;
@@ -95,7 +100,7 @@ pub fn arrange(plan: &Plan, protections: Protections) -> anyhow::Result<Covers> 
     fs::create_dir_all(OWN_FOLDER)?;
     let own = MountTree::tmpfs("755")?;
     own.attach(OWN_FOLDER.as_ref())?;
-    trust::install(&plan.trust).context("cannot make the sandbox trust the CA")?;
+    trust::install(&plan.trust, roots).context("cannot make the sandbox trust the CA")?;
     let covers = Covers::apply(root.covers, protections, &own)?;
     let shown = plan.folder.display();
     env::set_current_dir(&plan.folder).with_context(|| format!("cannot enter {shown}"))?;

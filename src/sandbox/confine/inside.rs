@@ -25,6 +25,7 @@ use super::channel::{Channel, Report, readable};
 use super::covers::Covers;
 use super::guard::{Guard, Notice, Protections};
 use super::nesting::NestingWatch;
+use super::trust::SystemRoots;
 use super::{Plan, Setup, files, mounts, network, ports, syscalls};
 
 /// What init tells the monitor: that the command is making a namespace, and that no process is left.
@@ -137,12 +138,13 @@ fn init(
     mut to_monitor: &UnixStream,
 ) -> anyhow::Result<()> {
     nix::sys::prctl::set_dumpable(false)?;
+    let roots = SystemRoots::read();
     let Some(plan) = channel.receive::<Plan>()? else { return Ok(()) };
     let mut published = Vec::new();
     for port in &plan.published {
         published.extend(channel.receive_descriptors()?.into_iter().map(|it| (it, *port)));
     }
-    let covers = files::arrange(&plan, protections)?;
+    let covers = files::arrange(&plan, protections, roots)?;
     syscalls::restrict().context("cannot take the sandbox's privileges away")?;
     hide_host_descriptors()?;
     let children = SigSet::from(Signal::SIGCHLD);

@@ -5,7 +5,6 @@ use std::path::Path;
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rusqlite::Connection;
 use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 /// NSS keeps each PKCS #11 attribute in a column that is named after the attribute's number. It
@@ -24,18 +23,17 @@ const TRUST: &str = "INSERT INTO nssPublic (id, a0, a1, a2, a3, a170,
     x'ce534352', x'ce534353', x'ce534353', x'ce534353', x'00', ?, ?, ?)";
 
 /// Writes `cert9.db` into an empty folder. NSS makes the other files.
-pub fn write_nss_database(folder: &Path, roots_pem: &str) -> anyhow::Result<()> {
+pub fn write_nss_database(folder: &Path, roots: &[CertificateDer<'_>]) -> anyhow::Result<()> {
     let mut database = Connection::open(folder.join("cert9.db"))?;
+    database.execute_batch("PRAGMA journal_mode = OFF")?;
     let transaction = database.transaction()?;
     transaction.execute(SCHEMA, ())?;
-    for (number, der) in
-        (1_i64..).zip(CertificateDer::pem_slice_iter(roots_pem.as_bytes()).flatten())
-    {
-        let Ok((_, certificate)) = X509Certificate::from_der(&der) else { continue };
+    for (number, der) in (1_i64..).zip(roots) {
+        let Ok((_, certificate)) = X509Certificate::from_der(der) else { continue };
         let (issuer, subject) = (certificate.issuer().as_raw(), certificate.subject().as_raw());
         let Ok(length @ ..128) = u8::try_from(certificate.raw_serial().len()) else { continue };
         let serial = [&[2, length], certificate.raw_serial()].concat();
-        let hash = digest(&SHA1_FOR_LEGACY_USE_ONLY, &der);
+        let hash = digest(&SHA1_FOR_LEGACY_USE_ONLY, der);
         let (label, hash) = (format!("postern-{number}").into_bytes(), hash.as_ref());
         let row = (2 * number, label, &der[..], issuer, &serial, subject, hash);
         transaction.execute(CERTIFICATE, row)?;

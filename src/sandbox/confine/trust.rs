@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
 use super::mounts::MountTree;
@@ -33,21 +35,39 @@ pub struct TrustPlan {
     pub nss_folder: Option<OsString>,
 }
 
+/// The host's public roots. They are read while the proxy still starts.
+pub struct SystemRoots {
+    pem: String,
+    certificates: Vec<CertificateDer<'static>>,
+}
+
+impl SystemRoots {
+    pub fn read() -> Self {
+        let pem = SYSTEM_BUNDLES.iter().find_map(|it| fs::read_to_string(it).ok());
+        let pem = pem.unwrap_or_default();
+        Self { certificates: certificates(&pem), pem }
+    }
+}
+
+fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {
+    CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect()
+}
+
 /// Called in the new root.
-pub fn install(plan: &TrustPlan) -> anyhow::Result<()> {
+pub fn install(plan: &TrustPlan, roots: SystemRoots) -> anyhow::Result<()> {
     let mut system: Vec<_> =
         SYSTEM_BUNDLES.iter().filter_map(|it| fs::canonicalize(it).ok()).collect();
     system.dedup();
-    let roots = system.iter().find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
     // The CA comes first for programs that read only one certificate.
     let added = format!("{}{}", plan.ca_pem, plan.own_roots);
-    let bundle = format!("{added}{roots}");
-    fs::write(CA, &plan.ca_pem)?;
-    fs::write(JAVA_TRUST_STORE, java_trust_store(&bundle)?)?;
-    fs::write(CA_BUNDLE, bundle)?;
+    let (bundle, mut all) = (format!("{added}{}", roots.pem), certificates(&added));
     if let Some(folder) = &plan.nss_folder {
-        write_nss_database(folder.as_ref(), &added)?;
+        write_nss_database(folder.as_ref(), &all)?;
     }
+    all.extend(roots.certificates);
+    fs::write(CA, &plan.ca_pem)?;
+    fs::write(JAVA_TRUST_STORE, java_trust_store(&all)?)?;
+    fs::write(CA_BUNDLE, bundle)?;
     for path in &system {
         MountTree::copy_at(Path::new(CA_BUNDLE))?.read_only()?.attach(path)?;
     }

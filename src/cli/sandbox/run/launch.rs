@@ -46,8 +46,6 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
     harden()?;
     // The terminal is the command's.
     init_logging("off");
-    // The system's roots take some milliseconds to load, which can pass while the sandbox is made.
-    spawn_blocking(|| crate::tls::client_config(&[]).map(drop));
     let secrets = Secrets::of(&config);
     let mut view = View::new(project, flags, &secrets, user)?;
     view.add_program(&command[0]);
@@ -103,6 +101,10 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
     view.mask_key_files(&masks);
     view.hide();
     notes.append(&mut view.notes);
+    // These may name a place that the command can write, so they are read before it starts.
+    if ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|name| std::env::var_os(name).is_some()) {
+        crate::tls::has_system_roots();
+    }
     let ca_pem = proxy.sessions.config().ca.pem().into();
     let plan = Plan {
         trust: TrustPlan { ca_pem, own_roots, nss_folder: view.nss_folder().map(Into::into) },
@@ -131,6 +133,8 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
     }
     let has_failed = ending.status.code().is_some_and(|code| code != 0) && !ending.timed_out;
     notes.extend(hints.notes(has_failed && !summary.has_refusals()));
+    // Closing the store would start a checkpoint, for whose `fsync` the exit would wait.
+    std::mem::forget(proxy.store.clone());
     summary.finish(ending, proxy.telemetry.totals(), last.unwrap_or(snapshot).budget(), notes);
     Ok(summary)
 }
