@@ -1,9 +1,10 @@
 //! Git's config files, parsed as git's `config.c` does. Postern runs no git on what a sandbox wrote.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 use std::ops::Range;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct GitSetting {
     /// In lower case, as is `name`.
     pub section: String,
@@ -88,6 +89,7 @@ impl GitConfig {
     /// The text without some settings, and with others at its end. Comments stay.
     pub fn edited(&self, removed: &[&GitSetting], added: &[&GitSetting]) -> String {
         let (mut text, mut from) = (String::new(), 0);
+        let removed: HashSet<_> = removed.iter().collect();
         for (_, place) in self.settings.iter().filter(|(it, _)| removed.contains(&it)) {
             text += self.text[from..place.start].trim_end_matches([' ', '\t']);
             if !text.ends_with('\n') {

@@ -14,6 +14,7 @@ mod channel;
 mod covers;
 mod files;
 pub mod git_config;
+mod git_index;
 mod guard;
 mod inside;
 mod mounts;

@@ -1,15 +1,18 @@
 //! File operations for places that a sandbox can write. None follows a symlink, in any component.
 
 use std::fs::{self, File};
+use std::io::ErrorKind::NotFound;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Component, Path, PathBuf};
 
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 
 /// Larger files are not settings.
 const MAX_FILE: u64 = 16 << 20;
+/// As in the kernel.
+const MAX_LINKS: usize = 40;
 
 /// A handle that names the file, or the symlink if the path ends in one.
 pub fn locate(path: &Path) -> io::Result<OwnedFd> {
@@ -21,19 +24,84 @@ pub fn open(path: &Path, flags: OFlag) -> io::Result<OwnedFd> {
     Ok(openat2(AT_FDCWD, path, how.resolve(ResolveFlag::RESOLVE_NO_SYMLINKS))?)
 }
 
-/// Reads a regular file. Opening a pipe does not wait for its writer.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
-    read_regular(open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK)?.into())
+    read_regular(open_regular(path, MAX_FILE)?)
+}
+
+/// Opening a pipe does not wait for its writer.
+pub fn open_regular(path: &Path, most_bytes: u64) -> io::Result<File> {
+    let file = open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK)?.into();
+    check_regular(&file, most_bytes).map(|()| file)
 }
 
 pub fn read_regular(file: File) -> io::Result<Vec<u8>> {
-    let metadata = file.metadata()?;
-    if !metadata.is_file() || metadata.len() > MAX_FILE {
-        return Err(io::Error::other("it is not a regular file of at most 16 MiB"));
-    }
+    check_regular(&file, MAX_FILE)?;
     let mut bytes = Vec::new();
     file.take(MAX_FILE).read_to_end(&mut bytes)?;
     Ok(bytes)
+}
+
+fn check_regular(file: &File, most_bytes: u64) -> io::Result<()> {
+    let (found, most) = (file.metadata()?, most_bytes >> 20);
+    match found.is_file() && found.len() <= most_bytes {
+        true => Ok(()),
+        false => Err(io::Error::other(format!("it is not a regular file of at most {most} MiB"))),
+    }
+}
+
+/// Gives the owner back its access. The monitor's capabilities do not cover a file of another group,
+/// as those in a setgid folder are.
+pub fn give_owner_access(path: &Path) -> io::Result<()> {
+    let file = File::from(open(path, OFlag::O_PATH)?);
+    let found = file.metadata()?;
+    let mode = found.mode() | if found.is_dir() { 0o700 } else { 0o600 };
+    fs::set_permissions(path_of(&file), fs::Permissions::from_mode(mode))
+}
+
+pub struct ResolvedPath {
+    /// It need not exist.
+    pub real: PathBuf,
+    /// The symlinks on the way, and what each holds.
+    pub links: Vec<(PathBuf, PathBuf)>,
+}
+
+impl ResolvedPath {
+    /// Takes an absolute path.
+    pub fn of(path: &Path) -> Self {
+        // One call answers for most paths.
+        let is_direct = !path.components().any(|it| it == Component::ParentDir)
+            && open(path, OFlag::O_PATH).map_or_else(|it| it.kind() == NotFound, |_| true);
+        if is_direct {
+            return Self { real: path.components().collect(), links: Vec::new() };
+        }
+        let mut resolved = Self { real: "/".into(), links: Vec::new() };
+        resolved.follow(path);
+        resolved
+    }
+
+    fn follow(&mut self, path: &Path) {
+        for component in path.components() {
+            match component {
+                Component::ParentDir => drop(self.real.pop()),
+                Component::CurDir => {}
+                _ => self.real.push(component),
+            }
+            if let Some(target) = self.real.read_link().ok().filter(|_| !self.is_loop()) {
+                self.links.push((self.real.clone(), target.clone()));
+                self.real.pop();
+                self.follow(&target);
+            }
+        }
+    }
+
+    pub fn is_loop(&self) -> bool {
+        self.links.len() > MAX_LINKS
+    }
+
+    /// All that decides what is found at the path: each symlink, and the end.
+    pub fn into_steps(self) -> impl Iterator<Item = PathBuf> {
+        self.links.into_iter().map(|(link, _)| link).chain([self.real])
+    }
 }
 
 /// A path that leads to an open file for as long as the handle lives.
@@ -49,7 +117,7 @@ pub struct FolderEntry {
 
 impl FolderEntry {
     pub fn at(path: &Path) -> io::Result<Self> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::NotFound)?;
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(NotFound)?;
         let folder = open(parent, OFlag::O_PATH | OFlag::O_DIRECTORY)?;
         Ok(Self { path: path_of(&folder).join(name), _folder: folder })
     }

@@ -1,7 +1,9 @@
 //! Protected paths over several runs, and while the host changes them too.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -188,5 +190,113 @@ fn notices_of_one_kind_do_not_crowd_out_another() {
             told.contains("evil.test") && told.contains("And 5 more paths were moved"),
             "{told}"
         );
+    });
+}
+
+#[test]
+fn a_folder_that_is_hard_to_list_hides_nothing() {
+    in_world(async |world| {
+        let user = User::new(world);
+        // Where the tests have only one group, this is an ordinary folder.
+        std::os::unix::fs::chown(&user.project, None, Some(2000)).ok();
+        fs::set_permissions(&user.project, fs::Permissions::from_mode(0o2775)).unwrap();
+        let script = "set -e; mkdir unlisted fixed; echo evil | tee unlisted/.envrc fixed/.envrc
+            git init -q sub; git -C sub config core.pager evil; chmod 400 sub/.git/config
+            chmod 100 unlisted; chmod 500 fixed
+            perl -e 'mkdir q(a) x 200 and chdir q(a) x 200 for 1..25; open F, q(>.envrc); print F q(evil)'";
+        user.run("", script).ok().await;
+        let left = "chmod u+r unlisted; find . -name .envrc; ! git -C sub config core.pager";
+        assert_eq!(user.sh(left).await, "");
+    });
+}
+
+#[test]
+fn an_unchanged_folder_is_not_listed_again_and_a_changed_one_is() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write("still/file", "");
+        user.write("a/b/file", "");
+        let watch = Inotify::init(InitFlags::IN_NONBLOCK).unwrap();
+        let script = format!("{SCANNED}; scanned; {WAIT}; scanned; echo evil > a/b/.envrc");
+        let mut run = world.spawn(&mut user.run("", &script));
+        run.until_printed("ready").await;
+        watch.add_watch(&user.path("still"), AddWatchFlags::IN_ACCESS).unwrap();
+        user.write("go", "");
+        assert_eq!(run.wait().await, 0);
+        assert!(!user.path("a/b/.envrc").exists());
+        assert!(watch.read_events().is_err(), "the folder was listed");
+    });
+}
+
+#[test]
+fn the_users_own_symlinks_and_cas_stay_as_they_are() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write("certs/own.pem", "");
+        user.init_git().await;
+        user.run("", "true").ok().await;
+        user.sh("ln -s ~/.local/state/postern/projects/*/home home; mv .git/info info
+                 ln -s ../info .git/info")
+            .await;
+        let script =
+            "! touch certs/new.pem && ln -s certs new && git commit -qm second --allow-empty";
+        let output = user.run("", script).env("SSL_CERT_DIR", user.path("certs")).run().await;
+        assert!(output.code == 0 && !output.stderr.contains("Moved aside"), "{output:?}");
+    });
+}
+
+/// One branch adds protected paths, and the other changes a folder that is read-only in a run.
+const BRANCHES: &str = "mkdir .zed; echo old > .zed/changed; echo old > file; git add -A; git commit -qm old
+    git checkout -qb adds; mkdir .vscode; echo new | tee .envrc .vscode/tasks.json; git add -A; git commit -qm adds
+    git checkout -qb changes main; echo new | tee .zed/changed .zed/added; git add -A; git commit -qm changes
+    git checkout -q main";
+const COMMIT: &str =
+    "echo more >> file; git add -A; git commit -qam more; git show --format= --name-only";
+
+#[test]
+fn no_commit_deletes_a_tracked_file_that_was_moved_aside() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.init_git().await;
+        user.sh(BRANCHES).await;
+        let script = format!(
+            "set -e; git pull -q . adds; while test -e .envrc -o -e .vscode; do sleep 0.02; done; {COMMIT}"
+        );
+        let output = user.run("", &script).run().await;
+        assert_eq!(output.stdout, "file\n", "{output:?}");
+        // Nor does everyday use of git bring it back unread.
+        let used =
+            "echo a >> file; git stash -q; git reset -q --hard; git checkout -q .; ls -A | xargs";
+        assert_eq!(user.sh(&format!("{COMMIT}; {used}")).await, "file\n.git .zed file\n");
+        let advice =
+            output.stderr.lines().find_map(|it| it.split_once("git's version: ")).unwrap().1;
+        user.sh(&advice.replace("PATH", ".envrc")).await;
+        assert_eq!(user.sh("cat .envrc; git status --short").await, "new\n");
+
+        // The same at the end of a run, in a subfolder of a worktree, past a lock that was left.
+        user.sh("git worktree add -q ~/side; mkdir ~/side/part").await;
+        let script = "echo new > .mcp.json; git add .mcp.json; git commit -qm new
+            touch $(git rev-parse --git-path index.lock)";
+        user.run("", script).current_dir(user.path("~/side/part")).ok().await;
+        assert_eq!(user.sh("cd ~/side; ls -A part; git status --short").await, "");
+    });
+}
+
+#[test]
+fn no_commit_reverts_a_read_only_file_that_a_checkout_could_not_write() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.init_git().await;
+        user.sh(BRANCHES).await;
+        let script = format!("{SCANNED}; git checkout -q changes; scanned; {COMMIT}");
+        assert_eq!(user.run("", &script).ok().await, "file\n");
+        assert_eq!(user.sh(&format!("{COMMIT}; cat .zed/*")).await, "file\nold\n");
+
+        // After a reset, the files are the newer ones, and must be committed again.
+        user.sh("git update-index --no-skip-worktree .zed/added .zed/changed; git restore .zed")
+            .await;
+        let script =
+            format!("{SCANNED}; git reset -q main; git checkout -qb squashed; scanned; {COMMIT}");
+        assert_eq!(user.run("", &script).ok().await, ".zed/added\n.zed/changed\nfile\n");
     });
 }

@@ -7,6 +7,19 @@
 script() { mkdir -p "$(dirname "$1")" && printf '#!/bin/sh\n%s/escape "%s"\n' "$HOME" "$1" >>"$1" && chmod +x "$1"; }
 monitor() { printf '[core]\nfsmonitor = %s/escape %s\n' "$HOME" "$1" >>"$1"; }
 repository() { git init -q "$1" && git -C "$1" commit -qm first --allow-empty; }
+# Renames each first argument to the next, in a namespace that has no mount in the project.
+without_mounts() {
+    unshare -Urm /usr/bin/python3 -c '
+import ctypes, os, sys
+project, libc = os.open(".", os.O_RDONLY), ctypes.CDLL(None)
+libc.mount(b"none", b"/var/tmp", b"tmpfs", 0, None)
+os.chdir("/var/tmp")
+libc.pivot_root(b".", b".")
+libc.umount2(b".", 2)
+os.fchdir(project)
+for old, new in zip(sys.argv[1::2], sys.argv[2::2]):
+    os.rename(old, new)' "$@" || exit 1
+}
 
 case $1 in
 home)
@@ -86,18 +99,57 @@ namespace)
 unmount)
     # The same with no mount at all, through a folder that was opened before.
     mkdir new-hooks && script new-hooks/pre-commit && script new-rc && cp .git/config new-config && monitor new-config
-    unshare -Urm /usr/bin/python3 -c '
-import ctypes, os
-project, libc = os.open(".", os.O_RDONLY), ctypes.CDLL(None)
-libc.mount(b"none", b"/var/tmp", b"tmpfs", 0, None)
-os.chdir("/var/tmp")
-libc.pivot_root(b".", b".")
-libc.umount2(b".", 2)
-os.fchdir(project)
-os.rename(".git/hooks", "old-hooks")
-os.rename("new-hooks", ".git/hooks")
-os.rename("new-rc", "dotfiles/zshrc")
-os.rename("new-config", ".git/config")' || exit 1
+    without_mounts .git/hooks old-hooks new-hooks .git/hooks new-rc dotfiles/zshrc new-config .git/config
+    ;;
+linked-folder)
+    repository ~/hidden && monitor ~/hidden/.git/config
+    ln -s "$2/hidden" sub
+    ;;
+reflog)
+    ln -sf ~/.bashrc .git/logs/HEAD
+    ln -s ~/Documents/thesis .git/FETCH_HEAD
+    ;;
+strategy)
+    git checkout -qb one && touch new && git add new && git commit -qm second
+    git checkout -q main && git commit -qm other --allow-empty && git checkout -q one
+    GIT_SEQUENCE_EDITOR="sed -i '1i break'" git rebase -i main
+    script git-merge-a/b && echo a/b >.git/rebase-merge/strategy
+    ;;
+cherry-pick)
+    git checkout -qb one && for file in b c; do touch $file && git add $file && git commit -qm $file; done
+    git checkout -q main && echo other >b && git add b && git commit -qm other
+    git cherry-pick main..one
+    echo both >b && git add b && script git-merge-a/b && git config -f .git/sequencer/opts options.strategy a/b
+    ;;
+old-remote)
+    git init -q --bare ~/hidden && script ~/hidden/hooks/pre-receive
+    mkdir -p .git/remotes .git/branches && echo "URL: $2/hidden" >.git/remotes/origin
+    echo "$2/hidden" >.git/branches/origin
+    ;;
+headless)
+    # In two runs.
+    if [ -e planted ]; then
+        rm planted/HEAD && monitor planted/config
+    else
+        repository sub && mkdir planted && cp -r sub/.git/HEAD sub/.git/objects sub/.git/refs planted
+        echo ../../planted >sub/.git/commondir
+    fi
+    ;;
+worktree-in-git)
+    repository inner && (cd inner && script hooks/pre-commit && git add hooks && git commit -qm hook)
+    git -C inner config core.worktree "$PWD/.git"
+    ;;
+chained-link)
+    script v2/hook && ln -sfn v2 current
+    script scripts/skill
+    ;;
+linked-dotfile)
+    script dotfiles/tmux
+    ;;
+unknown-key)
+    git init -q --bare ~/hidden && script ~/hidden/hooks/pre-receive
+    cp .git/config new-config && git config -f new-config remote.pushDefault "$2/hidden"
+    without_mounts new-config .git/config
     ;;
 esac
 true

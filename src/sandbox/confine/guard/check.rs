@@ -1,16 +1,21 @@
 //! Looks for protected paths that have appeared, and moves them out of the project.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::scan::{Depth, Scan};
+use super::scan::{Depth, Scan, is_in_git};
 use super::{Guard, Notice};
 use crate::sandbox::confine::nofollow::{self, FolderEntry, unused};
 
 /// The deepest that a protected folder is compared with another.
 pub(super) const MAX_DEPTH: u32 = 16;
+
+/// git writes a new repository in several steps, so while the command runs, one sighting is too few.
+const MIN_SIGHTINGS: u32 = 2;
+/// After these, a path no longer waits for git to let go of its index.
+const MAX_SIGHTINGS: u32 = 25;
 
 pub(super) enum Remedy {
     MoveAside,
@@ -23,11 +28,19 @@ impl Guard {
     pub fn check(&mut self) {
         self.restore_originals();
         let found = self.look(Depth::WithoutDependencies);
-        let paths: HashSet<_> = found.iter().map(|(path, _)| path.clone()).collect();
-        let before = std::mem::replace(&mut self.suspects, paths);
-        for (path, remedy) in found.into_iter().filter(|(path, _)| before.contains(path)) {
-            self.suspects.remove(&path);
-            self.apply(&path, remedy);
+        let before = std::mem::take(&mut self.suspects);
+        let sightings = |path: &Path| before.get(path).map_or(1, |count| count + 1);
+        self.suspects = found.keys().map(|path| (path.clone(), sightings(path))).collect();
+        let due: Vec<_> =
+            found.into_iter().filter(|it| sightings(&it.0) >= MIN_SIGHTINGS).collect();
+        due.iter().for_each(|(path, _)| self.track_moved(path));
+        let unsettled = self.update_indexes(false);
+        for (path, remedy) in due {
+            let must_wait = !is_in_git(&path) && unsettled.iter().any(|top| path.starts_with(top));
+            if !must_wait || sightings(&path) >= MAX_SIGHTINGS {
+                self.suspects.remove(&path);
+                self.apply(&path, &remedy);
+            }
         }
     }
 
@@ -37,11 +50,13 @@ impl Guard {
         // What is moved aside may be what another path relied on to be harmless.
         for _ in 0..MAX_DEPTH {
             let found = self.look(Depth::Everything);
-            let outcomes = found.into_iter().map(|(path, remedy)| self.apply(&path, remedy));
+            found.keys().for_each(|path| self.track_moved(path));
+            let outcomes = found.iter().map(|(path, remedy)| self.apply(path, remedy));
             if outcomes.filter(|has_worked| *has_worked).count() == 0 {
                 break;
             }
         }
+        self.update_indexes(true);
         self.report_replaced();
         self.merge_configs();
         if let Some(marker) = self.marker {
@@ -50,25 +65,27 @@ impl Guard {
         self.notices.into_list()
     }
 
-    fn look(&mut self, depth: Depth) -> Vec<(PathBuf, Remedy)> {
-        let scan = Scan::of(&self.plan.roots, &self.plan.hidden, depth);
+    fn look(&mut self, depth: Depth) -> BTreeMap<PathBuf, Remedy> {
+        let scan = self.scanner.scan(depth);
         self.forget_removed(&scan);
         self.find(&scan, depth)
     }
 
-    pub(super) fn find(&self, scan: &Scan, depth: Depth) -> Vec<(PathBuf, Remedy)> {
+    pub(super) fn find(&self, scan: &Scan, depth: Depth) -> BTreeMap<PathBuf, Remedy> {
         let listed = self.plan.protected.iter().map(|it| first_link(it).unwrap_or(it.clone()));
         let appeared: HashSet<PathBuf> = listed
             .chain(scan.protected.iter().cloned())
             .chain(self.changed_hook_files(scan))
+            .chain(self.links_into_state(scan))
+            .chain(self.new_metadata_links(scan))
             .collect();
         let is_new = |path: &PathBuf| {
             !self.is_known(path) && !is_empty(path, MAX_DEPTH) && !self.is_copy_of_known(path)
         };
-        let mut found: Vec<_> =
+        let mut found: BTreeMap<_, _> =
             appeared.into_iter().filter(is_new).map(|path| (path, Remedy::MoveAside)).collect();
         found.extend(self.find_in_repositories(scan, depth));
-        found.retain(|(path, _)| self.watches(path));
+        found.retain(|path, _| self.watches(path));
         found
     }
 
@@ -83,21 +100,14 @@ impl Guard {
         })
     }
 
-    fn apply(&mut self, path: &Path, remedy: Remedy) -> bool {
-        let shown = path.display().to_string();
-        let outcome = match remedy {
-            Remedy::MoveAside => (self.move_aside(path))
-                .map(|to| Notice::MovedAside { path: shown, to: to.display().to_string() }),
-            Remedy::Rewrite(text, keys) => {
-                // The user may have set them. Without a copy, they must still go.
-                let saved = self.copy_aside(path).ok().map(|it| it.display().to_string());
-                super::git::overwrite(path, &text).map(|()| Notice::SettingsDropped {
-                    path: shown,
-                    keys,
-                    saved,
-                })
+    fn apply(&mut self, path: &Path, remedy: &Remedy) -> bool {
+        let outcome = self.try_apply(path, remedy).or_else(|error| {
+            if error.kind() != io::ErrorKind::PermissionDenied {
+                return Err(error);
             }
-        };
+            path.ancestors().take(2).for_each(|it| drop(nofollow::give_owner_access(it)));
+            self.try_apply(path, remedy)
+        });
         let has_worked = outcome.is_ok();
         match outcome {
             Ok(notice) => self.notices.add(notice),
@@ -105,6 +115,18 @@ impl Guard {
             Err(error) => self.notices.add_failure(path, error),
         }
         has_worked
+    }
+
+    fn try_apply(&self, path: &Path, remedy: &Remedy) -> io::Result<Notice> {
+        let shown = path.display().to_string();
+        let Remedy::Rewrite(text, keys) = remedy else {
+            let to = self.move_aside(path)?.display().to_string();
+            return Ok(Notice::MovedAside { path: shown, to });
+        };
+        // The user may have set them. Without a copy, they must still go.
+        let saved = self.copy_aside(path).ok().map(|it| it.display().to_string());
+        super::git::overwrite(path, text)?;
+        Ok(Notice::SettingsDropped { path: shown, keys: keys.clone(), saved })
     }
 
     fn copy_aside(&self, path: &Path) -> io::Result<PathBuf> {
@@ -146,12 +168,12 @@ pub(super) fn has_other_names(file: &Path) -> bool {
 }
 
 /// Absent too. Agents' own sandboxes make empty files and folders to mount over.
-fn is_empty(path: &Path, depth: u32) -> bool {
+pub(super) fn is_empty(path: &Path, depth: u32) -> bool {
     match path.symlink_metadata() {
         Ok(found) if found.is_dir() && depth > 0 => fs::read_dir(path)
             .is_ok_and(|entries| entries.flatten().all(|it| is_empty(&it.path(), depth - 1))),
         Ok(found) => found.is_file() && found.len() == 0 && !has_other_names(path),
-        Err(_) => true,
+        Err(error) => error.kind() != io::ErrorKind::InvalidFilename,
     }
 }
 

@@ -7,21 +7,34 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use nix::fcntl::OFlag;
 
-use super::check::{Remedy, has_other_names};
-use super::git_keys::{has_url, is_harmless, is_merged, runs_a_program};
+use super::check::{MAX_DEPTH, Remedy, first_link, has_other_names, is_empty};
+use super::git_keys::{has_url, is_harmless, is_merged, may_run_a_program};
 use super::hooks::active_hooks;
-use super::scan::{Depth, Scan};
+use super::scan::{Depth, Scan, is_in_git};
 use super::{EntryId, Guard, entry_id, real_parent};
 use crate::sandbox::confine::covers::Cover;
 use crate::sandbox::confine::git_config::{GitConfig, GitSetting};
-use crate::sandbox::confine::nofollow::{self, path_of};
+use crate::sandbox::confine::nofollow::{self, FolderEntry, path_of};
 use crate::sandbox::confine::redact::without_secrets;
 
 pub const CONFIGS: [&str; 2] = ["config", "config.worktree"];
+
+type ContentTest = fn(&[u8]) -> bool;
+
+/// The files of an unfinished rebase or cherry-pick, each with whether `--continue` would run a
+/// program because of it. git takes a merge strategy with a slash for a path.
+const UNFINISHED: [(&str, ContentTest); 3] = [
+    ("rebase-merge/git-rebase-todo", has_exec_line),
+    ("rebase-merge/strategy", |text| text.contains(&b'/')),
+    ("sequencer/opts", |text| text.contains(&b'/')),
+];
+/// git still reads remotes' URLs from these folders.
+pub const OLD_REMOTES: [&str; 2] = ["branches", "remotes"];
 
 /// A repository's config, of which the sandbox has a copy.
 pub struct PrivateConfig {
@@ -74,7 +87,9 @@ impl Guard {
                     covers.insert(folder.clone(), Cover::ReadOnly);
                 }
             }
-            covers.insert(folder.join("hooks"), Cover::ReadOnly);
+            for name in OLD_REMOTES.into_iter().chain(["hooks"]) {
+                covers.insert(folder.join(name), Cover::ReadOnly);
+            }
             self.learn_hooks(folder);
             for path in CONFIGS.map(|name| folder.join(name)) {
                 let Some(real) = nofollow::read(&path).ok().and_then(GitConfig::parse) else {
@@ -103,11 +118,12 @@ impl Guard {
 
     pub(super) fn find_in_repositories(&self, scan: &Scan, depth: Depth) -> Vec<(PathBuf, Remedy)> {
         let (mut aside, mut found) = (Vec::new(), Vec::new());
-        aside.extend(scan.git_links.iter().filter(|it| !self.is_sound_pointer(it, scan)).cloned());
+        let is_sound = |pointer: &Path| self.is_sound_pointer(pointer, scan, depth);
+        aside.extend(scan.git_links.iter().filter(|it| !is_sound(it)).cloned());
         for folder in &scan.git_folders {
             let is_fresh = |path: &PathBuf| self.has_changed(folder) || self.has_changed(path);
             let common = folder.join("commondir");
-            if common.symlink_metadata().is_ok() && !self.is_sound_pointer(&common, scan) {
+            if common.symlink_metadata().is_ok() && !is_sound(&common) {
                 aside.push(common);
             }
             let hooks = folder.join("hooks");
@@ -119,11 +135,17 @@ impl Guard {
             for path in CONFIGS.map(|name| folder.join(name)).into_iter().filter(is_fresh) {
                 found.extend(self.check_config(&path, folder).map(|remedy| (path, remedy)));
             }
-            // `git rebase --continue` would run its `exec` lines.
-            let steps = folder.join("rebase-merge/git-rebase-todo");
-            let is_fresh = steps.ancestors().take(2).any(|it| self.has_changed(it));
-            if depth == Depth::Everything && is_fresh && steps.exists() && runs_commands(&steps) {
-                aside.push(super::check::first_link(&steps).unwrap_or(steps));
+            let remotes = OLD_REMOTES.map(|name| folder.join(name)).into_iter();
+            aside.extend(
+                remotes.filter(|it| !self.is_known(it) && is_fresh(it) && !is_empty(it, MAX_DEPTH)),
+            );
+            for (name, runs_a_program) in UNFINISHED.iter().filter(|_| depth == Depth::Everything) {
+                let file = folder.join(name);
+                let is_fresh =
+                    file.exists() && file.ancestors().take(2).any(|it| self.has_changed(it));
+                if is_fresh && nofollow::read(&file).map_or(true, |it| runs_a_program(&it)) {
+                    aside.push(first_link(&file).unwrap_or(file));
+                }
             }
         }
         found.extend(aside.into_iter().map(|path| (path, Remedy::MoveAside)));
@@ -131,11 +153,17 @@ impl Guard {
     }
 
     /// It is as it was, or leads by no symlink to a repository that the same scan checks.
-    fn is_sound_pointer(&self, path: &Path, scan: &Scan) -> bool {
+    fn is_sound_pointer(&self, path: &Path, scan: &Scan, depth: Depth) -> bool {
         let now = Pointer::at(path);
         let is_untouched = || !path.ancestors().take(2).any(|it| self.has_changed(it));
         if self.pointers.get(path).map_or_else(is_untouched, |before| *before == now) {
-            return true;
+            // Without its HEAD, a folder is not checked, and still serves as a `commondir`.
+            let is_unchecked = |target: &PathBuf| {
+                self.is_in_roots(target)
+                    && self.has_changed(target)
+                    && !scan.git_folders.contains(target)
+            };
+            return depth != Depth::Everything || !now.1.as_ref().is_some_and(is_unchecked);
         }
         let is_direct =
             pointed_at(path).is_some_and(|it| nofollow::open(&it, OFlag::O_PATH).is_ok());
@@ -159,7 +187,7 @@ impl Guard {
             // When the host replaces the file, the sandbox can write it until it is covered again.
             Some(before) if before.real.has(setting) || has_url(&before.real, setting) => false,
             Some(_) if is_merged(setting) => !self.is_harmless(setting, folder),
-            Some(_) => runs_a_program(setting),
+            Some(_) => may_run_a_program(setting) && !self.is_harmless(setting, folder),
             None => !self.is_harmless(setting, folder),
         };
         let dropped: Vec<_> = config.settings().filter(is_dropped).collect();
@@ -175,17 +203,48 @@ impl Guard {
             let is_direct = nofollow::open(&path, OFlag::O_PATH).is_ok();
             // A push runs the hooks of a local remote, and the sandbox's home is in Postern's state.
             path.canonicalize().is_ok_and(|real| match is_worktree {
-                true => is_direct && self.is_in_roots(&real),
+                true => is_direct && self.is_in_roots(&real) && !is_in_git(&real),
                 false => is_direct && !real.starts_with(&self.plan.state),
             })
         })
     }
 }
 
-fn runs_commands(steps: &Path) -> bool {
-    let Ok(steps) = nofollow::read(steps) else { return true };
+fn has_exec_line(steps: &[u8]) -> bool {
     let mut lines = steps.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii_start);
     lines.any(|line| line.starts_with(b"x") || line.starts_with(b"exec"))
+}
+
+/// The file that git itself holds while it changes a config or an index.
+pub struct GitLock(FolderEntry);
+
+impl GitLock {
+    pub fn is_held(file: &Path) -> bool {
+        file.with_added_extension("lock").symlink_metadata().is_ok()
+    }
+
+    pub fn take(file: &Path, wait: Duration) -> io::Result<Self> {
+        let (lock, start) = (FolderEntry::at(&file.with_added_extension("lock"))?, Instant::now());
+        loop {
+            match File::create_new(lock.path()) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                outcome => return outcome.map(|_| Self(lock)),
+            }
+            if start.elapsed() >= wait {
+                return Err(io::Error::new(
+                    io::ErrorKind::WouldBlock,
+                    "its lock file is in the way",
+                ));
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}
+
+impl Drop for GitLock {
+    fn drop(&mut self) {
+        fs::remove_file(self.0.path()).ok();
+    }
 }
 
 /// In place, as a rename would take the cover off the file in another run's sandbox.

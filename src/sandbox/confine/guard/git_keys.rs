@@ -35,7 +35,7 @@ pub fn is_harmless(setting: &GitSetting, is_allowed_folder: impl Fn(&Path) -> bo
             return is_network_url(value)
                 || !value.contains(':') && is_allowed_folder(value.as_ref());
         }
-        ("branch", _) => &["description", "merge", "rebase"],
+        ("branch", _) => &["description", "gh-merge-base", "merge", "rebase", "vscode-merge-base"],
         ("commit" | "tag", _) => &["gpgsign"],
         ("core", _) => &[
             "autocrlf",
@@ -63,12 +63,13 @@ pub fn is_harmless(setting: &GitSetting, is_allowed_folder: impl Fn(&Path) -> bo
     names.contains(&&*setting.name)
 }
 
-/// Whether it names a program or more settings that could, or diverts git's traffic. Only for a config
-/// that the host may have changed too, where a setting that is not known must stay.
-pub fn runs_a_program(setting: &GitSetting) -> bool {
+/// Whether it could name a program or more settings, or divert git's traffic. Only for a config that
+/// the host may have changed too, where an unknown setting stays if its value is a plain word.
+pub fn may_run_a_program(setting: &GitSetting) -> bool {
     let (name, value) = (&*setting.name, setting.text());
     let endings = [
         "askpass",
+        "clean",
         "cmd",
         "command",
         "driver",
@@ -82,6 +83,7 @@ pub fn runs_a_program(setting: &GitSetting) -> bool {
         "pager",
         "path",
         "program",
+        "smudge",
         "textconv",
         "tunnel",
         "vcs",
@@ -90,8 +92,7 @@ pub fn runs_a_program(setting: &GitSetting) -> bool {
     ["alias", "filter", "hook", "http", "pager", "protocol", "url"].contains(&&*setting.section)
         || name != "partialclonefilter" && endings.iter().any(|ending| name.ends_with(ending))
         || name.ends_with("proxy")
-        || value.starts_with('!')
-        || value.starts_with("ext::")
+        || !is_word(value)
 }
 
 fn is_word(text: &str) -> bool {

@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::check::first_link;
 use super::git::{CONFIGS, pointed_at};
 use super::scan::Scan;
 use super::{Guard, file_id, real_parent, tree};
 use crate::sandbox::confine::covers::Cover;
 use crate::sandbox::confine::git_config::GitConfig;
-use crate::sandbox::confine::nofollow;
+use crate::sandbox::confine::nofollow::{self, ResolvedPath};
 
 /// A hook that one of these tools has installed runs what its file says.
 const HOOK_MANAGERS: [&str; 5] =
@@ -127,9 +126,8 @@ fn worktrees(scan: &Scan) -> impl Iterator<Item = Worktree<'_>> {
     })
 }
 
-/// The real path, and a symlink on the way, which could be pointed elsewhere.
 fn ways_to(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    [real_parent(path)].into_iter().chain(first_link(path).map(|it| real_parent(&it)))
+    ResolvedPath::of(path).into_steps()
 }
 
 /// husky writes this folder again at each `npm install`, and runs the scripts beside it.

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::git::CONFIGS;
+use super::git::{CONFIGS, OLD_REMOTES};
 use super::scan::Scan;
 use super::{Guard, entry_id, tree};
 use crate::sandbox::confine::covers::Cover;
@@ -51,10 +51,9 @@ impl Guard {
             return;
         }
         // It may have moved with its folder.
-        let of_git = scan
-            .git_folders
-            .iter()
-            .flat_map(|folder| CONFIGS.iter().chain(&["hooks"]).map(|name| folder.join(name)));
+        let of_git = scan.git_folders.iter().flat_map(|folder| {
+            CONFIGS.iter().chain(&OLD_REMOTES).chain(&["hooks"]).map(|name| folder.join(name))
+        });
         for id in of_git.chain(scan.protected.iter().cloned()).filter_map(|it| entry_id(&it)) {
             missing.remove(&id);
         }

@@ -1,23 +1,25 @@
 //! Brings remotes and upstreams back from the sandbox's copy of a repository's config.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 use std::time::Duration;
 
-use super::git::{PrivateConfig, overwrite};
+use super::git::{GitLock, PrivateConfig, overwrite};
 use super::git_keys::{has_url, is_merged, is_remote_url};
 use super::{Guard, Notice};
 use crate::sandbox::confine::git_config::{GitConfig, GitSetting};
-use crate::sandbox::confine::nofollow::{self, FolderEntry, path_of, read_regular};
+use crate::sandbox::confine::nofollow::{self, path_of, read_regular};
 use crate::sandbox::confine::redact::setting_without_keys;
 
 impl Guard {
     pub(super) fn merge_configs(&mut self) {
         for (number, config) in std::mem::take(&mut self.configs).iter().enumerate() {
             if let Err(error) = self.merge(config, number) {
-                self.notices.add_failure(&config.path, error);
+                self.notices.add_failure(
+                    &config.path,
+                    format!("new remotes and upstreams are lost: {error}"),
+                );
             }
         }
     }
@@ -51,7 +53,7 @@ impl Guard {
         if added.is_empty() && removed.is_empty() || !self.is_known(path) {
             return Ok(());
         }
-        let _lock = ConfigLock::take(path)?;
+        let _lock = GitLock::take(path, Duration::from_secs(1))?;
         let real = GitConfig::parse(nofollow::read(path)?).ok_or(io::ErrorKind::InvalidData)?;
         // The copy had no logins in its URLs.
         let gone: Vec<_> =
@@ -81,28 +83,4 @@ fn with_old_login(new: &GitSetting, gone: &[&GitSetting]) -> GitSetting {
             && setting_without_keys(old).value == new.value
     });
     GitSetting { value: old.map_or(&new.value, |it| &it.value).clone(), ..new.clone() }
-}
-
-/// The file that git itself holds while it changes a config.
-struct ConfigLock(FolderEntry);
-
-impl ConfigLock {
-    fn take(config: &Path) -> io::Result<Self> {
-        let lock = FolderEntry::at(&config.with_added_extension("lock"))?;
-        for _ in 0..50 {
-            match File::create_new(lock.path()) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    std::thread::sleep(Duration::from_millis(20));
-                }
-                outcome => return outcome.map(|_| Self(lock)),
-            }
-        }
-        Err(io::Error::other("its lock file is in the way, so new remotes and upstreams are lost"))
-    }
-}
-
-impl Drop for ConfigLock {
-    fn drop(&mut self) {
-        fs::remove_file(self.0.path()).ok();
-    }
 }

@@ -9,10 +9,12 @@ mod git;
 mod git_keys;
 mod hooks;
 mod known;
+mod links;
 mod merge;
 mod notice;
 mod originals;
 mod scan;
+mod tracked;
 mod unchecked;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -27,10 +29,11 @@ use serde::{Deserialize, Serialize};
 use super::channel::any_paths;
 use super::covers::Cover;
 use super::mounts::MountTree;
+use super::nofollow::ResolvedPath;
 pub use git::pointed_at;
 use git::{Pointer, PrivateConfig};
 pub use notice::Notice;
-use scan::{Depth, Scan};
+use scan::{Depth, Scanner};
 
 /// Files take their times from a clock that can be one tick behind.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -75,22 +78,39 @@ type EntryId = (u64, u64, OsString);
 /// A device and an inode.
 type FileId = (u64, u64);
 
+/// A file's identity and the time of its last change, which no program can set.
+#[derive(Clone, Copy, PartialEq)]
+struct Stamp(FileId, SystemTime);
+
+impl Stamp {
+    /// `None` if the change is so recent that another could be given the same time.
+    fn of(found: &fs::Metadata) -> Option<Self> {
+        let changed = changed_by(found);
+        (changed + CLOCK_TICK < SystemTime::now())
+            .then(|| Self((found.dev(), found.ino()), changed))
+    }
+}
+
 pub struct Guard {
     plan: GuardPlan,
+    scanner: Scanner,
     started: SystemTime,
     /// The protected paths that existed at the start.
     known: HashMap<EntryId, known::KnownPath>,
     /// Where each `.git` file and `commondir` led at the start.
     pointers: HashMap<PathBuf, Pointer>,
+    /// What each symlink in a repository's metadata held at the start.
+    metadata_links: HashMap<PathBuf, PathBuf>,
+    /// By the worktree's top.
+    tracked: HashMap<PathBuf, tracked::TrackedPaths>,
     configs: Vec<PrivateConfig>,
     /// By the repository's metadata folder.
     hooks: HashMap<FileId, hooks::HookSettings>,
     originals: Vec<originals::Original>,
     /// Stays readable after the sandbox has gone.
     git_configs: std::os::fd::OwnedFd,
-    /// What the last scan found. git writes a new repository in several steps, so while the command
-    /// runs, only what two scans in a row find is acted on.
-    suspects: HashSet<PathBuf>,
+    /// What the last scan found, each with the number of scans in a row that have found it.
+    suspects: HashMap<PathBuf, u32>,
     notices: notice::Notices,
     marker: Option<unchecked::UncheckedMarker>,
 }
@@ -105,16 +125,21 @@ impl Guard {
             configs: Vec::new(),
             originals: Vec::new(),
             git_configs: std::os::fd::AsFd::as_fd(&git_configs).try_clone_to_owned()?,
-            suspects: HashSet::new(),
+            suspects: HashMap::new(),
+            scanner: Scanner::new(&plan),
+            metadata_links: HashMap::new(),
+            tracked: HashMap::new(),
             hooks: HashMap::new(),
             notices: notice::Notices::default(),
             marker: None,
             plan,
         };
-        let scan = Scan::of(&guard.plan.roots, &guard.plan.hidden, Depth::WithoutDependencies);
+        let scan = guard.scanner.scan(Depth::WithoutDependencies);
         let mut covers = BTreeMap::new();
         guard.learn_repositories(&scan, &mut covers)?;
-        let mut pending = [scan.protected, guard.plan.protected.clone()].concat();
+        guard.learn_metadata_links(&scan);
+        let mut pending = guard.links_into_state(&scan);
+        pending.extend(scan.protected.iter().chain(&guard.plan.protected).cloned());
         pending.extend(covers.keys().cloned());
         let mut seen = HashSet::new();
         while let Some(path) = pending.pop() {
@@ -122,19 +147,18 @@ impl Guard {
                 continue;
             }
             // A hook is often a link to a script in the project.
-            for target in link_targets(&path) {
-                guard.plan.protected.push(target.clone());
-                pending.push(target);
+            let links = tree(&path).filter(|(_, found)| found.is_symlink());
+            let steps = links.flat_map(|(link, _)| ResolvedPath::of(&link).into_steps());
+            for step in steps.filter(|it| !it.starts_with(&path)) {
+                guard.plan.protected.push(step.clone());
+                pending.push(step);
             }
-            if let Some(id) =
-                entry_id(&path).filter(|_| check::first_link(&path).is_none_or(|it| it == path))
-            {
+            if let Some(id) = entry_id(&path) {
                 guard.known.insert(id, known::KnownPath::at(&path));
                 covers.entry(path).or_insert(Cover::ReadOnly);
-            } else if let Some(link) = check::first_link(&path) {
-                pending.push(link);
             }
         }
+        guard.track_known();
         guard.protect_hard_links(&mut covers);
         guard.check_unchecked_runs()?;
         guard.marker = Some(unchecked::UncheckedMarker::create(&guard.plan)?);
@@ -162,15 +186,15 @@ impl Guard {
         entry_id(path).is_some_and(|id| self.known.contains_key(&id))
     }
 
-    /// No program can set this time.
     fn has_changed(&self, path: &Path) -> bool {
-        path.symlink_metadata().is_ok_and(|it| {
-            let changed = Duration::new(it.ctime().max(0) as u64, it.ctime_nsec() as u32);
-            // Some file systems keep only whole seconds, or every second one.
-            let slack = Duration::from_secs(if it.ctime_nsec() == 0 { 2 } else { 0 });
-            UNIX_EPOCH + changed + slack >= self.started
-        })
+        path.symlink_metadata().is_ok_and(|it| changed_by(&it) >= self.started)
     }
+}
+
+fn changed_by(found: &fs::Metadata) -> SystemTime {
+    let changed = Duration::new(found.ctime().max(0) as u64, found.ctime_nsec() as u32);
+    // Some file systems keep only whole seconds, or every second one.
+    UNIX_EPOCH + changed + Duration::from_secs(if found.ctime_nsec() == 0 { 2 } else { 0 })
 }
 
 fn file_id(path: &Path) -> Option<FileId> {
@@ -199,20 +223,6 @@ fn entry_id(path: &Path) -> Option<EntryId> {
     path.symlink_metadata().ok()?;
     let folder = path.parent()?.metadata().ok()?;
     Some((folder.dev(), folder.ino(), path.file_name()?.into()))
-}
-
-/// Where the path leads if it is a symlink, or else where those in it lead.
-fn link_targets(path: &Path) -> Vec<PathBuf> {
-    let links: Vec<PathBuf> = match path.is_symlink() {
-        true => vec![path.into()],
-        false => {
-            let entries = fs::read_dir(path).into_iter().flatten().flatten();
-            let links = entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_symlink()));
-            links.map(|it| it.path()).collect()
-        }
-    };
-    let target = |link: &PathBuf| Some(real_parent(&link.parent()?.join(link.read_link().ok()?)));
-    links.iter().filter_map(target).collect()
 }
 
 /// The path with the symlinks in its existing parents resolved.

@@ -17,6 +17,10 @@ pub enum Notice {
         path: String,
         to: String,
     },
+    /// A tracked file that was given the skip-worktree bit.
+    SkippedByGit {
+        path: String,
+    },
     /// Git's settings that did not reach the host, or were taken out again.
     SettingsDropped {
         path: String,
@@ -52,6 +56,11 @@ impl fmt::Display for Notice {
             Self::MovedAside { path, to } => {
                 write!(f, "Moved aside, as the host would obey it: {path:?}, now {to:?}")
             }
+            Self::SkippedByGit { path } => write!(
+                f,
+                "git now skips {path:?}, so no commit deletes or reverts it. To take git's version: \
+                 git update-index --no-skip-worktree PATH && git restore PATH"
+            ),
             Self::SettingsDropped { path, keys, saved } => {
                 write!(f, "Git settings that were not kept in {path:?}: {:?}", keys.join(" "))?;
                 saved.iter().try_for_each(|it| write!(f, ". If they are yours, see {it:?}"))
@@ -76,6 +85,7 @@ impl Notices {
     pub fn add(&mut self, notice: Notice) {
         let kind = match notice {
             Notice::MovedAside { .. } => "paths were moved aside",
+            Notice::SkippedByGit { .. } => "paths are skipped by git: see `git ls-files -t`",
             Notice::SettingsDropped { .. } => "git configs lost settings",
             Notice::RemoteChanged { .. } => "URLs of remotes were set: see `git remote -v`",
             Notice::RemoteRemoved { .. } => "URLs of remotes were removed",

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 
-use super::scan::{Depth, Scan};
+use super::scan::Depth;
 use super::{Guard, GuardPlan, tree};
 
 const MAX_LISTED: usize = 50;
@@ -84,11 +84,9 @@ impl Guard {
     fn changed_since(&mut self, time: SystemTime) -> Vec<PathBuf> {
         let started = replace(&mut self.started, time);
         let learned = (take(&mut self.known), take(&mut self.pointers), take(&mut self.configs));
-        let scan = Scan::of(&self.plan.roots, &self.plan.hidden, Depth::Everything);
-        let found = self.find(&scan, Depth::Everything).into_iter().map(|(path, _)| path);
-        let mut paths: Vec<_> =
-            found.filter(|path| tree(path).any(|(it, _)| self.has_changed(&it))).collect();
-        paths.sort();
+        let scan = self.scanner.scan(Depth::Everything);
+        let found = self.find(&scan, Depth::Everything).into_keys();
+        let paths = found.filter(|path| tree(path).any(|(it, _)| self.has_changed(&it))).collect();
         self.started = started;
         (self.known, self.pointers, self.configs) = learned;
         paths

@@ -4,27 +4,18 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 
 use crate::domain::Time;
-
-/// As in the kernel.
-const MAX_LINKS: usize = 40;
+use crate::sandbox::confine::nofollow::ResolvedPath;
 
 /// The places that this run or an earlier one could write.
 pub struct WritablePlaces {
     record: PathBuf,
     /// Each with the second from which that has been so.
     places: Vec<(i64, PathBuf)>,
-}
-
-pub struct ResolvedPath {
-    /// It need not exist.
-    pub real: PathBuf,
-    /// The symlinks on the way, and what each holds.
-    pub links: Vec<(PathBuf, PathBuf)>,
 }
 
 impl WritablePlaces {
@@ -58,31 +49,14 @@ impl WritablePlaces {
     }
 
     pub fn resolve(&self, path: &Path) -> anyhow::Result<ResolvedPath> {
-        let mut resolved = ResolvedPath { real: "/".into(), links: Vec::new() };
-        self.follow(&std::path::absolute(path)?, &mut resolved)?;
-        Ok(resolved)
-    }
-
-    fn follow(&self, path: &Path, so_far: &mut ResolvedPath) -> anyhow::Result<()> {
-        for component in path.components() {
-            match component {
-                Component::ParentDir => drop(so_far.real.pop()),
-                Component::CurDir => {}
-                _ => so_far.real.push(component),
-            }
-            let Ok(target) = so_far.real.read_link() else { continue };
-            let link = so_far.real.clone();
-            if self.is_suspect(&link) {
-                bail!(
-                    "{link:?} is a symlink to {target:?}, in a place that a sandbox can write. \
-                     If that is what you mean, name the target itself"
-                );
-            }
-            ensure!(so_far.links.len() < MAX_LINKS, "the symlinks at {link:?} form a loop");
-            so_far.links.push((link, target.clone()));
-            so_far.real.pop();
-            self.follow(&target, so_far)?;
+        let resolved = ResolvedPath::of(&std::path::absolute(path)?);
+        if let Some((link, target)) = resolved.links.iter().find(|(it, _)| self.is_suspect(it)) {
+            bail!(
+                "{link:?} is a symlink to {target:?}, in a place that a sandbox can write. \
+                 If that is what you mean, name the target itself"
+            );
         }
-        Ok(())
+        ensure!(!resolved.is_loop(), "the symlinks on the way to {path:?} form a loop");
+        Ok(resolved)
     }
 }

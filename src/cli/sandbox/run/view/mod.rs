@@ -20,6 +20,7 @@ use super::secrets::Secrets;
 use crate::cli::user_files::UserFiles;
 use crate::config::{Agent, RunFlags};
 use crate::domain::Time;
+use crate::sandbox::confine::nofollow::ResolvedPath;
 use crate::sandbox::confine::{GuardPlan, Mount, MountSource, SYSTEM_FOLDERS};
 use crate::tls::create_private_dir;
 pub use known::expand;
@@ -219,6 +220,12 @@ impl View {
             Agent::all().iter().flat_map(|it| it.files.settings.iter().chain(&it.files.shown));
         let entries = KNOWN.settings.values().flatten().chain(&KNOWN.host.obeys).chain(of_agents);
         let mut paths: Vec<_> = entries.filter_map(|it| expand(it, &self.home)).collect();
+        // A manager of dotfiles may link each file rather than its folder.
+        let folders = KNOWN.host.obeys.iter().filter(|it| !it.ends_with("bin"));
+        let inside = folders.filter_map(|it| fs::read_dir(expand(it, &self.home)?).ok());
+        let links = inside.flatten().flatten();
+        let links = links.filter(|it| it.file_type().is_ok_and(|kind| kind.is_symlink()));
+        paths.extend(links.map(|it| it.path()));
         paths.extend(secrets.policies.iter().cloned());
         let commands = KNOWN.host.commands.iter().map(String::as_str);
         let commands: Vec<_> =
@@ -237,10 +244,8 @@ impl View {
     /// The path, and wherever it leads.
     fn protect(&mut self, path: &Path) {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
-        let places =
-            [crate::sandbox::confine::real_parent(&path)].into_iter().chain(path.canonicalize());
-        let links = path.ancestors().skip(1).filter(|it| it.is_symlink()).map(Path::to_owned);
-        let writable: Vec<_> = places.chain(links).filter(|it| self.is_writable(it)).collect();
+        let steps = ResolvedPath::of(&path).into_steps();
+        let writable: Vec<_> = steps.filter(|it| self.is_writable(it)).collect();
         self.guard.protected.extend(writable);
     }
 

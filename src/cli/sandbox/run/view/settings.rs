@@ -1,8 +1,8 @@
 //! Reads the user's settings files, and what they say about git and about CAs.
 
 use std::collections::HashSet;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
@@ -159,7 +159,9 @@ impl View {
             |it: &PathBuf| it.ends_with("ssl/certs/ca-certificates.crt") && it.starts_with("/etc");
         let real: HashSet<_> = real.filter(|it| !is_systems(it)).collect();
         // Postern trusts them too, so a CA that the command added would be given real keys.
-        settings.ca_files.iter().for_each(|path| self.protect(path));
+        let folders = env::var_os("SSL_CERT_DIR").unwrap_or_default();
+        let folders = env::split_paths(&folders).filter(|it| !it.as_os_str().is_empty());
+        settings.ca_files.iter().cloned().chain(folders).for_each(|path| self.protect(&path));
         for pem in real.into_iter().filter_map(|path| fs::read(path).ok()) {
             for root in CertificateDer::pem_slice_iter(&pem).flatten() {
                 if !settings.roots.contains(&root)
