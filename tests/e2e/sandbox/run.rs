@@ -88,16 +88,17 @@ fn each_refusal_comes_with_the_flag_that_allows_it() {
 }
 
 #[test]
-fn a_refusal_tells_the_command_of_a_key_that_a_run_reads() {
+fn the_log_advises_keys_that_a_run_reads() {
     in_world(async |world| {
         world.origin(&["other.test", "api.anthropic.com"], provider).await;
         let user = User::new(world);
         let config = "~/.config/postern/postern.toml";
         user.write(config, "[profile.default]\nmodels = ['other']");
         let script = format!("curl -sS https://other.test/ -d {{}}; {CALL}");
-        let told = user.run("--service anthropic", &script).ok().await;
-        assert!(told.contains("to `allow` in [run] (the flag --allow)"), "{told}");
-        assert!(told.contains("to `models` in [profile.default]"), "{told}");
+        user.run("--service anthropic --audit log", &script).ok().await;
+        let log = user.read("log");
+        assert!(log.contains("to `models` in [profile.default]"), "{log}");
+        assert!(log.contains("to `allow` in [run] (the flag --allow)"), "{log}");
 
         let advised = "run.allow = ['POST other.test']\nprofile.default.models = ['claude-*']";
         user.write(config, advised);
