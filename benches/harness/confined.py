@@ -93,7 +93,7 @@ def full_home(bench: Bench) -> Iterator[Row]:
 
 def large_start(bench: Bench) -> Iterator[Row]:
     title = f", in a project of {SOURCE_FOLDERS * FILES_IN_EACH:,} files"
-    # Each folder is listed before the command and after it, so this grows with the project.
+    # Each folder is listed before the command starts, so this grows with the project.
     yield *start_row(bench, title, *large_project(bench))[:2], "", True
 
 
