@@ -99,8 +99,12 @@ impl Methods {
     }
 
     pub(super) fn names(self) -> impl Iterator<Item = &'static str> {
-        let used = METHODS.iter().take((u32::BITS - self.0.leading_zeros()) as usize);
-        used.enumerate().filter(move |(bit, _)| self.0 >> bit & 1 == 1).map(|(_, name)| *name)
+        let mut left = self.0;
+        std::iter::from_fn(move || {
+            let name = METHODS.get(left.trailing_zeros() as usize)?;
+            left &= left - 1;
+            Some(*name)
+        })
     }
 }
 

@@ -65,6 +65,7 @@ impl Body for RequestBody {
 pub struct ResponseBody {
     kind: BodyKind,
     checkout: Checkout,
+    /// Noted after each frame, as asking h2 takes two locks.
     ended: bool,
     /// What has been read ahead, last first.
     peeked: Vec<Result<Frame<Bytes>, BoxError>>,
@@ -75,9 +76,18 @@ pub(super) enum BodyKind {
     Http2(http2::Http2Body),
 }
 
+impl BodyKind {
+    fn is_end_stream(&self) -> bool {
+        match self {
+            Self::Http1(response) => response.body.is_end_stream(),
+            Self::Http2(response) => response.body.is_end_stream(),
+        }
+    }
+}
+
 impl ResponseBody {
     pub(super) fn new(kind: BodyKind, checkout: Checkout) -> Self {
-        Self { kind, checkout, ended: false, peeked: Vec::new() }
+        Self { ended: kind.is_end_stream(), kind, checkout, peeked: Vec::new() }
     }
 
     /// Gives what arrives within these limits, and leaves it to be read again. Call it only once.
@@ -135,17 +145,16 @@ impl Body for ResponseBody {
             BodyKind::Http1(response) => response.poll_frame(cx),
             BodyKind::Http2(response) => response.body.poll_frame(cx),
         });
-        self.ended =
-            frame.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers));
+        self.ended = match &frame {
+            Some(Ok(frame)) => frame.is_trailers() || self.kind.is_end_stream(),
+            Some(Err(_)) => false,
+            None => true,
+        };
         Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        let is_drained = || match &self.kind {
-            BodyKind::Http1(response) => response.body.is_end_stream(),
-            BodyKind::Http2(response) => response.body.is_end_stream(),
-        };
-        self.peeked.is_empty() && (self.ended || is_drained())
+        self.ended && self.peeked.is_empty()
     }
 }
 

@@ -16,6 +16,8 @@ use crate::domain::random_bytes;
 const SAMPLE: usize = MIN_BLOCK / 2;
 /// Wherever a block starts, one sample then lies inside its first [`MIN_BLOCK`] bytes.
 const STRIDE: usize = MIN_BLOCK - SAMPLE + 1;
+/// Such as a header's value or an event, which is nearly always ASCII throughout.
+const SHORT_TEXT: usize = 2 << 10;
 const SAMPLE_BITS: u64 = (1 << (8 * SAMPLE)) - 1;
 /// The high bit of each byte of a sample.
 const NOT_ASCII: u64 = 0x8080_8080_8080;
@@ -137,6 +139,11 @@ fn passes(filter: &[u64], hash: u32) -> bool {
 /// Calls `visit` with each run of ASCII that could hold a block, and its start. Nearly all of a
 /// binary body is skipped.
 pub fn ascii_runs(text: &[u8], mut visit: impl FnMut(&[u8], usize)) {
+    if text.len() < MIN_BLOCK {
+        return;
+    } else if text.len() <= SHORT_TEXT && text.is_ascii() {
+        return visit(text, 0);
+    }
     let mut from = 0;
     while let Some(at) = ascii_sample(&text[from..]).map(|at| from + at) {
         let start = at - text[from..at].iter().rev().take_while(|byte| byte.is_ascii()).count();
