@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import confined, features, hostile, scale, workloads
+from . import confined, features, grants, hostile, scale, workloads
 from .lab import Lab
 from .peers import PEERS
 from .process import WrongResultError
@@ -16,6 +16,7 @@ GROUPS = {
     "peers": (list(workloads.WORKLOADS), workloads.compare),
     "features": (list(features.FEATURES), features.measure),
     "scale": (list(scale.TARGETS), scale.measure),
+    "grants": (list(grants.TARGETS), grants.measure),
     "run": (list(confined.TARGETS), confined.measure),
     "hostile": (list(hostile.ATTACKS), hostile.measure),
 }
@@ -33,6 +34,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--peers", default="nginx,haproxy,envoy,squid,mitmproxy")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=0.4, help="of each turn")
+    parser.add_argument("--sessions", type=int, default=10_000, help="of grant-cost")
     parser.add_argument("--perf", type=Path, metavar="FOLDER", help="also record profiles")
     parser.add_argument("--perf-options", default="-e cpu-clock -F 10000")
     parser.add_argument("--verbose", action="store_true", help="show each turn's figure")
@@ -51,6 +53,7 @@ def main() -> int:
         peers=[peer for peer in PEERS if peer.name.lower() in given.peers.lower().split(",")],
         rounds=given.rounds,
         seconds=given.seconds,
+        sessions=given.sessions,
         perf=given.perf and given.perf.resolve(),
         perf_options=given.perf_options,
         verbose=given.verbose,

@@ -23,11 +23,19 @@ ADMIN_CLIENTS = 64
 class Postern(Proxy):
     """Starts with `rules` host rules, and one session for the sandbox's own address."""
 
-    def __init__(self, lab: Lab, binary: Path, rules: int = 10, runner: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        lab: Lab,
+        binary: Path,
+        rules: int = 10,
+        runner: Sequence[str] = (),
+        more_config: str = "",
+    ) -> None:
         folder = lab.folder("postern")
         (folder / "extra").mkdir()
         self.binary = binary
         self.config = lab.render("postern.toml", folder, rules=host_rules(rules))
+        self.config.write_text(self.config.read_text() + more_config)
         super().__init__(lab, [*runner, binary, "serve", "--config", self.config], folder)
         state = folder / "state"
         self.wait_until("its listeners", (state / "listeners.json").exists)

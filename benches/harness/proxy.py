@@ -44,15 +44,15 @@ class Proxy(Process):
         context.set_alpn_protocols(["http/1.1"])
         return context
 
-    def dial(self, source: str = SANDBOX) -> ssl.SSLSocket:
+    def dial(self, source: str = SANDBOX, host: str = HOST) -> ssl.SSLSocket:
         plain = self.lab.socket(source)
         plain.connect((ORIGIN, 443))
-        return self.tls.wrap_socket(plain, server_hostname=HOST)
+        return self.tls.wrap_socket(plain, server_hostname=host)
 
-    def connect(self, source: str = SANDBOX) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection(HOST)
+    def connect(self, source: str = SANDBOX, host: str = HOST) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection(host)
         connection.auto_open = False
-        connection.sock = self.dial(source)
+        connection.sock = self.dial(source, host)
         return connection
 
     def verify(self) -> None:

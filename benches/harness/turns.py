@@ -80,6 +80,7 @@ class Options:
     peers: list[Peer]
     rounds: int
     seconds: float
+    sessions: int
     perf: Path | None
     perf_options: str
     verbose: bool

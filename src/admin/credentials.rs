@@ -14,7 +14,9 @@ use super::input::{Body, Params, Span};
 use super::span::SpanOrZero;
 use super::{Admin, Api, ApiResult, Failure, Problem};
 use crate::config::Agent;
-use crate::domain::{Change, Secret, Segment, Subject, Time, UsdInput, schema};
+use crate::domain::{
+    Change, Permission, Secret, Segment, Subject, Time, UsdInput, VarValue, schema,
+};
 use crate::sandbox::firewall::FirewallStatus;
 use crate::session::env::{DEFAULT_CA_BUNDLE, Inputs, Way, environment};
 use crate::session::{self, ServiceCredential, SessionSnapshot};
@@ -32,16 +34,24 @@ pub struct NewSession {
     /// The scope of `source`. The default is the `[fleet] network` of the node that is called.
     #[schema(value_type = Option<schema::IndexedName>)]
     network: Option<String>,
-    /// Values for the `{names}` in secret references and S3 prefixes.
+    /// Values for the names in rules, secret references and S3 prefixes.
     #[serde(default)]
     #[schema(value_type = schema::Vars)]
-    vars: BTreeMap<String, Segment>,
+    vars: BTreeMap<String, VarValue>,
     #[serde(default)]
     #[schema(value_type = schema::Labels)]
     labels: BTreeMap<String, String>,
     /// `service.operation` globs that narrow the profile's.
     #[schema(value_type = Option<schema::ServiceGlobs>)]
     services: Option<Vec<String>>,
+    /// Rules to grant it, within the profile's `grantable`.
+    #[serde(default)]
+    #[schema(max_items = 256)]
+    allow: Vec<String>,
+    /// Repositories to grant it, within the profile's `grantable`.
+    #[serde(default)]
+    #[schema(max_items = 256)]
+    repos: Vec<String>,
     budget_usd: Option<UsdInput>,
     pool: Option<Segment>,
     idle_timeout: Option<Span>,
@@ -267,6 +277,8 @@ impl TryFrom<NewSession> for session::NewSession {
             vars: new.vars,
             labels: new.labels,
             services: new.services,
+            permissions: Permission::of_each(new.allow, Vec::new(), new.repos, Vec::new())
+                .collect(),
             budget: new.budget_usd.map(|amount| amount.0),
             pool: new.pool,
             is_confined: false,

@@ -8,6 +8,7 @@ mod console;
 pub mod credentials;
 pub mod events;
 mod failed_logins;
+pub mod grants;
 mod history;
 mod input;
 mod metrics;

@@ -69,6 +69,7 @@ impl From<StoreError> for Problem {
     fn from(error: StoreError) -> Self {
         match error {
             StoreError::Invalid(_) => Self::bad_request(error),
+            StoreError::Forbidden(_) => Self::forbidden(error),
             StoreError::NotFound => Self::not_found(error),
             StoreError::Conflict(_) => Self::new(StatusCode::CONFLICT, "conflict", error),
             StoreError::Unavailable(_) => {

@@ -9,7 +9,8 @@ use utoipa::openapi::{OpenApi, PathItem, RefOr};
 
 use super::permission::Permission;
 use super::{
-    Admin, audit, credentials, events, history, node, pools, prices, sessions, tokens, usage,
+    Admin, audit, credentials, events, grants, history, node, pools, prices, sessions, tokens,
+    usage,
 };
 
 pub struct Route {
@@ -46,6 +47,10 @@ routes! {
     sessions::keepalive => Manage,
     sessions::end => Manage,
     sessions::end_all => Manage,
+
+    grants::create => Manage,
+    grants::list => Read,
+    grants::revoke => Manage,
 
     pools::list => Read,
     pools::show => Read,

@@ -10,7 +10,9 @@ use utoipa::{IntoParams, ToSchema};
 use super::caller::{Caller, VisibleSession};
 use super::input::{Body, Params, page_size};
 use super::{Admin, Api, ApiResult, Failure, Problem};
-use crate::domain::{Segment, SessionFilter, SessionState, Time, Usage, Usd, UsdInput, schema};
+use crate::domain::{
+    Segment, SessionFilter, SessionState, Time, Usage, Usd, UsdInput, VarValue, schema,
+};
 use crate::session::Update;
 use crate::store::{Order, Page, Stored};
 
@@ -24,7 +26,7 @@ pub struct Session {
     #[schema(value_type = Vec<String>)]
     pub source: Vec<IpAddr>,
     pub network: String,
-    pub vars: BTreeMap<String, Segment>,
+    pub vars: BTreeMap<String, VarValue>,
     pub labels: BTreeMap<String, String>,
     #[schema(required)]
     pub services: Option<Vec<String>>,

@@ -8,10 +8,14 @@ use http::{Method, Request, Uri};
 use super::diagnostic::{Diagnostic, Span};
 use super::value::Value;
 use super::{Config, keys};
-use crate::domain::{Authority, Code, Host, Invalid, Origin, Refusal, SessionId, Vars};
+use crate::domain::{
+    Actor, Authority, Basis, Code, Grant, Host, Invalid, Origin, Permission, Refusal, SessionId,
+    Time, Vars,
+};
 use crate::meter::ModelCall;
 use crate::policy::{
-    Action, Decision, Details, Facts, Inspection, Intent, Permissions, Policy, Profile, Verdict,
+    Action, Decision, Details, Facts, GrantError, Inspection, Intent, Permissions, Policy, Profile,
+    Verdict,
 };
 use crate::upstream::{AddressClass, classify};
 
@@ -22,6 +26,8 @@ pub struct DescribedRequest {
     pub details: Details,
     pub session: SessionId,
     pub vars: Vars,
+    /// What the API has granted to the session.
+    pub grants: Vec<Permission>,
 }
 
 #[derive(Debug, Clone)]
@@ -50,7 +56,13 @@ impl DescribedRequest {
             url.query().map_or(url.path().to_owned(), |query| format!("{}?{query}", url.path()));
         let mut facts = Facts::new(origin, method, target.parse().map_err(|_| invalid())?);
         facts.websocket = scheme.to_ascii_lowercase().starts_with("ws");
-        Ok(Self { facts, details: Details::default(), session: "test".parse()?, vars: Vars::new() })
+        Ok(Self {
+            facts,
+            details: Details::default(),
+            session: "test".parse()?,
+            vars: Vars::new(),
+            grants: Vec::new(),
+        })
     }
 
     /// By the steps that the proxy takes, up to the point where it would look the host up.
@@ -62,6 +74,19 @@ impl DescribedRequest {
             explanation.decision.action = Action::Refuse(refusal);
         }
         explanation
+    }
+
+    /// A grant above the ceiling is no mistake: it shows what the ceiling leaves of it.
+    pub fn check_grants(
+        &self,
+        policy: &Arc<Policy>,
+        profile: &Arc<Profile>,
+    ) -> Result<(), GrantError> {
+        let permissions = Permissions::new(policy, profile, &self.session, &self.vars);
+        self.grants.iter().try_for_each(|it| match permissions.check_grant(it, Basis::Grantable) {
+            Err(GrantError::AboveCeiling(_)) => Ok(()),
+            outcome => outcome,
+        })
     }
 
     /// What the address guard would say to a request that the policy allows.
@@ -81,7 +106,10 @@ impl DescribedRequest {
     }
 
     fn evaluate(&self, policy: &Arc<Policy>, profile: &Arc<Profile>) -> Explanation {
-        let permissions = Permissions::new(policy, profile, &self.session, &self.vars);
+        let grant =
+            |it: &Permission| Arc::new(Grant::new(it.clone(), Basis::Grantable, &Actor::System));
+        let permissions = Permissions::new(policy, profile, &self.session, &self.vars)
+            .with_grants(&Vec::from_iter(self.grants.iter().map(grant)), Time::now());
         let mut facts = self.facts.clone();
         let tunnel = Some(facts.origin.authority()).filter(|to| permissions.tunnels_to(to));
         let strict =
@@ -173,11 +201,15 @@ impl Case {
             .into_iter()
             .filter_map(|var| Some((var.key.to_owned(), var.parsed()?)));
         request.vars = vars.collect();
+        request.grants = table.list("grants", Value::parsed);
         Some(Self { profile: profile?.clone(), request, expect: expect?, span: entry.span() })
     }
 
     /// `None` if it passes. A tunnel counts as allowed.
     pub fn failure(&self, config: &Config) -> Option<Diagnostic> {
+        if let Err(why) = self.request.check_grants(&config.policy, &self.profile) {
+            return Some(Diagnostic::error(Some(self.span.clone()), why.to_string()));
+        }
         let decision = self.request.explain(config, &self.profile).decision;
         let found = decision.action.as_str();
         if found == self.expect || (found, self.expect) == ("tunnel", "allow") {

@@ -298,6 +298,7 @@ pub const TEST: Keys = keys! {
     refs: TEXTS, "The git refs that it moves";
     mutations: TEXTS, "The GraphQL mutations that it runs";
     vars: Named(&Text), "The session's vars. Its id is `test`";
+    grants: TEXTS, "The session's grants, such as \"allow=example.com\" or \"repo=acme/app\"";
 };
 
 /// Where a key belongs that stands in the wrong table.

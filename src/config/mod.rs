@@ -16,6 +16,7 @@ mod events;
 mod files;
 mod keys;
 mod lint;
+mod lint_ceilings;
 mod node;
 mod prices;
 mod profile;

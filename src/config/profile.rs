@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::diagnostic::suggest;
 use super::value::{Table, Value};
-use super::{Agent, builtin, keys, lint};
+use super::{Agent, builtin, keys, lint, lint_ceilings};
 use crate::domain::Invalid;
 use crate::policy::{
     Ceiling, Effect, GitLimits, Globs, Granted, Policy, Profile, Rule, RuleSet, Service,
@@ -125,10 +125,11 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
     profile.models = globs("models").or(profile.models);
     profile.mcp_tools = globs("mcp_tools").or(profile.mcp_tools);
     profile.git = table.get("git").map(|_| git(&table.table("git"))).or(profile.git);
-    for (key, ceiling) in [("grantable", &mut profile.grantable), ("ask", &mut profile.ask)] {
-        if table.get(key).is_some() {
-            *ceiling = Arc::new(read_ceiling(&table.table(key), context));
-        }
+    for key in ["grantable", "ask"].into_iter().filter(|key| table.get(key).is_some()) {
+        let own = table.table(key);
+        profile.grants_repos |= own.get("repos").is_some();
+        let ceiling = Arc::new(read_ceiling(&own, &profile, context));
+        *(if key == "ask" { &mut profile.ask } else { &mut profile.grantable }) = ceiling;
     }
     let ask_timeout = table.read("ask_timeout", |value| {
         let is_zero = value.is_off() || matches!(value.text_or_number()?, "0" | "0s");
@@ -155,14 +156,18 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
         }
     });
     let profile = Arc::new(profile);
-    lint::profile(table, &with_agents(profile.clone(), context.policy.services()), &context.policy);
+    let whole = with_agents(profile.clone(), context.policy.services());
+    lint::profile(table, &whole, &context.policy);
+    lint_ceilings::profile(table, &whole, &context.policy);
     profile
 }
 
-fn read_ceiling(table: &Table<'_>, context: &Context<'_>) -> Ceiling {
+fn read_ceiling(table: &Table<'_>, profile: &Profile, context: &Context<'_>) -> Ceiling {
+    let allow = table.get("allow").map(|list| rules(list, Effect::Allow));
+    allow.iter().for_each(|allow| lint_ceilings::rules(allow, profile));
     let GitLimits { repos, push } = git(table);
     Ceiling {
-        allow: table.get("allow").map(|list| rules(list, Effect::Allow).set).unwrap_or_default(),
+        allow: allow.map(|allow| allow.set).unwrap_or_default(),
         services: table.list("services", |value| service_glob(value, context)),
         repos: repos.unwrap_or_default(),
         push: push.unwrap_or_default(),

@@ -50,11 +50,15 @@ fn templates(service: &Service) -> impl Iterator<Item = &Template> {
     secret.chain(installation).chain(service.kind.prefixes())
 }
 
-/// The rules and the operations' requests in one file.
+/// The rules, repositories, refs and operations' requests in one file.
 fn entries_with_paths<'a>(file: &Table<'a>) -> impl Iterator<Item = Value<'a>> {
     let tables = |kind: &str| file.get(kind).into_iter().flat_map(children);
-    let rules =
-        tables("profile").flat_map(|it| under(it, "allow").into_iter().chain(under(it, "deny")));
+    let with_ceilings = |it| [Some(it), under(it, "grantable"), under(it, "ask")];
+    let holders = tables("profile").flat_map(with_ceilings).flatten();
+    let holders = holders.flat_map(|it| [Some(it), under(it, "git")]).flatten();
+    let rules = holders
+        .flat_map(|it| ["allow", "deny", "repos", "push"].map(|key| under(it, key)))
+        .flatten();
     let operations = tables("service").flat_map(|it| under(it, "operations")).flat_map(children);
     let requests =
         operations.flat_map(|it| if it.is_table() { under(it, "request") } else { Some(it) });

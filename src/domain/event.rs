@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{AdminToken, Period, Segment, SessionId, SessionRecord, Time, Usd};
+use super::{AdminToken, GrantView, Period, Segment, SessionId, SessionRecord, Time, Usd};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -86,6 +86,10 @@ pub enum Change {
     TokenRotated { old_token_until: Time },
     #[serde(rename = "session.host_refused")]
     HostRefused(HostRefusal),
+    #[serde(rename = "grant.added")]
+    GrantAdded(GrantView),
+    #[serde(rename = "grant.revoked")]
+    GrantRevoked(GrantView),
     #[serde(rename = "pool.created")]
     PoolCreated(PoolSettings),
     #[serde(rename = "pool.changed")]

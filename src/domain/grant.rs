@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Invalid, Segment, SessionRecord, Time};
+use super::{Actor, Invalid, Segment, SessionRecord, Time};
 
 /// The most that a session has in force. As many again are kept once they are used up.
 pub const MAX_GRANTS: usize = 256;
@@ -21,8 +21,8 @@ pub struct Grant {
     /// An audit line leaves this out, with the other fields that no decision depends on.
     #[serde(default)]
     pub created_at: Time,
-    #[serde(default)]
-    pub created_by: String,
+    #[serde(default = "unknown")]
+    pub created_by: Actor,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Time>,
     /// How many requests it may let through.
@@ -34,6 +34,10 @@ pub struct Grant {
     /// Of the one request that it was approved for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub digest: Option<String>,
+}
+
+fn unknown() -> Actor {
+    Actor::System
 }
 
 /// As it was typed: one entry of a profile's `allow`, `services`, `git.repos` or `git.push`.
@@ -60,13 +64,13 @@ pub enum Basis {
 
 impl Grant {
     /// One that lasts as long as its session.
-    pub fn new(permission: Permission, under: Basis, created_by: &str) -> Self {
+    pub fn new(permission: Permission, under: Basis, created_by: &Actor) -> Self {
         Self {
             id: Segment::random("g-"),
             permission,
             under,
             created_at: Time::now(),
-            created_by: created_by.to_owned(),
+            created_by: created_by.clone(),
             expires_at: None,
             uses: None,
             used: 0,
@@ -76,6 +80,11 @@ impl Grant {
 
     pub fn uses_left(&self) -> Option<u32> {
         self.uses.map(|uses| uses.saturating_sub(self.used))
+    }
+
+    /// Whether it serves any request, any number of times.
+    pub fn is_standing(&self) -> bool {
+        self.uses.is_none() && self.digest.is_none()
     }
 
     pub fn is_used_up(&self) -> bool {
@@ -145,7 +154,8 @@ mod tests {
     #[test]
     fn a_record_holds_a_bounded_number_of_grants() {
         let (mut record, now) = (SessionRecord::plain("s"), Time::now());
-        let grant = || Grant::new(Permission::Allow("a.test".into()), Basis::Grantable, "ci");
+        let grant =
+            || Grant::new(Permission::Allow("a.test".into()), Basis::Grantable, &Actor::System);
         for _ in 0..3 * MAX_GRANTS {
             record.add_grant(Grant { uses: Some(1), used: 1, ..grant() }, now).unwrap();
             record.add_grant(Grant { expires_at: Some(now), ..grant() }, now).unwrap();

@@ -3,6 +3,7 @@
 mod event;
 mod event_schema;
 mod grant;
+mod grant_view;
 mod host;
 mod id;
 mod money;
@@ -16,12 +17,14 @@ mod template;
 mod time;
 mod token;
 mod usage;
+mod var;
 
 pub use event::{
     Actor, BudgetScope, Change, Event, HostRefusal, PoolSettings, ReloadTrigger, SessionSettings,
     Subject,
 };
 pub use grant::{Basis, Grant, GrantId, MAX_GRANTS, Permission};
+pub use grant_view::GrantView;
 pub use host::{Authority, Host, HostName, Origin};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
 pub use money::{Usd, UsdInput};
@@ -35,10 +38,11 @@ pub use settings::{
     CaSettings, EventRetention, Fleet, Listen, ListenerTls, PriceSettings, PriceSource, VaultAuth,
     VaultSettings, Webhook,
 };
-pub use template::{Template, Vars};
+pub use template::Template;
 pub use time::Time;
 pub use token::{AdminToken, Role, TokenScope};
 pub use usage::{Charge, ChargeLine, LedgerEntry, Tokens, Traffic, Usage};
+pub use var::{VarValue, Vars};
 
 /// Why a piece of text is not a value of some type, worded for the person who typed it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

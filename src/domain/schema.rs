@@ -5,7 +5,7 @@ use utoipa::openapi::extensions::Extensions;
 use utoipa::openapi::schema::SchemaType;
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema};
 
-use super::{Code, RequestId, Segment, Time, Usd, UsdInput};
+use super::{Code, RequestId, Segment, Time, Usd, UsdInput, VarValue};
 
 pub struct ServiceGlob;
 pub struct ServiceGlobs;
@@ -115,6 +115,14 @@ schemas! {
         "description": "Values for the names in rules, secret references and S3 prefixes.",
         "type": "object",
         "maxProperties": 256,
-        "additionalProperties": of::<Segment>(),
+        "additionalProperties": of::<VarValue>(),
+    }
+    VarValue => {
+        "description": "A tenant's name or a user's id, such as an email address.",
+        "type": "string",
+        "pattern": "^[A-Za-z0-9_][A-Za-z0-9._@+|:=~'-]*$",
+        "minLength": 1,
+        "maxLength": super::var::MAX_VAR,
+        "examples": ["ada@example.com"],
     }
 }

@@ -1,12 +1,8 @@
 //! Text with `{names}` that a session fills in.
 
-use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use super::{Invalid, Segment, SessionId};
-
-/// A session's `vars`. Each value is one safe path segment, so it cannot lead into another tenant's.
-pub type Vars = BTreeMap<String, Segment>;
+use super::{Invalid, SessionId, VarValue, Vars};
 
 /// `{id}` stands for the session's id, and any other name for one of its `vars`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -25,7 +21,7 @@ impl Template {
         let parts = self.0.split(['{', '}']).enumerate().map(|(index, part)| match part {
             text if index % 2 == 0 => Ok(text),
             "id" => Ok(id.as_str()),
-            name => (vars.get(name).map(Segment::as_str))
+            name => (vars.get(name).map(VarValue::as_str))
                 .ok_or_else(|| Invalid(format!("the session has no `{name}` in its `vars`"))),
         });
         parts.collect()

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 use super::counter::ByteCounter;
+use super::grants::GrantUses;
 use super::record::RequestRecord;
 use super::refusal::Refused;
 use super::state::ProxyState;
@@ -89,7 +90,9 @@ impl Admission {
     /// For a request that Postern makes on behalf of this one, or that travels inside it.
     pub(super) fn related(&self) -> (Box<RequestRecord>, Caller) {
         let RequestRecord { source, via, .. } = *self.record;
-        (RequestRecord::new(&self.proxy.telemetry, source, via), self.stream.caller())
+        let mut record = RequestRecord::new(&self.proxy.telemetry, source, via);
+        record.uses = GrantUses::within(&self.record.grants);
+        (record, self.stream.caller())
     }
 }
 

@@ -40,7 +40,8 @@ pub enum Payload<'a> {
     Call(&'a Parts, Box<ModelCall>),
 }
 
-/// Evaluates the policy, registers the request for revocation, and holds its worst-case cost.
+/// Evaluates the policy, takes the uses of grants, registers the request for revocation, and holds its
+/// worst-case cost.
 pub async fn authorize(
     mut admission: Admission,
     mut intent: Intent,
@@ -54,7 +55,10 @@ pub async fn authorize(
             };
             Ok(Permit { admission, meter, origin, action })
         }
-        Err(refusal) => Err(admission.refuse(refusal)),
+        Err(refusal) => {
+            admission.return_uses().await;
+            Err(admission.refuse(refusal))
+        }
     }
 }
 
@@ -65,8 +69,9 @@ async fn check(
 ) -> Result<(Action, Option<Box<Meter>>), Refusal> {
     let mut call = None;
     let decision = loop {
-        let inspection = match admission.snapshot.evaluate(intent) {
-            Verdict::Decided(decision) => break decision,
+        let inspection = match admission.evaluate(intent) {
+            Verdict::Decided(decision) if admission.take_uses(&decision).await? => break decision,
+            Verdict::Decided(_) => continue,
             Verdict::Inspect(inspection) => inspection,
         };
         // Reading the body takes as long as the client likes.
@@ -103,7 +108,10 @@ async fn check(
         return Err(refusal);
     }
 
-    admission.stream.register_intent(intent.clone(), &admission.snapshot)?;
+    let registered =
+        admission.stream.register_intent(intent.clone(), &decision.grants, &admission.snapshot);
+    // The line of a request whose grant has just been revoked must not say that it has it.
+    registered.inspect_err(|_| admission.record.grants.clear())?;
     let may_be_charged = call.is_some() || matches!(payload, Payload::Call(..));
     admission.record.track(intent, outcome_of(&decision.action), may_be_charged);
 
@@ -137,6 +145,7 @@ fn record_decision(admission: &mut Admission, decision: &Decision) {
     let record = &mut admission.record;
     record.rule.clone_from(&decision.rule);
     record.operation.clone_from(&decision.operation);
+    record.grants.clone_from(&decision.grants);
     tracing::debug!(
         parent: &record.span,
         session = %admission.snapshot.record.id,

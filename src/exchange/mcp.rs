@@ -97,13 +97,13 @@ impl ToolCalls<'_> {
             let message = format!("one WebSocket may call {MAX_TOOLS} different tools");
             return Err(Refusal::new(Code::TooLarge, message).fix("open another"));
         }
-        let Admission { stream, snapshot, .. } = self.upgrade;
+        let Admission { stream, snapshot, record, .. } = self.upgrade;
         let size: usize = tools.iter().map(|tool| size_of::<String>() + tool.len()).sum();
         stream.reserve_memory(2 * size, Fill::All)?;
         self.called.extend(tools);
         let mcp_tools = self.called.iter().cloned().collect();
         let facts = self.facts_with(Some(Details { mcp_tools, ..Details::default() }));
-        stream.register_intent(Intent::Request(facts.into()), snapshot)
+        stream.register_intent(Intent::Request(facts.into()), &record.grants, snapshot)
     }
 
     fn facts_with(&self, details: Option<Details>) -> Facts {

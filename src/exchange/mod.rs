@@ -7,6 +7,7 @@ mod counter;
 mod credentials;
 mod decode;
 mod download;
+mod grants;
 mod headers;
 mod inspect;
 mod issuer;

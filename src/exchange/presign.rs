@@ -60,10 +60,12 @@ pub async fn presign(
         let Some(Key::Aws(keys)) = material.as_ref().map(|material| &material.key) else {
             return Err(no_service(&request.service));
         };
-        // It outlasts neither the keys that sign it nor the session's lifetime.
+        // It outlasts none of the keys that sign it, the session, and the grants that it needs.
+        let grants = permit.admission.record.grants.iter();
         let ends = [
             keys.expires.map(|end| end.duration_since(time).unwrap_or_default()),
             snapshot.record.deadline.map(|end| end.since(Time::now())),
+            grants.filter_map(|grant| grant.expires_at).min().map(|end| end.since(Time::now())),
         ];
         let lifetime = ends.into_iter().flatten().fold(presign.lifetime, Duration::min);
         presign.lifetime = Duration::from_secs(lifetime.as_secs().max(1));

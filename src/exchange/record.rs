@@ -10,7 +10,10 @@ use http::uri::PathAndQuery;
 use tracing::Span;
 
 use super::counter::ByteCounter;
-use crate::domain::{Authority, Charge, Code, Origin, Refusal, RequestId, Time, Traffic, Via};
+use super::grants::GrantUses;
+use crate::domain::{
+    Authority, Charge, Code, Grant, Origin, Refusal, RequestId, Time, Traffic, Via,
+};
 use crate::policy::{Facts, Intent, Operation, RuleSource, Service};
 use crate::session::{Session, SessionSnapshot};
 use crate::telemetry::{Interruption, OpenKey, OpenRequest, Outcome, Record, Subject, Telemetry};
@@ -33,6 +36,8 @@ pub struct RequestRecord {
     pub outcome: Outcome,
     pub rule: Option<Arc<RuleSource>>,
     pub operation: Option<(Arc<Service>, Arc<Operation>)>,
+    pub grants: Vec<Arc<Grant>>,
+    pub(super) uses: GrantUses,
     pub refusal: Option<Box<Refusal>>,
     pub status: Option<StatusCode>,
     pub first_byte: Option<Duration>,
@@ -67,6 +72,8 @@ impl RequestRecord {
             outcome: Outcome::Deny,
             rule: None,
             operation: None,
+            grants: Vec::new(),
+            uses: GrantUses::default(),
             refusal: None,
             status: None,
             first_byte: None,
@@ -104,6 +111,7 @@ impl RequestRecord {
             intent: intent.clone(),
             decision,
             rule: self.rule.clone(),
+            grants: self.grants.clone(),
             operation: self.operation.clone(),
             session: snapshot.account.clone(),
             bytes: counter.clone(),
@@ -204,6 +212,7 @@ impl RequestRecord {
             decision: self.outcome,
             refusal: self.refusal.as_deref(),
             rule: self.rule.as_deref(),
+            grants: &self.grants,
             service: self.operation.as_ref().map(|(service, _)| &*service.name),
             operation: self.operation.as_ref().map(|(_, operation)| &*operation.name),
             status: self.status.map(|status| status.as_u16()),

@@ -126,6 +126,9 @@ async fn prepare(
         body.replace(&mut head, sent);
     }
     let injected = inject(&permit, always_injects, &mut head, &mut body).await;
+    if injected.is_err() {
+        permit.admission.return_uses().await;
+    }
     let (scrub, decode) = injected.map_err(|refusal| {
         // Nothing has been sent, so dropping the meter releases its hold.
         permit.meter = None;
@@ -181,6 +184,9 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
         Some(Err(UpstreamFailure { mut refusal, sent, is_declined })) => {
             if let Some(meter) = meter.as_mut().filter(|_| !sent) {
                 meter.costs_nothing();
+            }
+            if !sent {
+                admission.return_uses().await;
             }
             // The upstream chose some of these words.
             if let Some(masked) = scrub.masked(refusal.message.as_bytes()) {

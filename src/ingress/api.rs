@@ -151,11 +151,26 @@ async fn describe(
         .permissions
         .operations()
         .map(|(service, it)| format!("{}.{}", service.name, it.name));
+    let grants = snapshot.permissions.grants().iter().filter(|it| !it.is_used_up());
+    // Who made a grant is not for the sandbox to know.
+    let grants = grants.map(|it| {
+        json!({
+            it.permission.key(): it.permission.text(),
+            "uses_left": it.uses_left(),
+            "expires_at": it.expires_at,
+        })
+    });
+    let placeholders = snapshot
+        .placeholders()
+        .into_iter()
+        .map(|it| (it.service.name.to_string(), it.placeholder.clone()));
     Ok(json!({
         "id": snapshot.record.id,
         "profile": snapshot.record.profile,
         "permissions": snapshot.permissions.profile.describe(),
         "operations": operations.collect::<Vec<_>>(),
+        "grants": grants.collect::<Vec<_>>(),
+        "placeholders": Value::from_iter(placeholders),
         "usage": stored.usage,
         "budget_usd": snapshot.budget(),
         "held_usd": stored.held,

@@ -52,14 +52,14 @@ impl Ceiling {
     pub(super) fn names(&self, service: &Service, names: impl Fn(&ServiceGlob) -> bool) -> bool {
         self.is_unlimited || self.services.iter().any(|it| it.matches_service(service) && names(it))
     }
-
-    /// Whether it makes an absent `git.repos` mean none.
-    pub(super) fn limits_repos(&self) -> bool {
-        !self.repos.is_empty() && !self.is_unlimited
-    }
 }
 
 impl Profile {
+    /// What binds the grants that the admin API makes. The owner of a run can grant anything.
+    pub fn basis_of_api(&self) -> Basis {
+        if self.base_of_run.is_some() { Basis::Owner } else { Basis::Grantable }
+    }
+
     pub fn ceiling(&self, under: Basis) -> &Ceiling {
         match under {
             Basis::Grantable => &self.grantable,

@@ -215,7 +215,7 @@ impl<'a> Evaluation<'a> {
         matches: impl Fn(&Pattern, &Grant, &Ceiling) -> bool,
     ) -> Option<&'a Arc<RuleSource>> {
         let found = self.permissions.parsed_grants().iter().find(|it| {
-            matches(&it.pattern, &it.grant, self.profile.ceiling(it.grant.under))
+            matches(&it.pattern, &it.grant, self.profile.ceiling(it.under))
                 && (self.is_usable)(&it.grant)
         })?;
         let matched = &mut *self.matched.borrow_mut();

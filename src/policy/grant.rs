@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use super::{
-    Ceiling, Effect, GitLimits, Operation, Permissions, Rule, RuleSource, Service, ServiceGlob,
-    glob, lists,
+    Ceiling, Effect, GitLimits, Operation, PathName, Permissions, Rule, RuleSource, Service,
+    ServiceGlob, glob, lists,
 };
 use crate::domain::{Basis, Grant, Host, Invalid, Permission, Time};
 
@@ -22,6 +22,8 @@ pub(super) struct Grants {
 pub(super) struct ParsedGrant {
     pub grant: Arc<Grant>,
     pub source: Arc<RuleSource>,
+    /// A copy, so that passing over a grant reads less memory.
+    pub under: Basis,
     pub pattern: Pattern,
 }
 
@@ -73,7 +75,7 @@ impl Permissions {
             let parsed = grants.stored.iter().filter_map(|grant| {
                 let source = RuleSource::of_grant(grant);
                 let pattern = self.parse(&grant.permission, &source).ok()?;
-                Some(ParsedGrant { grant: grant.clone(), source, pattern })
+                Some(ParsedGrant { grant: grant.clone(), source, under: grant.under, pattern })
             });
             parsed.collect()
         })
@@ -100,6 +102,46 @@ impl Permissions {
         })
     }
 
+    /// The services that it holds, and then those that only a ceiling names. A sandbox's environment
+    /// cannot change later, so it gets the placeholders of all these at the start.
+    pub fn possible_services(&self) -> Vec<&Arc<Service>> {
+        let mut services = Vec::from_iter(self.services());
+        let ceilings = [&self.profile.grantable, &self.profile.ask].into_iter();
+        for ceiling in ceilings.filter(|it| !it.is_unlimited && !it.services.is_empty()) {
+            for service in self.policy.services() {
+                if service.operations.iter().any(|it| ceiling.has_operation(service, it))
+                    && !services.iter().any(|it| it.index == service.index)
+                {
+                    services.push(service);
+                }
+            }
+        }
+        services
+    }
+
+    /// What a GitHub App's token may reach: the repositories that any of these lists has. It serves
+    /// GraphQL too, so a counted grant widens it only for the request that is `using` that grant.
+    pub fn repo_lists(&self, using: &[Arc<Grant>]) -> Option<Vec<Vec<String>>> {
+        let mut lists = vec![self.git()?.repos.clone()?];
+        for ParsedGrant { grant, pattern, under, .. } in self.parsed_grants() {
+            let Pattern::Repo(own) = pattern else { continue };
+            if !grant.is_standing() && !using.iter().any(|it| it.id == grant.id) {
+                continue;
+            }
+            let ceiling = self.repos(&self.profile.ceiling(*under).repos);
+            let overlap = |most: &String| match most {
+                _ if most.starts_with('!') => Some(most.clone()),
+                _ if glob::covers_path(most, own) => Some(own.clone()),
+                _ => glob::covers_path(own, most).then(|| most.clone()),
+            };
+            lists.push(match own.contains('*') {
+                true => ceiling.iter().filter_map(overlap).collect(),
+                false => Vec::from_iter(glob::lists_each(&ceiling, own).then(|| own.clone())),
+            });
+        }
+        Some(lists)
+    }
+
     /// Whether a grant under that ceiling could allow anything at a host.
     pub fn ceiling_has_host(&self, under: Basis, host: &Host) -> bool {
         let ceiling = self.profile.ceiling(under);
@@ -117,6 +159,17 @@ impl Permissions {
         let malformed = |why: Invalid| {
             GrantError::Malformed(format!("`{}` cannot be {text:.200?}: {why}", permission.key()))
         };
+        let is_variable = |name: &str| name != "id" && self.variable(name).is_some();
+        for name in PathName::all_in(text) {
+            if let PathName::Wildcard(name) = name
+                && is_variable(name)
+            {
+                let why = format!(
+                    "`{{{name}}}` matches any value: write `${{{name}}}` for the session's own"
+                );
+                return Err(malformed(Invalid(why)));
+            }
+        }
         let pattern = self.parse(permission, &RuleSource::new(text.trim(), "", 0));
         let (key, is_under) = match pattern.map_err(malformed)? {
             Pattern::Rules(rules) => ("allow", rules.iter().all(|it| self.covers(ceiling, it))),
@@ -124,7 +177,8 @@ impl Permissions {
                 let services = self.policy.services().iter();
                 let all = services.flat_map(|it| it.operations.iter().map(move |op| (it, op)));
                 let mut named = all.filter(|(service, it)| glob.matches(service, it)).peekable();
-                if named.peek().is_none() {
+                // Only the run itself knows its services.
+                if named.peek().is_none() && under != Basis::Owner {
                     return Err(malformed(Invalid::new("no service has such an operation")));
                 }
                 ("services", named.all(|(service, it)| ceiling.has_operation(service, it)))

@@ -50,7 +50,7 @@ pub use path::{PathPattern, plain_start};
 pub use permissions::Permissions;
 pub use pointer::JsonPointer;
 pub use profile::{Granted, Profile};
-pub use remedy::Remedy;
+pub use remedy::{Remedy, fix_for_config};
 pub use rule::{Effect, Rule, RuleSource};
 pub use rule_set::RuleSet;
 pub use scope::{BodyCheck, GitLimits, Reply, Scope, in_protocol};

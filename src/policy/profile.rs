@@ -33,6 +33,8 @@ pub struct Profile {
     pub ask: Arc<Ceiling>,
     /// How long a request waits for that person. `None` if the config does not say.
     pub ask_timeout: Option<Duration>,
+    /// A ceiling has `repos`, here or in a profile that it extends. An absent `git.repos` then means none.
+    pub grants_repos: bool,
     /// In place of each service's own setting.
     pub allows_foreign: Option<bool>,
     pub budget: Option<Usd>,
@@ -95,6 +97,7 @@ impl Profile {
             grantable: Arc::default(),
             ask: Arc::default(),
             ask_timeout: None,
+            grants_repos: false,
             allows_foreign: None,
             budget: None,
             max_budget: None,

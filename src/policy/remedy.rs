@@ -6,10 +6,17 @@ use std::sync::Arc;
 use super::evaluation::{Evaluation, Proposal};
 use super::intent::is_unbound;
 use super::{Facts, Inspection, Intent, Permissions, RuleSource, Verdict};
-use crate::domain::{Basis, Code, Grant, Permission, Refusal, Time};
+use crate::domain::{Actor, Basis, Code, Grant, Permission, Refusal, Time};
 
 /// The most grants that are proposed for one request. A push can name thousands of refs.
 pub(super) const MAX_PROPOSED: usize = 32;
+
+const ADVICE: &str = "; or for this session alone: postern session grant ";
+
+/// The part of a fix that is about the config, for when its session is over.
+pub fn fix_for_config(fix: &str) -> &str {
+    fix.split_once(ADVICE).map_or(fix, |(start, _)| start)
+}
 
 #[derive(Debug, Clone)]
 pub enum Remedy {
@@ -42,9 +49,9 @@ impl Permissions {
         let Some(fix) = refusal.fix.as_mut().filter(|_| refusal.code == Code::NotAllowed) else {
             return;
         };
-        let proposed = self.propose(facts, is_capped, Basis::Grantable, false);
+        let proposed = self.propose(facts, is_capped, self.profile.basis_of_api(), false);
         let Some((permissions, _)) = proposed.filter(|(it, _)| !it.is_empty()) else { return };
-        fix.push_str(&format!("; or for this session alone: postern session grant {}", self.id()));
+        fix.extend([ADVICE, self.id().as_str()]);
         for permission in permissions {
             fix.push_str(&format!(" --{} '{}'", permission.key(), permission.text()));
         }
@@ -89,7 +96,7 @@ impl Permissions {
         is_capped: bool,
     ) -> Option<Vec<Permission>> {
         let new = Vec::from_iter(proposed.into_iter().map(|permission| {
-            let grant = Grant::new(permission, proposal.under, "");
+            let grant = Grant::new(permission, proposal.under, &Actor::System);
             // Counted, so that the session's own grants are preferred.
             Arc::new(Grant { uses: Some(1), digest: proposal.once.then(String::new), ..grant })
         }));

@@ -84,10 +84,9 @@ impl Permissions {
 
     /// `None` where the profile's limits serve as they are.
     pub(super) fn own_git_limits(&self) -> Option<GitLimits> {
-        let Profile { git, grantable, ask, .. } = &*self.profile;
+        let Profile { git, grants_repos, .. } = &*self.profile;
         let limits = git.as_ref().map_or(Cow::Owned(GitLimits::default()), Cow::Borrowed);
-        let has_no_repos =
-            limits.repos.is_none() && (grantable.limits_repos() || ask.limits_repos());
+        let has_no_repos = limits.repos.is_none() && *grants_repos;
         let mut patterns = limits.repos.iter().chain(&limits.push).flatten();
         (has_no_repos || patterns.any(|pattern| pattern.contains("${"))).then(|| GitLimits {
             repos: limits.repos.as_ref().map(|it| self.repos(it)).or(has_no_repos.then(Vec::new)),

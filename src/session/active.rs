@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use super::SessionSnapshot;
 use super::limits::{Rate, RateLimit, RateLimiters};
 use super::refusals::Refusals;
-use crate::domain::{Code, HostName, Refusal, SessionRecord, Time, Traffic};
+use crate::domain::{Code, Grant, HostName, Refusal, SessionRecord, Time, Traffic};
 use crate::policy::{Action, Decision, Intent, Verdict};
 use crate::resources::ResourceKind::Memory;
 use crate::resources::{self, Allocation, Fill, ResourceQuota};
@@ -44,6 +44,8 @@ pub(super) struct ActiveState {
     pub last_active: Time,
     /// Idleness is not looked into again before this.
     pub next_check: Time,
+    /// When the first of the snapshot's grants expires.
+    pub next_expiry: Option<Time>,
     pub streams: Slab<StreamEntry>,
     connections: Slab<Option<AbortHandle>>,
     /// The latest DNS answers, last first. They name tunnels in which the server speaks first.
@@ -54,6 +56,8 @@ pub(super) struct StreamEntry {
     pub abort_handle: AbortHandle,
     pub token: Option<u32>,
     pub intent: Option<Intent>,
+    /// Those that it was allowed by. They serve it even once they are used up.
+    pub grants: Box<[Arc<Grant>]>,
 }
 
 /// One of a session's connections.
@@ -71,6 +75,7 @@ impl Session {
             snapshot: None,
             last_active,
             next_check: last_active,
+            next_expiry: None,
             streams: Slab::new(),
             connections: Slab::new(),
             answers: VecDeque::new(),
@@ -167,8 +172,7 @@ impl Session {
     pub(super) fn update(&self, snapshot: Arc<SessionSnapshot>) {
         let state = &mut *self.state.lock();
         self.quota.set_limit(Memory, snapshot.permissions.profile.max_memory);
-        (state.record, state.snapshot) = (snapshot.record.clone(), Some(snapshot));
-        state.abort_forbidden();
+        state.put_in_force(snapshot);
     }
 
     /// Aborts all that the session has open, and admits nothing more.
@@ -185,11 +189,21 @@ impl Session {
 }
 
 impl ActiveState {
+    pub fn put_in_force(&mut self, snapshot: Arc<SessionSnapshot>) {
+        self.next_expiry =
+            snapshot.permissions.grants().iter().filter_map(|it| it.expires_at).min();
+        (self.record, self.snapshot) = (snapshot.record.clone(), Some(snapshot));
+        self.abort_forbidden();
+    }
+
     pub fn abort_forbidden(&self) {
         let Some(snapshot) = &self.snapshot else { return self.abort_all() };
         for (_, entry) in &self.streams {
             let has_old_token = entry.token.is_some_and(|generation| !snapshot.honours(generation));
-            let refusal = entry.intent.as_ref().and_then(|intent| check(intent, snapshot).err());
+            let refusal = entry
+                .intent
+                .as_ref()
+                .and_then(|intent| check(intent, &entry.grants, snapshot).err());
             if has_old_token || refusal.is_some() {
                 let code = refusal.map(|refusal| refusal.code.as_str());
                 tracing::debug!(session = %self.record.id, has_old_token, code, "revoking a request");
@@ -207,9 +221,27 @@ impl ActiveState {
     }
 }
 
-/// Whether an open request is still allowed.
-pub(super) fn check(intent: &Intent, snapshot: &SessionSnapshot) -> Result<(), Refusal> {
-    match snapshot.evaluate(intent) {
+/// Whether an open request is still allowed. Its own grants are tried first, as a newer one could
+/// make the decision depend on a body that has been sent.
+pub(super) fn check(
+    intent: &Intent,
+    own: &[Arc<Grant>],
+    snapshot: &SessionSnapshot,
+) -> Result<(), Refusal> {
+    // An id can be given again after a revocation.
+    let is_own = |grant: &Grant| {
+        own.iter().any(|it| (&it.id, it.created_at) == (&grant.id, grant.created_at))
+    };
+    check_among(intent, snapshot, &is_own)
+        .or_else(|_| check_among(intent, snapshot, &|grant| is_own(grant) || grant.is_standing()))
+}
+
+fn check_among(
+    intent: &Intent,
+    snapshot: &SessionSnapshot,
+    is_usable: &dyn Fn(&Grant) -> bool,
+) -> Result<(), Refusal> {
+    match snapshot.permissions.evaluate_among(intent, snapshot.is_capped(), is_usable) {
         Verdict::Decided(Decision { action: Action::Refuse(refusal), .. }) => Err(refusal),
         Verdict::Decided(_) => Ok(()),
         Verdict::Inspect(_) => Err(Refusal::new(Code::NotAllowed, "the policy changed meanwhile")
@@ -223,7 +255,7 @@ impl Drop for ConnectionPermit {
     }
 }
 
-pub(super) fn gone() -> Refusal {
+pub fn gone() -> Refusal {
     let message = "the session is over, its token was replaced, or its profile is gone";
     Refusal::new(Code::NoSession, message).fix("ask the platform for a new session")
 }

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::SHA256;
 
+use super::grants::add_checked;
 use super::snapshot::EffectiveLimits;
 use super::{Session, SessionSnapshot, Sessions};
 use crate::domain::{
-    Actor, Auth, Invalid, Seed, Segment, SessionFilter, SessionId, SessionRecord, SessionState,
-    Time, Usd, Vars,
+    Actor, Auth, Invalid, Permission, Seed, Segment, SessionFilter, SessionId, SessionRecord,
+    SessionState, Time, Usd, Vars,
 };
-use crate::policy::Policy;
+use crate::policy::{Permissions, Policy};
 use crate::store::{Created, StoreError, Stored};
 
 const MAX_SOURCES: usize = 64;
@@ -30,6 +31,9 @@ pub struct NewSession {
     pub vars: Vars,
     pub labels: BTreeMap<String, String>,
     pub services: Option<Vec<String>>,
+    /// Each becomes a grant.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub permissions: Vec<Permission>,
     pub budget: Option<Usd>,
     pub pool: Option<Segment>,
     /// The caller may know of no session outside `pool`.
@@ -53,7 +57,8 @@ impl Sessions {
         actor: &Actor,
     ) -> Result<(Arc<SessionSnapshot>, bool), StoreError> {
         let is_confined = new.is_confined;
-        let record = new.into_record(&self.network);
+        let grants = new.permissions.iter().cloned().map(Into::into).collect();
+        let mut record = new.into_record(&self.network);
         let policy = self.policy();
         check(&record, &policy).map_err(invalid)?;
         policy.check_vars(&record.vars).map_err(invalid)?;
@@ -61,6 +66,7 @@ impl Sessions {
         {
             policy.check_narrowing(profile, services).map_err(invalid)?;
         }
+        add_checked(&mut record, &policy, actor, grants)?;
         let created = self.store.create_session_as(record, actor, is_confined).await?;
         let is_new = !matches!(created, Created::Same(_));
         Ok((self.in_force(created.into_stored()).await?, is_new))
@@ -228,6 +234,14 @@ fn check(record: &SessionRecord, policy: &Arc<Policy>) -> Result<(), Invalid> {
             "the budget is above the profile's `max_budget_usd` of {most}"
         )));
     }
+    check_secrets(record, &permissions)
+}
+
+/// Whether the session has the `vars` that the secrets of its services need.
+pub(super) fn check_secrets(
+    record: &SessionRecord,
+    permissions: &Permissions,
+) -> Result<(), Invalid> {
     for service in permissions.services() {
         if let Some(secret) = service.auth.as_ref().and_then(Auth::secret) {
             (secret.fill(&record.id, &record.vars))

@@ -5,6 +5,7 @@
 mod active;
 pub mod env;
 mod feed;
+mod grants;
 mod identify;
 mod limits;
 mod links;
@@ -32,7 +33,8 @@ use crate::resources::ResourceQuota;
 use crate::store::{Store, StoreError};
 use crate::telemetry::Telemetry;
 use crate::tls::Ca;
-pub use active::{ConnectionPermit, Session};
+pub use active::{ConnectionPermit, Session, gone};
+pub use grants::NewGrant;
 pub use identify::Caller;
 pub use limits::RateLimit;
 pub use manage::{NewSession, Update};

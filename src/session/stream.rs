@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::active::{ActiveState, Session, StreamEntry, check, gone, over};
 use super::limits::Quota;
 use super::{Caller, SessionSnapshot};
-use crate::domain::Refusal;
+use crate::domain::{Grant, Refusal};
 use crate::policy::{Intent, Profile};
 use crate::resources::ResourceKind::{Descriptors, Memory};
 use crate::resources::{Allocation, Fill};
@@ -88,7 +88,12 @@ impl ActiveState {
     }
 
     fn open_stream(&mut self, token: Option<u32>) -> usize {
-        self.streams.insert(StreamEntry { abort_handle: scheduler::current(), token, intent: None })
+        self.streams.insert(StreamEntry {
+            abort_handle: scheduler::current(),
+            token,
+            intent: None,
+            grants: Box::default(),
+        })
     }
 }
 
@@ -113,18 +118,20 @@ impl Stream {
     }
 
     /// From here on, the stream is aborted if a new snapshot refuses `intent`. `evaluated_by`
-    /// has allowed it.
+    /// has allowed it, with these grants.
     pub fn register_intent(
         &self,
         intent: Intent,
+        grants: &[Arc<Grant>],
         evaluated_by: &Arc<SessionSnapshot>,
     ) -> Result<(), Refusal> {
         let state = &mut *self.session.state.lock();
         let snapshot = state.snapshot.as_ref().ok_or_else(gone)?;
         if !Arc::ptr_eq(snapshot, evaluated_by) {
-            check(&intent, snapshot)?;
+            check(&intent, grants, snapshot)?;
         }
-        state.streams[self.key].intent = Some(intent);
+        let entry = &mut state.streams[self.key];
+        (entry.intent, entry.grants) = (Some(intent), grants.into());
         Ok(())
     }
 

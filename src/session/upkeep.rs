@@ -62,6 +62,12 @@ impl Sessions {
         for session in self.all() {
             let state = &mut *session.state.lock();
             let record = state.record.clone();
+            if state.next_expiry.is_some_and(|end| end <= now)
+                && let Some(old) = &state.snapshot
+                && let Some(snapshot) = self.make_snapshot(&old.permissions.policy, &old.record)
+            {
+                state.put_in_force(snapshot);
+            }
             let terms = EffectiveLimits::of(
                 &record,
                 state.snapshot.as_ref().map(|snapshot| &*snapshot.permissions.profile),

@@ -14,6 +14,9 @@ pub enum StoreError {
     NotFound,
     #[error("{0}")]
     Invalid(String),
+    /// It is well formed, and above a ceiling.
+    #[error("{0}")]
+    Forbidden(String),
 }
 
 impl StoreError {

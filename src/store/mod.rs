@@ -14,6 +14,7 @@
 mod detector;
 mod error;
 mod events;
+mod grants;
 mod handle;
 mod holds;
 mod job;

@@ -193,12 +193,14 @@ fn create(
     }
     let Some(past_labels) = past_labels else {
         transaction.emit(actor, Subject::session(record), Change::SessionCreated(record.into()));
+        transaction.emit_grants(record, &record.grants, actor);
         return Ok(Created::New(transaction.start(record.clone())));
     };
     // It may be past its deadline with no node having said so.
     set_state(transaction, id, SessionState::Expired, &Actor::System);
     labels::keep_past(transaction, &past_labels, record);
     transaction.emit(actor, Subject::session(record), Change::SessionResumed(record.into()));
+    transaction.emit_grants(record, &record.grants, actor);
     Ok(Created::Resumed(transaction.start(record.clone())))
 }
 
@@ -235,11 +237,7 @@ fn update(
     actor: &Actor,
     change: impl Fn(&mut SessionRecord),
 ) -> Result<Stored, StoreError> {
-    let old = &transaction.session(id).ok_or(StoreError::NotFound)?.record;
-    let state = state_of(old, transaction.now);
-    if state != SessionState::Active {
-        return Err(StoreError::Conflict(format!("session {id} has {}", state.as_str())));
-    }
+    let old = &transaction.active_session(id)?.record;
     let mut new = old.clone();
     change(&mut new);
     if (&new.id, &new.network, &new.sources, &new.labels, &new.pool)

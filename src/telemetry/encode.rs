@@ -2,12 +2,13 @@
 //!
 //! A line has three parts. Repeats of a refusal differ only in the first and the last.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
 use super::{Kind, Record, Subject};
-use crate::domain::{Charge, Host, SessionRecord};
+use crate::domain::{Charge, Grant, Host, SessionRecord};
 use crate::policy::{Facts, Inspector, RuleSource};
 
 /// Appends `,"name":value`.
@@ -74,10 +75,25 @@ pub fn decision(out: &mut Vec<u8>, session: &[u8], record: &Record<'_>) {
         optional!(out, "fix", &refusal.fix);
     }
     optional!(out, "rule", record.rule.map(RuleSource::label));
+    grants(out, record.grants);
     optional!(out, "service", record.service);
     optional!(out, "operation", record.operation);
     optional!(out, "status", record.status);
     optional!(out, "error", record.error.map(|it| it.as_str()));
+}
+
+fn grants(out: &mut Vec<u8>, grants: &[Arc<Grant>]) {
+    for (index, grant) in grants.iter().enumerate() {
+        out.extend_from_slice(if index == 0 { b",\"grants\":[{\"id\":" } else { b",{\"id\":" });
+        json(out, &grant.id.as_str());
+        out.push(b',');
+        json(out, &grant.permission.key());
+        out.push(b':');
+        json(out, &grant.permission.text());
+        field!(out, "under", grant.under);
+        optional!(out, "digest", &grant.digest);
+        out.extend_from_slice(if index + 1 == grants.len() { b"}]" } else { b"}" });
+    }
 }
 
 fn subject(out: &mut Vec<u8>, subject: Subject<'_>) {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Outcome, Subject};
 use crate::domain::{
-    Authority, Code, Origin, RequestId, Segment, SessionId, Time, Tokens, Usd, Vars, Via,
+    Authority, Code, Grant, Origin, RequestId, Segment, SessionId, Time, Tokens, Usd, Vars, Via,
 };
 use crate::policy::{Credential, Details, Facts, Inspector, s3};
 
@@ -54,6 +54,9 @@ pub struct Line {
     pub message: Option<String>,
     pub fix: Option<String>,
     pub rule: Option<String>,
+    /// Each as far as the decision depends on it.
+    #[serde(default)]
+    pub grants: Vec<Arc<Grant>>,
     pub service: Option<String>,
     pub operation: Option<String>,
     pub status: Option<u16>,

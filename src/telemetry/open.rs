@@ -11,7 +11,7 @@ use super::encode::{self, Amounts, LineStart};
 use super::journal::Journal;
 use super::sharded::Sharded;
 use super::{Interruption, Outcome, Record, SessionTelemetry, Subject};
-use crate::domain::{RequestId, Time, Via};
+use crate::domain::{Grant, RequestId, Time, Via};
 use crate::policy::{Intent, Operation, RuleSource, Service};
 
 /// With [`SCAN_EVERY`], a request is in the journal before it is a second old.
@@ -30,6 +30,7 @@ pub struct OpenRequest {
     pub intent: Intent,
     pub decision: Outcome,
     pub rule: Option<Arc<RuleSource>>,
+    pub grants: Vec<Arc<Grant>>,
     pub operation: Option<(Arc<Service>, Arc<Operation>)>,
     pub session: Arc<SessionTelemetry>,
     pub bytes: Arc<dyn Transferred>,
@@ -143,6 +144,7 @@ impl Slot {
             decision: request.decision,
             refusal: None,
             rule: request.rule.as_deref(),
+            grants: &request.grants,
             service: request.operation.as_ref().map(|(service, _)| &*service.name),
             operation: request.operation.as_ref().map(|(_, operation)| &*operation.name),
             status: None,

@@ -1,11 +1,12 @@
 //! What the request path reports.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{Authority, Charge, Refusal, RequestId, Time, Via};
+use crate::domain::{Authority, Charge, Grant, Refusal, RequestId, Time, Via};
 use crate::policy::{Facts, RuleSource};
 
 pub struct Record<'a> {
@@ -18,6 +19,7 @@ pub struct Record<'a> {
     /// With [`Outcome::Allow`], the request was let through and failed upstream.
     pub refusal: Option<&'a Refusal>,
     pub rule: Option<&'a RuleSource>,
+    pub grants: &'a [Arc<Grant>],
     /// A name from the config, never one that a sandbox made up: it becomes a metric's label.
     pub service: Option<&'a str>,
     pub operation: Option<&'a str>,

@@ -27,6 +27,7 @@ fn record<'a>(facts: &'a Facts, refusal: Option<&'a Refusal>) -> Record<'a> {
         decision: if refusal.is_some() { Outcome::Deny } else { Outcome::Allow },
         refusal,
         rule: None,
+        grants: &[],
         service: None,
         operation: None,
         status: Some(200),

@@ -9,6 +9,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{Method, Request, Uri};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rustls::pki_types::PrivateKeyDer;
 use serde_json::{Value, json};
 
@@ -100,7 +101,8 @@ impl Installation {
         if !self.permissions.is_empty() {
             body["permissions"] = json!(self.permissions);
         }
-        let path = format!("app/installations/{}/access_tokens", self.id);
+        let id = utf8_percent_encode(&self.id, NON_ALPHANUMERIC);
+        let path = format!("app/installations/{id}/access_tokens");
         self.call(upstream, jwt, &path, Some(body)).await
     }
 

@@ -124,19 +124,22 @@ pub fn evaluate(
     line: &Line,
     facts: Option<&Facts>,
 ) -> Option<Verdict> {
-    let mut permissions = Permissions::new(policy, profile, line.session.as_ref()?, &line.vars);
+    let mut permissions = Permissions::new(policy, profile, line.session.as_ref()?, &line.vars)
+        .with_grants(&line.grants, line.time);
     if let Some(globs) = &line.services {
         permissions = permissions.narrowed(globs);
     }
+    // The line has only the grants that it could use. Whether a budget would refuse it is not up to
+    // the rules.
+    let evaluate = |intent| permissions.evaluate_among(&intent, false, &|_| true);
     let may_tunnel = line.kind == Kind::Tunnel
         || (permissions.has_tunnels() && matches!(line.via, Via::Transparent | Via::Connect));
     if let Some(to) = line.authority().filter(|to| may_tunnel && permissions.tunnels_to(to)) {
-        return Some(permissions.evaluate(&Intent::Tunnel(to), false));
+        return Some(evaluate(Intent::Tunnel(to)));
     }
     let mut facts = facts?.clone();
     loop {
-        // Whether a budget would refuse it is not up to the rules.
-        match permissions.evaluate(&Intent::Request(facts.clone().into()), false) {
+        match evaluate(Intent::Request(facts.clone().into())) {
             Verdict::Inspect(Inspection::Scope(scope)) if scope.is_optional() => {
                 facts.inspections.push((scope.inspector(), Details::default()))
             }

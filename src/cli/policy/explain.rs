@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::cli::terminal::printable;
 use crate::cli::{CommandResult, NO, pairs};
 use crate::config::{self, Config, DescribedRequest, Explanation};
-use crate::domain::SessionId;
+use crate::domain::{Permission, SessionId};
 use crate::policy::{Action, Cost, Details, Policy};
 
 #[derive(clap::Args)]
@@ -45,6 +45,9 @@ pub struct Args {
     /// One of the session's vars
     #[arg(long, value_name = "NAME=VALUE")]
     var: Vec<String>,
+    /// One of the session's grants: allow=RULE, service=GLOB, repo=OWNER/NAME or push=REF
+    #[arg(long, value_name = "KIND=TEXT")]
+    grant: Vec<Permission>,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -58,7 +61,9 @@ impl Args {
         let name = self.profile.as_deref().or(only.map(|profile| &*profile.name));
         let profile = config::profile_named(policy, name.unwrap_or("default"))?;
         let as_json = self.json;
-        let explanation = self.request(policy)?.explain(&config, profile);
+        let request = self.request(policy)?;
+        request.check_grants(policy, profile)?;
+        let explanation = request.explain(&config, profile);
         let mut out = io::stdout();
         let fields = fields(&explanation, &profile.name);
         if as_json {
@@ -98,11 +103,11 @@ impl Args {
             mutations: Some(self.mutation),
             ..Details::default()
         };
-        Ok(DescribedRequest { details, session: self.session, ..request })
+        Ok(DescribedRequest { details, session: self.session, grants: self.grant, ..request })
     }
 }
 
-fn fields(explanation: &Explanation, profile: &str) -> [(&'static str, Option<String>); 10] {
+fn fields(explanation: &Explanation, profile: &str) -> [(&'static str, Option<String>); 11] {
     let (decision, refusal) = (&explanation.decision, explanation.decision.action.refusal());
     let operation = decision.operation.as_ref();
     let secret = match (&decision.action, operation) {
@@ -118,12 +123,14 @@ fn fields(explanation: &Explanation, profile: &str) -> [(&'static str, Option<St
         Cost::Metered(_) => Some("metered"),
         Cost::Unmetered => Some("not metered, so refused under a budget"),
     });
+    let grants = Vec::from_iter(decision.grants.iter().map(|it| it.permission.to_string()));
     let note = "the body is checked too; what was not given here is taken to be within the limits";
     [
         ("decision", Some(decision.action.as_str().to_owned())),
         ("code", refusal.map(|refusal| refusal.code.to_string())),
         ("profile", Some(profile.to_owned())),
         ("rule", decision.rule.as_ref().map(ToString::to_string)),
+        ("grants", Some(grants.join(", ")).filter(|_| !grants.is_empty())),
         (
             "operation",
             operation.map(|(service, operation)| format!("{}.{}", service.name, operation.name)),

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use super::counted;
 use crate::cli::terminal::printable;
 use crate::domain::{Host, Refusal};
-use crate::policy::{Facts, HostPattern, Methods, Ports, Profile, plain_start};
+use crate::policy::{Facts, HostPattern, Methods, Ports, Profile, fix_for_config, plain_start};
 
 /// A host with more top folders than this is proposed whole.
 const MAX_FOLDERS: usize = 20;
@@ -65,8 +65,10 @@ impl Proposal {
             Suggestion::List(name) => *self.lists.entry(name.to_owned()).or_default() += count,
             Suggestion::Operation(name) => *self.operations.entry(name).or_default() += count,
             Suggestion::Choice(Refusal { message, fix, .. }) => {
-                let text =
-                    format!("{message}{}", fix.map(|fix| format!("; {fix}")).unwrap_or_default());
+                let text = format!(
+                    "{message}{}",
+                    fix.map(|fix| format!("; {}", fix_for_config(&fix))).unwrap_or_default()
+                );
                 if self.choices.len() < MAX_CHOICES || self.choices.contains_key(&text) {
                     *self.choices.entry(text).or_default() += count;
                 }

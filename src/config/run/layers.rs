@@ -146,6 +146,7 @@ fn profile(lower: Profile, upper: Profile, services: &[Arc<Service>]) -> Profile
         git: upper.git.or(lower.git),
         grantable: stated_or(upper.grantable, lower.grantable),
         ask: stated_or(upper.ask, lower.ask),
+        grants_repos: upper.grants_repos || lower.grants_repos,
         ask_timeout: upper.ask_timeout.or(lower.ask_timeout),
         budget: upper.budget.or(lower.budget).into_iter().chain(max_budget).min(),
         max_budget,

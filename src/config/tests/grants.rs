@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
 use super::*;
-use crate::domain::{Basis, Grant, Permission, Time};
+use crate::domain::{Actor, Basis, Grant, Permission, Time};
 use crate::policy::{GrantError, Remedy};
 
 const POLICY: &str = r#"
@@ -41,7 +41,7 @@ fn grant(text: &str) -> Grant {
         "repo" => Permission::Repo(rest.into()),
         _ => Permission::Push(rest.into()),
     };
-    Grant::new(permission, Basis::Grantable, "ci")
+    Grant::new(permission, Basis::Grantable, &Actor::System)
 }
 
 fn granted(base: &Permissions, grants: &[&str]) -> Permissions {
@@ -113,6 +113,48 @@ fn a_ceiling_of_repositories_leaves_none_until_one_is_granted() {
 }
 
 #[test]
+fn lowering_a_ceiling_opens_no_repository() {
+    let lowered = POLICY.replace(r#"["acme/*", "!acme/vault"]"#, "[]");
+    for permissions in [permissions(&config(POLICY), "lower"), permissions(&config(&lowered), "p")]
+    {
+        assert_eq!(needs(&granted(&permissions, &["repo acme/app"]), &facts(READ)), "refused");
+    }
+}
+
+#[test]
+fn check_warns_of_a_ceiling_that_does_not_do_what_it_says() {
+    for (keys, expected) in [
+        ("ask.push = 'main'", "may move these refs already"),
+        ("git.push = ['*']\nask.push = 'main'", "may move these refs already"),
+        (
+            "git = { repos = 'a/*', push = [] }\ngrantable.repos = 'a/b'",
+            "these repositories already",
+        ),
+        ("allow = '*.a.test'\nask.allow = 'POST b.a.test'", "has this already"),
+        ("services = 'github'\ngrantable.services = 'github'", "has this already"),
+        ("deny = 'a.test'\ngrantable.allow = 'a.test'", "can never match"),
+        ("grantable.allow = '*.github.io'", "anybody can get a name"),
+        ("grantable.services = 'github.mrege*'", "names no operation"),
+        ("git.push = []\ngrantable.services = 'github.*'", "could move any ref"),
+        ("mode = 'observe'\nask.allow = '*'", "pass without `ask`"),
+        ("ask_timeout = '5s'", "nobody is asked"),
+        (
+            "git.push = ['*', '!main']\nask = { allow = '*', push = 'main', services = 'github.*' }",
+            "",
+        ),
+        ("git.push = []\ngrantable.services = ['github.*', 'github.mergePull']", ""),
+    ] {
+        let service = "service.github = { preset = 'github', secret = 'env:A' }";
+        let warnings = config(&format!("{service}\n[profile.p]\n{keys}")).warnings.0;
+        let shown = String::from_iter(warnings.iter().map(|it| it.message.as_str()));
+        assert!(
+            shown.contains(expected) && shown.is_empty() == expected.is_empty(),
+            "{keys}: {shown}"
+        );
+    }
+}
+
+#[test]
 fn a_new_grant_is_malformed_or_above_the_ceiling_or_fits() {
     let base = permissions(&config(POLICY), "p");
     for line in "allow a.customer.test => fits
@@ -138,6 +180,7 @@ fn a_new_grant_is_malformed_or_above_the_ceiling_or_fits() {
         push release/** => above
         allow GET => malformed
         allow a.customer.test/${user} => malformed
+        allow a.customer.test/{tenant} => malformed
         allow @nothing => malformed
         service github.nothing => malformed
         repo !acme/app => malformed

@@ -40,11 +40,13 @@ async fn send(request: &Reservation<'_>, counting: Counting) -> Option<Size> {
     };
     let origin = facts.origin.clone();
     // Asked first, so that a session which may not count gets no refusal in its records.
-    let verdict = admission.snapshot.evaluate(&Intent::Request(facts.into()));
+    let verdict = admission.evaluate(&Intent::Request(facts.into()));
     let Verdict::Decided(counted) = verdict else { return None };
-    let is_free = counted
-        .operation
-        .is_some_and(|(of, it)| of.index == service.index && it.cost == Cost::Free);
+    // Postern does not spend the uses of a grant on a request of its own.
+    let is_free = admission.record.uses.owed(&counted).next().is_none()
+        && counted
+            .operation
+            .is_some_and(|(of, it)| of.index == service.index && it.cost == Cost::Free);
     let session = &admission.counter.session;
     if !is_free
         || matches!(counted.action, Action::Refuse(_))

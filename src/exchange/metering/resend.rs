@@ -13,6 +13,7 @@ use http_body_util::BodyExt;
 
 use crate::domain::Via;
 use crate::exchange::admission::Admission;
+use crate::exchange::grants::GrantUses;
 use crate::exchange::record::RequestRecord;
 use crate::exchange::request::{Destination, handle};
 use crate::exchange::response::DownstreamBody;
@@ -41,12 +42,14 @@ pub struct Resend {
     caller: Caller,
     source: IpAddr,
     via: Via,
+    uses: GrantUses,
 }
 
 impl Resend {
     pub fn new(original: Box<Original>, to: Destination, admission: &Admission) -> Self {
         let RequestRecord { source, via, .. } = *admission.record;
-        Self { original, to, caller: admission.stream.caller(), source, via }
+        let uses = GrantUses::within(&admission.record.grants);
+        Self { original, to, caller: admission.stream.caller(), source, via, uses }
     }
 
     /// Gives `response` back, unless it objects to an addition. Each try has its own hold and
@@ -71,7 +74,8 @@ impl Resend {
             head.headers.remove(CONTENT_ENCODING);
             head.headers.insert(CONTENT_LENGTH, body.len().into());
             head.extensions.insert(quirks.clone());
-            let record = RequestRecord::new(&proxy.telemetry, self.source, self.via);
+            let mut record = RequestRecord::new(&proxy.telemetry, self.source, self.via);
+            record.uses = self.uses;
             tracing::debug!(parent: &record.span, ?additions, "sending a rejected call again");
             let response =
                 handle(proxy, record, Ok(self.caller), self.to, head, RequestBody::Whole(body))

@@ -160,7 +160,7 @@ impl GitLimits {
         self.repos.as_ref().is_some_and(|repos| !glob::lists_all(repos, "**"))
     }
 
-    pub(super) fn limits_refs(&self) -> bool {
+    pub fn limits_refs(&self) -> bool {
         self.push.as_ref().is_some_and(|refs| !glob::lists_all(refs, EVERY_REF))
     }
 

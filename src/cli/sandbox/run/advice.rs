@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use crate::config::{Config, RunFlags, list_allowing, preset_names};
 use crate::domain::{Code, Host, Origin};
-use crate::policy::{Cost, Facts, Methods, Service, site_in_rule, suggest_rule};
+use crate::policy::{Cost, Facts, Methods, Service, fix_for_config, site_in_rule, suggest_rule};
 use crate::telemetry::{Kind, Line, Outcome};
 
 /// Flags are made only of a host that parses, an encoded path and the config's own names, so they
@@ -37,7 +37,8 @@ pub fn advice(line: &Line) -> Option<String> {
         }
         // Only the refusal knows which operation runs a mutation.
         _ if line.details.mutations.is_some() && line.fix.is_some() => {
-            let fix = line.fix.as_ref()?.replace(" in [run] (the flag --service)", "");
+            let fix =
+                fix_for_config(line.fix.as_ref()?).replace(" in [run] (the flag --service)", "");
             let fix = fix.replace("to `services`", "with --service");
             Some(format!("{}: {fix}", line.message.as_ref()?))
         }
