@@ -22,6 +22,7 @@ SOURCES = fleet(10, first=60_000)
 SOURCE = SOURCES[0]
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 NUMBERS = itertools.count()
+HELD = 1000
 # It has only HTTP/1, and never responds. Its name is as long as the usual host's.
 SILENT_HOST = "off.test"
 # A model call whose prompt is 20 MiB of one letter.
@@ -136,6 +137,12 @@ def sparse_upload(stream: int) -> bytes:
     return request(stream, "POST /v1/messages", more=announced) + byte * 100
 
 
+def unapproved(stream: int) -> bytes:
+    """Its body fills the smallest window that Postern gives. Those on one connection all differ."""
+    body = frame(DATA, END_STREAM, stream, bytes(16 << 10))
+    return request(stream, f"POST /v1/unmetered?n={stream}") + body
+
+
 def tiny_upload(stream: int) -> bytes:
     announced = field("content-length", str(120 * MIB))
     return (
@@ -169,6 +176,7 @@ MULTIPLEXED: dict[str, tuple[int, int, Callable[[int], bytes]]] = {
     "unread": (8, 256, download),
     "unread-ten": (8, 256, download),
     "wide-heads": (100, 256, wide_head),
+    "held": (4, HELD // 4, unapproved),
     "tiny-frames": (500, 4, tiny_upload),
     "sparse-frames": (20, 10, sparse_upload),
     "descriptors": (8, 256, lambda n: request(n, "GET /small", flags=END_STREAM)),

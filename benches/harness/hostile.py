@@ -7,7 +7,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from .attacks import MULTIPLEXED, SOURCE, SOURCES, TABLE_FLOODS
+from .attacks import HELD, MULTIPLEXED, SOURCE, SOURCES, TABLE_FLOODS
 from .lab import HOST, ORIGIN, OTHER_LINK, OTHER_SANDBOX, PLACEHOLDER, SMALL
 from .postern import Postern
 from .process import Process, expect, run
@@ -60,6 +60,7 @@ ATTACKS: dict[str, tuple[str, list[str] | None]] = {
     "tiny-frames": ("2,000 uploads in frames of one byte", None),
     "sparse-frames": ("200 uploads with 8 KiB of filler after each byte", None),
     "messages": ("50 WebSocket messages of 30 MiB that never end", None),
+    "held": ("1,000 requests of 16 KiB that wait for approval", None),
     "descriptors": ("2,048 slow requests, with 1,024 descriptors", None),
     "conntrack": ("Connections and DNS queries to 131,000 addresses", None),
     "neighbours": ("ARP requests from 65,000 addresses", None),
@@ -74,7 +75,7 @@ def measure(bench: Bench, chosen: Collection[str]) -> int:
         runner = ["prlimit", "--nofile=1024"] if name == "descriptors" else []
         with Postern(bench.lab, bench.options.binaries[POSTERN], runner=runner) as postern:
             resource.prlimit(postern.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-            postern.admit([*SOURCES, OTHER_SANDBOX], "stock")
+            postern.admit([*SOURCES, OTHER_SANDBOX], "asking" if name == "held" else "stock")
             busy, p99, connecting = suffer(bench, postern, name)
             status = Path(f"/proc/{postern.pid}/status").read_text()
             peak = int(status.partition("VmHWM:")[2].split()[0]) // 1024
@@ -121,6 +122,8 @@ def suffer(bench: Bench, postern: Postern, name: str) -> tuple[int, float, float
         if name in MULTIPLEXED or name == "messages":
             held = postern.metric("postern_memory_largest_session_bytes")
             expect("the load makes Postern hold 16 MiB", held > 16 << 20, True)
+        if name == "held":
+            expect("held requests", postern.metric("postern_requests_held"), HELD)
         if name in TABLE_FLOODS:
             taken = entries(name)
             expect(f"{taken} entries are within its share", taken <= SHARES[name][2], True)

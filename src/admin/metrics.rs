@@ -122,6 +122,9 @@ impl Scraped {
         let open = sessions.open_connections();
         out.gauge("postern_connections_open", "Connections from sandboxes.", open);
 
+        let pending = sessions.pending_approvals();
+        out.gauge("postern_approvals_pending", "Approvals that wait, fleet-wide.", pending);
+
         if let Some(firewall) = FirewallStatus::read() {
             let up = u8::from(firewall.problem().is_none());
             out.gauge("postern_firewall_up", "Whether the rules are loaded and watched.", up);

@@ -1,6 +1,7 @@
 //! The admin API and its console, and the metrics listener.
 
 mod access;
+pub mod approvals;
 pub mod audit;
 mod authenticate;
 mod caller;

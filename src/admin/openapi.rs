@@ -13,7 +13,7 @@ use super::{Failure, routes};
     info(title = "Postern admin API", description = "Controls a Postern, and reads its records."),
     components(schemas(
         Failure, crate::session::env::Way, crate::store::Order, crate::telemetry::Outcome,
-        crate::domain::Code, crate::domain::schema::Address,
+        crate::domain::Code, crate::domain::ApprovalState, crate::domain::schema::Address,
     )),
     security(("token" = [])),
 )]

@@ -9,8 +9,8 @@ use utoipa::openapi::{OpenApi, PathItem, RefOr};
 
 use super::permission::Permission;
 use super::{
-    Admin, audit, credentials, events, grants, history, node, pools, prices, sessions, tokens,
-    usage,
+    Admin, approvals, audit, credentials, events, grants, history, node, pools, prices, sessions,
+    tokens, usage,
 };
 
 pub struct Route {
@@ -51,6 +51,10 @@ routes! {
     grants::create => Manage,
     grants::list => Read,
     grants::revoke => Manage,
+
+    approvals::list => Read,
+    approvals::show => Read,
+    approvals::decide => Approve,
 
     pools::list => Read,
     pools::show => Read,

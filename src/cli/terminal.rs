@@ -2,14 +2,7 @@
 
 use std::io::{self, Write};
 
-/// Escapes whatever a terminal would act on, or would show out of order.
-pub fn printable(text: &str) -> String {
-    let escaped = text.chars().map(|c| match c {
-        '"' | '\'' | '\\' => c.to_string(),
-        _ => c.escape_debug().to_string(),
-    });
-    escaped.collect()
-}
+pub use crate::domain::printable;
 
 /// The same JSON, with no character that a terminal would act on or show out of order.
 pub fn harmless_json(json: &str) -> String {
@@ -39,14 +32,4 @@ pub fn table(out: &mut impl Write, rows: &[Vec<String>]) -> io::Result<()> {
         writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn control_characters_are_shown_not_obeyed() {
-        assert_eq!(printable("a\x1b[2J\n\u{202e}\"é"), "a\\u{1b}[2J\\n\\u{202e}\"é");
-    }
 }

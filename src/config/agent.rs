@@ -130,6 +130,8 @@ impl Agent {
     pub(super) fn allow_in(&self, profile: &mut Profile) {
         let rules = self.rules(&self.allow);
         profile.allow = Arc::new(RuleSet::new([profile.allow.rules(), &rules].concat()));
+        let quiet = [profile.never_ask.rules(), &self.quiet_rules()].concat();
+        profile.never_ask = Arc::new(RuleSet::new(quiet));
     }
 
     /// The services that are named after its presets, unless the profile serves it already.

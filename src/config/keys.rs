@@ -167,6 +167,7 @@ const RUN: Keys = keys! {
     budget_usd: Dollars, "The most that one run's model calls may cost";
     pool: Text, "A pool that runs also spend from";
     observe: Flag, "Lets through what no rule allows, and lists it";
+    ask: Flag, "Holds what no rule allows until you approve or deny it";
     ports: List(&ID), "Ports of the sandbox to publish on this machine's loopback";
     read: TEXTS, "Files and folders to show";
     write: TEXTS, "Files and folders that the command may change";
@@ -281,11 +282,13 @@ const ASK: Keys = keys! {
     services: TEXTS, "Services, or globs of service.operation";
     repos: TEXTS, "Repositories. With this, an absent `git.repos` means none";
     push: TEXTS, "Refs, beyond `git.push`";
+    mcp_tools: TEXTS, "Globs of MCP tools, beyond the profile's `mcp_tools`";
+    tunnel: TEXTS, "Connections that may be relayed unread, as in the profile's `tunnel`";
     budget: Flag, "Whether a session that runs out of budget asks for more";
 };
 
-/// The keys of [`ASK`] without `budget`.
-const GRANTABLE: Keys = ASK.split_at(ASK.len() - 1).0;
+/// The keys of [`ASK`] without its last three.
+const GRANTABLE: Keys = ASK.split_at(ASK.len() - 3).0;
 
 pub const TEST: Keys = keys! {
     profile: Text, "The profile to evaluate it under, if not `default`";

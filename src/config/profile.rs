@@ -166,12 +166,15 @@ fn read_ceiling(table: &Table<'_>, profile: &Profile, context: &Context<'_>) -> 
     let allow = table.get("allow").map(|list| rules(list, Effect::Allow));
     allow.iter().for_each(|allow| lint_ceilings::rules(allow, profile));
     let GitLimits { repos, push } = git(table);
+    let of_ask = |key| (table.at.key == "ask").then(|| table.get(key)).flatten();
     Ceiling {
         allow: allow.map(|allow| allow.set).unwrap_or_default(),
         services: table.list("services", |value| service_glob(value, context)),
         repos: repos.unwrap_or_default(),
         push: push.unwrap_or_default(),
-        budget: table.at.key == "ask" && table.read("budget", Value::flag) == Some(true),
+        mcp_tools: of_ask("mcp_tools").map(names).unwrap_or_default(),
+        tunnel: of_ask("tunnel").map(|list| rules(list, Effect::Tunnel).set).unwrap_or_default(),
+        budget: of_ask("budget").and_then(Value::flag) == Some(true),
         is_unlimited: false,
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::{Config, Diagnostic, Problems, preset_names, suggest};
 use crate::domain::{Auth, Invalid, SecretRef};
-use crate::policy::{Granted, Policy, Profile, RuleSet, RuleSource, Service, ServiceGlob};
+use crate::policy::{Ceiling, Granted, Policy, Profile, RuleSet, RuleSource, Service, ServiceGlob};
 pub use settings::{RunFlags, RunSettings, read};
 
 /// Stands for a file's name in messages and audit lines.
@@ -130,6 +130,11 @@ fn chosen(policy: &Policy, flags: &RunFlags) -> Result<Profile, Problems> {
     }
     profile.budget = flags.budget.or(profile.budget);
     profile.observe = flags.observe.unwrap_or(profile.observe);
+    match flags.ask {
+        Some(true) => profile.ask = Ceiling::unlimited(),
+        Some(false) => profile.ask = Arc::default(),
+        None => {}
+    }
     profile.provider_tools.0.extend(flags.provider_tools.iter().cloned());
     for agent in &flags.agents {
         if !profile.agents.contains(&agent.name) {

@@ -7,7 +7,10 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{AdminToken, GrantView, Period, Segment, SessionId, SessionRecord, Time, Usd};
+use super::{
+    AdminToken, Approval, ApprovalClosed, ApprovalDecided, GrantView, Period, Segment, SessionId,
+    SessionRecord, Time, Usd,
+};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -111,6 +114,14 @@ pub enum Change {
         address: Option<IpAddr>,
         count: u64,
     },
+    #[serde(rename = "approval.opened")]
+    ApprovalOpened(Box<Approval>),
+    #[serde(rename = "approval.decided")]
+    ApprovalDecided(ApprovalDecided),
+    #[serde(rename = "approval.used")]
+    ApprovalUsed(ApprovalClosed),
+    #[serde(rename = "approval.expired")]
+    ApprovalExpired(ApprovalClosed),
     #[serde(rename = "token.created")]
     TokenCreated(AdminToken),
     #[serde(rename = "token.revoked")]

@@ -41,13 +41,18 @@ fn unknown() -> Actor {
 }
 
 /// As it was typed: one entry of a profile's `allow`, `services`, `git.repos` or `git.push`.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+/// Only an approval adds to `mcp_tools` or `tunnel`.
+#[derive(
+    Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
 pub enum Permission {
     Allow(String),
     Service(String),
     Repo(String),
     Push(String),
+    McpTool(String),
+    Tunnel(String),
 }
 
 /// The ceiling that a request must match, as well as the grant.
@@ -104,11 +109,18 @@ impl Permission {
             Self::Service(_) => "service",
             Self::Repo(_) => "repo",
             Self::Push(_) => "push",
+            Self::McpTool(_) => "mcp_tool",
+            Self::Tunnel(_) => "tunnel",
         }
     }
 
     pub fn text(&self) -> &str {
-        let (Self::Allow(text) | Self::Service(text) | Self::Repo(text) | Self::Push(text)) = self;
+        let (Self::Allow(text)
+        | Self::Service(text)
+        | Self::Repo(text)
+        | Self::Push(text)
+        | Self::McpTool(text)
+        | Self::Tunnel(text)) = self;
         text
     }
 }

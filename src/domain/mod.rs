@@ -1,5 +1,6 @@
 //! The value types that every other folder uses. Nothing here does I/O.
 
+mod approval;
 mod event;
 mod event_schema;
 mod grant;
@@ -14,11 +15,17 @@ mod service;
 mod session;
 mod settings;
 mod template;
+mod text;
 mod time;
 mod token;
 mod usage;
 mod var;
 
+pub use approval::{
+    APPROVED_FOR, ActiveApproval, Approval, ApprovalBudget, ApprovalClosed, ApprovalDecided,
+    ApprovalDecision, ApprovalFilter, ApprovalId, ApprovalKeys, ApprovalKind, ApprovalRequest,
+    ApprovalState, MAX_PENDING, PENDING_FOR, RefUpdate, Standing,
+};
 pub use event::{
     Actor, BudgetScope, Change, Event, HostRefusal, PoolSettings, ReloadTrigger, SessionSettings,
     Subject,
@@ -39,6 +46,7 @@ pub use settings::{
     VaultSettings, Webhook,
 };
 pub use template::Template;
+pub use text::{excerpt, printable};
 pub use time::Time;
 pub use token::{AdminToken, Role, TokenScope};
 pub use usage::{Charge, ChargeLine, LedgerEntry, Tokens, Traffic, Usage};

@@ -36,6 +36,7 @@ codes! {
     Unmetered = "unmetered", PAYMENT_REQUIRED;
     NoSession = "no_session", FORBIDDEN;
     NotAllowed = "not_allowed", FORBIDDEN;
+    ApprovalPending = "approval_pending", FORBIDDEN;
     Denied = "denied", FORBIDDEN;
     ForeignCredential = "foreign_credential", FORBIDDEN;
     PrivateAddress = "private_address", FORBIDDEN;

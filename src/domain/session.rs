@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Grant, Segment, SessionId, Time, Usd, Vars, random_bytes};
+use super::{ActiveApproval, Grant, Segment, SessionId, Time, Usd, Vars, random_bytes};
 
 /// One run of one sandbox. Its usage and its last activity are kept beside it, as they change often.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +29,8 @@ pub struct SessionRecord {
     /// The oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub grants: Vec<Arc<Grant>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub approvals: Vec<ActiveApproval>,
     /// Without one, the profile's budget applies.
     pub budget: Option<Usd>,
     pub pool: Option<Segment>,
@@ -147,6 +149,7 @@ impl SessionRecord {
             labels: Default::default(),
             services: None,
             grants: Vec::new(),
+            approvals: Vec::new(),
             budget: None,
             pool: None,
             idle_timeout: None,

@@ -78,6 +78,12 @@ impl Admission {
         self.stream.reserve_memory(size, fill)
     }
 
+    /// For a request that has waited, and is to be evaluated again.
+    pub(super) fn move_to(&mut self, snapshot: Arc<SessionSnapshot>) {
+        self.record.session = Some((snapshot.clone(), self.counter.clone()));
+        self.snapshot = snapshot;
+    }
+
     pub fn refuse(&mut self, refusal: Refusal) -> Refused {
         Refused { record: self.record.take(), refusal }
     }

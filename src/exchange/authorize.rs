@@ -8,6 +8,7 @@ use http::Response;
 use http::request::Parts;
 
 use super::admission::Admission;
+use super::approval::{Asking, Next};
 use super::body::BufferedBody;
 use super::inspect;
 use super::metering::{self, Meter};
@@ -40,8 +41,25 @@ pub enum Payload<'a> {
     Call(&'a Parts, Box<ModelCall>),
 }
 
-/// Evaluates the policy, takes the uses of grants, registers the request for revocation, and holds its
-/// worst-case cost.
+/// The parts of a [`Payload`], with the model call once its body has been read as one.
+pub(super) struct Readable<'a> {
+    pub head: Option<&'a Parts>,
+    pub body: Option<&'a mut BufferedBody>,
+    pub call: Option<Box<ModelCall>>,
+}
+
+impl<'a> From<Payload<'a>> for Readable<'a> {
+    fn from(payload: Payload<'a>) -> Self {
+        match payload {
+            Payload::None => Self { head: None, body: None, call: None },
+            Payload::Body(head, body) => Self { head: Some(head), body: Some(body), call: None },
+            Payload::Call(head, call) => Self { head: Some(head), body: None, call: Some(call) },
+        }
+    }
+}
+
+/// Evaluates the policy, asks a person if it says so, takes the uses of grants, registers the request
+/// for revocation, and holds its worst-case cost.
 pub async fn authorize(
     mut admission: Admission,
     mut intent: Intent,
@@ -65,76 +83,123 @@ pub async fn authorize(
 async fn check(
     admission: &mut Admission,
     intent: &mut Intent,
-    mut payload: Payload<'_>,
+    payload: Payload<'_>,
 ) -> Result<(Action, Option<Box<Meter>>), Refusal> {
-    let mut call = None;
-    let decision = loop {
+    let (mut request, mut asking) = (Readable::from(payload), None);
+    // It goes round again only when a person has been asked for more budget.
+    loop {
+        let decision = decide(admission, intent, &mut request, &mut asking).await?;
+        if let Action::Refuse(refusal) = decision.action {
+            if let (Intent::Request(facts), Some(body)) = (&*intent, request.body) {
+                inspect::discard_refused_push(facts, body).await;
+            }
+            return Err(refusal);
+        }
+
+        let registered =
+            admission.stream.register_intent(intent.clone(), &decision.grants, &admission.snapshot);
+        // The line of a request whose grant has just been revoked must not say that it has it.
+        registered.inspect_err(|_| admission.record.grants.clear())?;
+        admission.record.track(intent, outcome_of(&decision.action), request.call.is_some());
+
+        let (Intent::Request(facts), Some(head)) = (&*intent, request.head) else {
+            return Ok((decision.action, None));
+        };
+        let (call, operation) = match (request.call.take(), &decision.operation) {
+            (Some(call), Some(operation)) => (call, operation),
+            // Reading a model call takes its body, so only its operation can send it.
+            (Some(_), None) => {
+                return Err(Refusal::new(Code::NotAllowed, "no operation allows this call"));
+            }
+            // The policy should have asked for the call to be read. If it did not, fail closed.
+            (None, _) if decision.cost() != Cost::Free && admission.snapshot.is_capped() => {
+                let message = "the call cannot be metered, and the session has a budget";
+                return Err(Refusal::new(Code::Unmetered, message));
+            }
+            (None, _) => return Ok((decision.action, None)),
+        };
+        let may_ask = admission.snapshot.permissions.profile.ask.budget;
+        let kept = may_ask.then(|| (call.dialect(), call.body().clone()));
+        let held = Box::pin(metering::reserve(admission, operation, facts, head, *call)).await;
+        match (held, kept) {
+            (Err(refusal), Some((dialect, text))) if refusal.code == Code::BudgetExhausted => {
+                let asking = asking.get_or_insert_with(|| Asking::start(admission));
+                // Nothing watches the client of a WebSocket while one of its messages waits.
+                let may_hold = request.body.is_some();
+                Box::pin(asking.for_budget(admission, intent, may_hold, &decision, &refusal))
+                    .await?;
+                request.call = Some(Box::pin(metering::parse(dialect, head, text)).await?.into());
+            }
+            (held, _) => return Ok((decision.action, Some(held?))),
+        }
+    }
+}
+
+/// Evaluates until nothing more is to be read or asked, and takes the uses of grants.
+async fn decide(
+    admission: &mut Admission,
+    intent: &mut Intent,
+    request: &mut Readable<'_>,
+    asking: &mut Option<Box<Asking>>,
+) -> Result<Decision, Refusal> {
+    loop {
         let inspection = match admission.evaluate(intent) {
-            Verdict::Decided(decision) if admission.take_uses(&decision).await? => break decision,
-            Verdict::Decided(_) => continue,
             Verdict::Inspect(inspection) => inspection,
+            Verdict::Decided(decision) if Asking::applies(admission, &decision) => {
+                record_decision(admission, &decision);
+                let asking = asking.get_or_insert_with(|| Asking::start(admission));
+                match Box::pin(asking.for_permission(admission, intent, request, &decision)).await {
+                    Ok(Next::Inspect(inspection)) => inspection,
+                    Ok(Next::Evaluate) => continue,
+                    Ok(Next::Refuse) => return Ok(decision),
+                    Err(why) => return Ok(Decision { action: Action::Refuse(why), ..decision }),
+                }
+            }
+            Verdict::Decided(decision) if admission.take_uses(&decision).await? => {
+                record_decision(admission, &decision);
+                return Ok(decision);
+            }
+            Verdict::Decided(_) => continue,
         };
         // Reading the body takes as long as the client likes.
         admission.record.track(intent, Outcome::Deny, false);
-        let (Intent::Request(facts), Payload::Body(head, body)) = (&mut *intent, &mut payload)
-        else {
-            return Err(Refusal::new(Code::NotAllowed, "the policy has to read a body"));
-        };
-        let inspector = inspection.inspector();
-        let result = match inspection {
-            // A model call has taken the body, so this would find it empty, and pass it.
-            _ if call.is_some() => Err(Refusal::new(Code::NotAllowed, "the body has been read")),
-            Inspection::Scope(scope) => Box::pin(inspect::read(scope, head, body)).await,
-            Inspection::Model(dialect) => (Box::pin(metering::read(dialect, head, body)).await)
-                .map(|read| metering::details(call.insert(read))),
-        };
-        // What was found is kept until the request ends.
-        if let Ok(size @ 1..) = result.as_ref().map(|it| it.memory().saturating_sub(SMALL_BUFFER)) {
-            admission.stream.reserve_memory(size, Fill::All)?;
+        if asking.as_ref().is_some_and(|it| it.has_read_body()) {
+            let message = "the policy changed while the request waited, so send it again";
+            return Err(Refusal::new(Code::Overloaded, message));
         }
-        // Drops the record's `Arc`, so that `make_mut` does not clone the facts.
-        admission.record.subject = RecordSubject::Unreadable;
-        let known = Arc::make_mut(facts);
-        known.rejected_by = result.is_err().then_some(inspector);
-        let result = result.map(|details| known.inspections.push((inspector, details)));
-        admission.record.subject = RecordSubject::Request(facts.clone());
-        result?;
-    };
-    record_decision(admission, &decision);
-    if let Action::Refuse(refusal) = decision.action {
-        if let (Intent::Request(facts), Payload::Body(_, body)) = (&*intent, payload) {
-            inspect::discard_refused_push(facts, body).await;
-        }
-        return Err(refusal);
+        read(admission, intent, request, inspection).await?;
     }
+}
 
-    let registered =
-        admission.stream.register_intent(intent.clone(), &decision.grants, &admission.snapshot);
-    // The line of a request whose grant has just been revoked must not say that it has it.
-    registered.inspect_err(|_| admission.record.grants.clear())?;
-    let may_be_charged = call.is_some() || matches!(payload, Payload::Call(..));
-    admission.record.track(intent, outcome_of(&decision.action), may_be_charged);
-
-    let Intent::Request(facts) = intent else { return Ok((decision.action, None)) };
-    let meter = match (payload, call, &decision.operation) {
-        (Payload::Body(head, _), Some(call), Some(operation))
-        | (Payload::Call(head, call), _, Some(operation)) => {
-            Some(Box::pin(metering::reserve(admission, operation, facts, head, *call)).await?)
-        }
-        // Reading a model call takes its body, so only its operation can send it.
-        (_, Some(_), None) => {
-            return Err(Refusal::new(Code::NotAllowed, "no operation allows this call"));
-        }
-        // The policy should have asked for the call to be read. If it did not, fail closed.
-        (Payload::Body(..), None, _)
-            if decision.cost() != Cost::Free && admission.snapshot.is_capped() =>
-        {
-            let message = "the call cannot be metered, and the session has a budget";
-            return Err(Refusal::new(Code::Unmetered, message));
-        }
-        _ => None,
+/// Adds an inspector's result to the intent.
+async fn read(
+    admission: &mut Admission,
+    intent: &mut Intent,
+    Readable { head, body, call }: &mut Readable<'_>,
+    inspection: Inspection,
+) -> Result<(), Refusal> {
+    let (Intent::Request(facts), Some(head), Some(body)) = (intent, head, body) else {
+        return Err(Refusal::new(Code::NotAllowed, "the policy has to read a body"));
     };
-    Ok((decision.action, meter))
+    let inspector = inspection.inspector();
+    let result = match inspection {
+        // A model call has taken the body, so this would find it empty, and pass it.
+        _ if call.is_some() => Err(Refusal::new(Code::NotAllowed, "the body has been read")),
+        Inspection::Scope(scope) => Box::pin(inspect::read(scope, head, body)).await,
+        Inspection::Model(dialect) => (Box::pin(metering::read(dialect, head, body)).await)
+            .map(|read| metering::details(call.insert(read))),
+    };
+    // What was found is kept until the request ends.
+    if let Ok(size @ 1..) = result.as_ref().map(|it| it.memory().saturating_sub(SMALL_BUFFER)) {
+        admission.stream.reserve_memory(size, Fill::All)?;
+    }
+    // Drops the record's `Arc`, so that `make_mut` does not clone the facts.
+    admission.record.subject = RecordSubject::Unreadable;
+    let known = Arc::make_mut(facts);
+    known.rejected_by = result.is_err().then_some(inspector);
+    let result = result.map(|details| known.inspections.push((inspector, details)));
+    admission.record.subject = RecordSubject::Request(facts.clone());
+    result
 }
 
 fn outcome_of(allowing: &Action) -> Outcome {
@@ -146,6 +211,11 @@ fn record_decision(admission: &mut Admission, decision: &Decision) {
     record.rule.clone_from(&decision.rule);
     record.operation.clone_from(&decision.operation);
     record.grants.clone_from(&decision.grants);
+    if let Some(id) =
+        decision.grants.iter().find_map(|it| admission.snapshot.record.approval_of(&it.id))
+    {
+        record.approval = Some(id.clone());
+    }
     tracing::debug!(
         parent: &record.span,
         session = %admission.snapshot.record.id,

@@ -174,6 +174,20 @@ impl BufferedBody {
         Some(self.text()).filter(|text| text.len() <= limit).ok_or_else(|| too_large(limit))
     }
 
+    /// Gives the body as it came, unless it is longer than `limit`. It can be sent either way, but
+    /// no longer inspected.
+    pub async fn read_up_to(&mut self, limit: usize) -> Result<Option<&[u8]>, Refusal> {
+        self.decoded = None;
+        let fits = |body: &Self| {
+            body.rest.size_hint().lower().saturating_add(body.buffered.len() as u64) <= limit as u64
+        };
+        while !self.ended && fits(self) {
+            self.read_more(limit).await?;
+        }
+        self.stop_growing();
+        Ok((self.ended && self.buffered.len() <= limit).then_some(&self.buffered))
+    }
+
     /// Reads to the end, and gives the body as it will be sent.
     pub async fn whole(&mut self, limit: usize) -> Result<Bytes, Refusal> {
         self.decoded = None;

@@ -11,6 +11,7 @@ use http::{Request, StatusCode, Uri};
 use http_body_util::{BodyExt, Limited};
 
 use super::admission::Admission;
+use super::approval::NeverAsk;
 use super::request::{Destination, handle};
 use crate::domain::Origin;
 use crate::upstream::{IssuerSource, RequestBody};
@@ -23,6 +24,7 @@ impl IssuerSource for Admission {
         let download = async move {
             let (mut head, body) = Request::new(RequestBody::Whole(Bytes::new())).into_parts();
             head.uri = url;
+            head.extensions.insert(NeverAsk);
             let host = origin.host_header().try_into().ok()?;
             let ((record, caller), to) =
                 (self.related(), Destination { origin, host, service: None });

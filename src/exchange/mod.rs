@@ -1,6 +1,7 @@
 //! What happens to a request between a listener and its upstream. Start at [`handle`].
 
 mod admission;
+mod approval;
 mod authorize;
 mod body;
 mod counter;

@@ -12,7 +12,7 @@ use tracing::Span;
 use super::counter::ByteCounter;
 use super::grants::GrantUses;
 use crate::domain::{
-    Authority, Charge, Code, Grant, Origin, Refusal, RequestId, Time, Traffic, Via,
+    ApprovalId, Authority, Charge, Code, Grant, Origin, Refusal, RequestId, Time, Traffic, Via,
 };
 use crate::policy::{Facts, Intent, Operation, RuleSource, Service};
 use crate::session::{Session, SessionSnapshot};
@@ -38,6 +38,7 @@ pub struct RequestRecord {
     pub operation: Option<(Arc<Service>, Arc<Operation>)>,
     pub grants: Vec<Arc<Grant>>,
     pub(super) uses: GrantUses,
+    pub approval: Option<ApprovalId>,
     pub refusal: Option<Box<Refusal>>,
     pub status: Option<StatusCode>,
     pub first_byte: Option<Duration>,
@@ -74,6 +75,7 @@ impl RequestRecord {
             operation: None,
             grants: Vec::new(),
             uses: GrantUses::default(),
+            approval: None,
             refusal: None,
             status: None,
             first_byte: None,
@@ -113,6 +115,7 @@ impl RequestRecord {
             rule: self.rule.clone(),
             grants: self.grants.clone(),
             operation: self.operation.clone(),
+            approval: self.approval.clone(),
             session: snapshot.account.clone(),
             bytes: counter.clone(),
             may_be_charged,
@@ -215,6 +218,7 @@ impl RequestRecord {
             grants: &self.grants,
             service: self.operation.as_ref().map(|(service, _)| &*service.name),
             operation: self.operation.as_ref().map(|(_, operation)| &*operation.name),
+            approval: self.approval.as_ref(),
             status: self.status.map(|status| status.as_u16()),
             bytes_sent,
             bytes_received,

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::record::{RecordSubject, RequestRecord};
 use super::response::DownstreamBody;
 use super::state::ProxyState;
-use crate::domain::{Code, ErrorShape, Refusal, RequestId, Via};
+use crate::domain::{Code, ErrorShape, Refusal, Via};
 use crate::policy::{Facts, in_protocol};
 
 pub const HEADER: HeaderName = HeaderName::from_static("x-postern-refusal");
@@ -63,7 +63,7 @@ pub(super) fn respond(
         }
         (code, _) => code.status(),
     };
-    let response = render(&refusal, status, record.id, shape, facts);
+    let response = render(&refusal, status, record, shape, facts);
     record.status = Some(response.status());
     record.refused(refusal);
     response
@@ -77,13 +77,13 @@ pub fn no_service(name: &str) -> Refusal {
 fn render(
     refusal: &Refusal,
     status: StatusCode,
-    id: RequestId,
+    record: &RequestRecord,
     shape: ErrorShape,
     facts: Option<&Facts>,
 ) -> Response<Bytes> {
     let mut response = facts
         .and_then(|facts| in_protocol(facts, refusal))
-        .unwrap_or_else(|| shaped(refusal, status, id, shape));
+        .unwrap_or_else(|| shaped(refusal, status, record, shape));
     let headers = response.headers_mut();
     let mut set = |name, value| headers.insert(name, HeaderValue::from_static(value));
     let transient = refusal.code.is_transient();
@@ -100,8 +100,11 @@ fn render(
         }
         _ => None,
     };
-    if let Ok(id) = id.to_string().try_into() {
+    if let Ok(id) = record.id.to_string().try_into() {
         headers.insert("x-postern-request-id", id);
+    }
+    if let Some(Ok(id)) = record.approval.as_ref().map(|id| id.as_str().try_into()) {
+        headers.insert("x-postern-approval", id);
     }
     response
 }
@@ -118,13 +121,16 @@ pub fn in_words(refusal: &Refusal) -> String {
 fn shaped(
     refusal: &Refusal,
     status: StatusCode,
-    id: RequestId,
+    RequestRecord { id, approval, .. }: &RequestRecord,
     shape: ErrorShape,
 ) -> Response<Bytes> {
     let (Refusal { code, message, .. }, fix) = (refusal, refusal.fix_for_sandbox());
     let text = in_words(refusal);
     let [anthropic, google, aws] = kinds(status);
     let mut body = json!({ "code": code, "message": message, "fix": fix, "request_id": id });
+    if let Some(approval) = approval {
+        body["approval"] = approval.as_str().into();
+    }
     match shape {
         ErrorShape::Plain | ErrorShape::S3 => {}
         ErrorShape::Anthropic => {

@@ -166,9 +166,17 @@ async fn answers(
     }
     let is_for_tunnel =
         permissions.zip(name.as_ref()).is_some_and(|(it, name)| locates_tunnel(it, name, question));
+    // It is not looked up, but a connection to it has to say which name a person is asked about.
+    let askable =
+        name.clone().filter(|name| permissions.is_some_and(|it| it.may_ask_for_tunnel_at(name)));
     let allowed =
         name.filter(|name| is_for_tunnel || permissions.is_some_and(|it| it.may_resolve(name)));
     let (Ok(caller), Some(name), Some(snapshot)) = (&caller, allowed, snapshot) else {
+        let mut local = local;
+        if let (Ok(caller), Some(name), Some(address)) = (&caller, &askable, &mut local) {
+            *address = synthetic_address(name, *address);
+            caller.session.remember(name, &[*address]);
+        }
         // Clients ask for these beside A, which would make three records of one name.
         if local.is_some() || !matches!(question.query_type, RecordType::AAAA | RecordType::HTTPS) {
             record_refusal(shared, source, spelled, caller);

@@ -1,7 +1,9 @@
 //! A connection that was addressed to an upstream: relayed if a `tunnel` rule says so, else read.
 
+use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
@@ -13,6 +15,8 @@ use super::peer::Peer;
 use super::protocol::{Protocol, READ_TIMEOUT};
 use crate::domain::{Authority, Code, Host, HostName, Refusal, Via};
 use crate::exchange::{Permit, RecordSubject, Refused, tunnel};
+use crate::resources::SMALL_BUFFER;
+use crate::scheduler;
 use crate::session::{Caller, RateLimit};
 use crate::socket::{self, Socket};
 use crate::telemetry::Interruption;
@@ -74,8 +78,14 @@ pub async fn open(
         (_, None) => by_address,
     };
     if let Some(to) = to_tunnel {
-        match (Box::pin(tunnel::open(peer.proxy(), peer.record(via), counted, &to)).await, protocol)
-        {
+        let snapshot = caller.as_ref().ok().and_then(|caller| caller.session.snapshot());
+        let may_be_held = snapshot.is_some_and(|it| it.permissions.may_ask_for_tunnel(&to));
+        let opened = tokio::select! {
+            biased;
+            opened = Box::pin(tunnel::open(peer.proxy(), peer.record(via), counted, &to)) => opened,
+            () = until_reset(&mut socket), if may_be_held => return None,
+        };
+        match (opened, protocol) {
             (Ok((permit, upstream)), _) => relay_checked(permit, socket, upstream, to).await,
             (Err(refused), Protocol::Tls(..)) => refused.record_only(),
             (Err(refused), _) => refuse_in_clear(socket, refused).await,
@@ -102,6 +112,23 @@ pub async fn open(
         }
     }
     Some((Arc::new(Intercepted::new(peer, via, dialled, server_name, tls)), socket))
+}
+
+/// Watches a client whose connection may be held for an approval. Its end comes after its bytes, so
+/// those are read ahead.
+async fn until_reset(socket: &mut Socket) {
+    while socket.peeked().len() < SMALL_BUFFER {
+        match socket.peek_more().await {
+            Ok(()) => {}
+            Err(end) if end.kind() == ErrorKind::UnexpectedEof => break,
+            Err(_) => return,
+        }
+    }
+    let unwatched = |cx: &mut Context<'_>| {
+        scheduler::note_client_may_have_left(cx);
+        Poll::Pending
+    };
+    poll_fn(unwatched).await
 }
 
 async fn handshake(

@@ -140,6 +140,10 @@ impl ModelCall {
         self.outline.value["stream_id"].as_str()
     }
 
+    pub fn body(&self) -> &Bytes {
+        &self.body
+    }
+
     pub fn into_body(self) -> Bytes {
         self.body
     }

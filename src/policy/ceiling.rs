@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use super::{Effect, Operation, Profile, Rule, RuleSet, RuleSource, Service, ServiceGlob};
-use crate::domain::Basis;
+use super::{Effect, Globs, Operation, Profile, Rule, RuleSet, RuleSource, Service, ServiceGlob};
+use crate::domain::{Authority, Basis};
 
 #[derive(Debug, Clone, Default)]
 pub struct Ceiling {
@@ -13,19 +13,27 @@ pub struct Ceiling {
     pub repos: Vec<String>,
     /// Patterns as in `git.push`.
     pub push: Vec<String>,
-    /// A person may raise the session's budget. Only `ask` has this.
+    /// Only `ask` has this and the next two.
+    pub mcp_tools: Globs,
+    pub tunnel: Arc<RuleSet>,
+    /// A person may raise the session's budget.
     pub budget: bool,
     /// It belongs to the owner of a run, and counts as naming every operation.
     pub is_unlimited: bool,
 }
 
 static UNLIMITED: LazyLock<Arc<Ceiling>> = LazyLock::new(|| {
-    let rule = Rule::parse("*:*", Effect::Allow, RuleSource::new("*:*", "flags", 1));
+    let everywhere = |effect| {
+        let rule = Rule::parse("*:*", effect, RuleSource::new("*:*", "flags", 1));
+        Arc::new(RuleSet::new(vec![rule.expect("it is a valid rule")]))
+    };
     Arc::new(Ceiling {
-        allow: Arc::new(RuleSet::new(vec![rule.expect("it is a valid rule")])),
+        allow: everywhere(Effect::Allow),
         services: vec![ServiceGlob { service: "*".into(), operation: Some("*".into()) }],
         repos: vec!["**".into()],
         push: vec!["refs/*/**".into()],
+        mcp_tools: Globs(vec!["*".into()]),
+        tunnel: everywhere(Effect::Tunnel),
         budget: true,
         is_unlimited: true,
     })
@@ -42,6 +50,12 @@ impl Ceiling {
             && self.services.is_empty()
             && self.repos.is_empty()
             && self.push.is_empty()
+            && self.mcp_tools.0.is_empty()
+            && self.tunnel.rules().is_empty()
+    }
+
+    pub(super) fn has_tunnel(&self, to: &Authority) -> bool {
+        self.tunnel.at(&to.host).any(|rule| rule.site.ports.contains(to.port))
     }
 
     pub fn has_operation(&self, service: &Service, operation: &Operation) -> bool {

@@ -13,7 +13,7 @@ use super::service::Candidate;
 use super::{
     Action, Cost, Decision, Effect, Facts, Permissions, Rule, RuleSource, Service, Verdict,
 };
-use crate::domain::{Authority, Code, Refusal};
+use crate::domain::{Authority, Code, Grant, Refusal};
 
 /// How much of a path a refusal quotes.
 const MAX_QUOTED: usize = 200;
@@ -29,10 +29,24 @@ struct Misses<'a> {
 }
 
 impl Permissions {
-    /// `None` unless a `tunnel` rule matches: the connection is then read, and each request evaluated.
-    pub(super) fn decide_connection(&self, to: &Authority) -> Option<Decision> {
+    /// `None` unless a `tunnel` rule or a grant matches: the connection is then read, and each request
+    /// evaluated.
+    pub(super) fn decide_connection(
+        &self,
+        to: &Authority,
+        is_usable: &dyn Fn(&Grant) -> bool,
+    ) -> Option<Decision> {
+        let held = Evaluation::new(self, is_usable);
+        let rule = self.profile.tunnel.at(&to.host).find(|rule| rule.site.ports.contains(to.port));
+        let source = rule.map(|rule| &rule.source).or_else(|| held.granted_tunnel(to))?;
+        let decision = self.as_tunnel(to)?;
+        let rule = decision.rule.or_else(|| Some(source.clone()));
+        Some(Decision { rule, grants: held.matched.into_inner(), ..decision })
+    }
+
+    /// What would be decided if a `tunnel` rule matched.
+    pub(super) fn as_tunnel(&self, to: &Authority) -> Option<Decision> {
         let on_port = |rule: &&Rule| rule.site.ports.contains(to.port);
-        let tunnel = self.profile.tunnel.at(&to.host).find(on_port)?;
         if self.policy.services_at(&to.host).next().is_some() {
             return None;
         }
@@ -40,8 +54,7 @@ impl Permissions {
         let denies = |rule: &&Rule| on_port(rule) && self.is_own_host(rule, &to.host, Effect::Deny);
         let denial = self.profile.deny.iter().find_map(|set| set.at(&to.host).find(denies));
         let action = denial.map_or(Action::Tunnel, |rule| Action::Refuse(denied(to, rule)));
-        let rule = Some(denial.unwrap_or(tunnel).source.clone());
-        Some(Decision { rule, ..Decision::plain(action) })
+        Some(Decision { rule: denial.map(|rule| rule.source.clone()), ..Decision::plain(action) })
     }
 }
 

@@ -10,7 +10,7 @@ use super::grant::Pattern;
 use super::path::{Ambiguity, Path};
 use super::scope::EVERY_REF;
 use super::{Ceiling, Effect, Facts, Operation, Permissions, Rule, RuleSource, Service, glob};
-use crate::domain::{Basis, Grant, Permission};
+use crate::domain::{Authority, Basis, Grant, Permission};
 
 pub(super) struct Evaluation<'a> {
     permissions: &'a Permissions,
@@ -207,6 +207,26 @@ impl<'a> Evaluation<'a> {
             })
         };
         granted.or_else(proposed).is_some()
+    }
+
+    /// Whether a grant lets this MCP tool be called.
+    pub fn has_granted_tool(&self, name: &str) -> bool {
+        let granted = self.granted(|pattern, _, ceiling| {
+            matches!(pattern, Pattern::McpTool(own) if own == name)
+                && ceiling.mcp_tools.contains(name)
+        });
+        let proposed = || {
+            self.propose(|ceiling, _| {
+                ceiling.mcp_tools.contains(name).then(|| Permission::McpTool(name.into()))
+            })
+        };
+        granted.or_else(proposed).is_some()
+    }
+
+    pub fn granted_tunnel(&self, to: &Authority) -> Option<&'a Arc<RuleSource>> {
+        self.granted(|pattern, _, ceiling| {
+            matches!(pattern, Pattern::Tunnel(own) if own == to) && ceiling.has_tunnel(to)
+        })
     }
 
     /// Notes the first usable grant that `matches`.

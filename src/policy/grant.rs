@@ -6,7 +6,7 @@ use super::{
     Ceiling, Effect, GitLimits, Operation, PathName, Permissions, Rule, RuleSource, Service,
     ServiceGlob, glob, lists,
 };
-use crate::domain::{Basis, Grant, Host, Invalid, Permission, Time};
+use crate::domain::{Authority, Basis, Grant, Host, Invalid, Permission, Time};
 
 /// The longest text of a permission, in bytes.
 pub const MAX_PERMISSION: usize = 1024;
@@ -34,6 +34,9 @@ pub(super) enum Pattern {
     Service(ServiceGlob),
     Repo(String),
     Push(String),
+    /// One name, not a glob.
+    McpTool(String),
+    Tunnel(Authority),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -96,6 +99,9 @@ impl Permissions {
 
     pub(super) fn grants_host(&self, host: &Host) -> bool {
         self.live_grants().any(|(it, ceiling)| {
+            if let Pattern::Tunnel(to) = &it.pattern {
+                return to.host == *host && ceiling.has_tunnel(to);
+            }
             let Pattern::Rules(rules) = &it.pattern else { return false };
             rules.iter().any(|rule| rule.site.host.matches(host))
                 && self.has_rule_at(&ceiling.allow, host)
@@ -185,6 +191,8 @@ impl Permissions {
             }
             Pattern::Repo(repo) => ("repos", glob::lists_each(&self.repos(&ceiling.repos), &repo)),
             Pattern::Push(name) => ("push", glob::lists_each(&self.refs(&ceiling.push), &name)),
+            Pattern::McpTool(name) => ("mcp_tools", ceiling.mcp_tools.contains(&name)),
+            Pattern::Tunnel(to) => ("tunnel", ceiling.has_tunnel(&to)),
         };
         if is_under {
             return Ok(());
@@ -238,6 +246,8 @@ impl Permissions {
                 })
             }
             Permission::Service(_) => Pattern::Service(text.parse()?),
+            Permission::McpTool(_) => Pattern::McpTool(text.into()),
+            Permission::Tunnel(_) => Pattern::Tunnel(text.parse()?),
             Permission::Repo(_) => {
                 Pattern::Repo(name(GitLimits::repo_pattern(text)?, Self::repos)?)
             }

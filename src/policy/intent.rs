@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::evaluation::Evaluation;
 use super::scope::{self, Unmet};
-use super::{Action, Cost, Decision, Facts, Permissions, Verdict};
+use super::{Action, Cost, Decision, Facts, Permissions, Ports, Verdict};
 use crate::domain::{Authority, Code, Grant, Refusal};
 
 #[derive(Debug, Clone)]
@@ -32,7 +32,7 @@ impl Permissions {
     ) -> Verdict {
         let facts = match intent {
             Intent::Request(facts) => facts,
-            Intent::Tunnel(to) => return Verdict::Decided(self.evaluate_tunnel(to)),
+            Intent::Tunnel(to) => return Verdict::Decided(self.evaluate_tunnel(to, is_usable)),
         };
         let mut verdict = self.evaluate_request(facts, is_capped, is_usable);
         if let Verdict::Decided(Decision { action: Action::Refuse(refusal), .. }) = &mut verdict {
@@ -76,11 +76,16 @@ impl Permissions {
 
     /// Whether a `tunnel` rule takes a connection to `to`. Otherwise Postern reads it as HTTP.
     pub fn tunnels_to(&self, to: &Authority) -> bool {
-        self.decide_connection(to).is_some()
+        // An approval for a port of the web must not make its HTTP unread.
+        let is_web = Ports::Web.contains(to.port);
+        // The owner of a run can be asked about any port, and most of those speak HTTP too.
+        let is_asked = || !self.profile.ask.is_unlimited && self.may_ask_for_tunnel(to);
+        self.decide_connection(to, &|grant| !is_web && is_unbound(grant)).is_some()
+            || (!is_web && is_asked())
     }
 
-    fn evaluate_tunnel(&self, to: &Authority) -> Decision {
-        self.decide_connection(to).unwrap_or_else(|| {
+    fn evaluate_tunnel(&self, to: &Authority, is_usable: &dyn Fn(&Grant) -> bool) -> Decision {
+        self.decide_connection(to, is_usable).unwrap_or_else(|| {
             let message = format!("no rule allows a connection to {to} that is not HTTP");
             let fix = format!("add \"{to}\" to {}", self.profile.place_of("tunnel"));
             Decision::plain(Action::Refuse(Refusal::new(Code::NotAllowed, message).fix(fix)))

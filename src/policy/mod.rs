@@ -4,6 +4,7 @@
 
 mod addresses;
 mod advice;
+mod askable;
 mod call;
 mod ceiling;
 mod decide;
@@ -21,6 +22,7 @@ mod path;
 mod permissions;
 mod pointer;
 mod profile;
+mod question;
 mod remedy;
 mod rule;
 mod rule_set;
@@ -36,6 +38,7 @@ use std::sync::Arc;
 
 pub use addresses::DeniedAddresses;
 pub use advice::{site_in_rule, suggest_rule};
+pub use askable::Askable;
 pub use ceiling::Ceiling;
 pub use facts::{Action, Credential, Decision, Details, Facts, Inspection, Inspector, Verdict};
 pub use glob::{Globs, ServiceGlob};
@@ -50,10 +53,11 @@ pub use path::{PathPattern, plain_start};
 pub use permissions::Permissions;
 pub use pointer::JsonPointer;
 pub use profile::{Granted, Profile};
+pub use question::{Content, MAX_BOUND_BODY, Question};
 pub use remedy::{Remedy, fix_for_config};
 pub use rule::{Effect, Rule, RuleSource};
 pub use rule_set::RuleSet;
-pub use scope::{BodyCheck, GitLimits, Reply, Scope, in_protocol};
+pub use scope::{BodyCheck, GitLimits, Push, Reply, Scope, in_protocol};
 pub use segment::PathName;
 pub use service::{Router, Service, ServiceKind};
 

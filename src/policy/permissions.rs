@@ -89,7 +89,7 @@ impl Permissions {
     }
 
     pub fn has_tunnels(&self) -> bool {
-        !self.profile.tunnel.rules().is_empty()
+        !self.profile.tunnel.rules().is_empty() || !self.profile.ask.tunnel.rules().is_empty()
     }
 
     /// Those with a granted operation.

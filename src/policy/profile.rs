@@ -31,6 +31,8 @@ pub struct Profile {
     pub grantable: Arc<Ceiling>,
     /// The most that a person may approve.
     pub ask: Arc<Ceiling>,
+    /// Nobody is asked about these, which are what its agents work without.
+    pub never_ask: Arc<RuleSet>,
     /// How long a request waits for that person. `None` if the config does not say.
     pub ask_timeout: Option<Duration>,
     /// A ceiling has `repos`, here or in a profile that it extends. An absent `git.repos` then means none.
@@ -96,6 +98,7 @@ impl Profile {
             git: None,
             grantable: Arc::default(),
             ask: Arc::default(),
+            never_ask: Arc::default(),
             ask_timeout: None,
             grants_repos: false,
             allows_foreign: None,

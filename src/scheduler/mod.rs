@@ -3,7 +3,7 @@
 
 mod fair;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -22,6 +22,7 @@ tokio::task_local!(static CURRENT: Task);
 struct Task {
     abort_handle: AbortHandle,
     share: RefCell<Option<Arc<TimeShare>>>,
+    client_may_have_left: Cell<bool>,
 }
 
 /// Wraps the whole of a connection's task.
@@ -38,6 +39,19 @@ pub fn child(work: impl Future<Output = ()>) -> impl Future<Output = ()> {
 /// The handle that aborts the calling task. Outside these wrappers, it aborts nothing.
 pub fn current() -> AbortHandle {
     CURRENT.try_with(|task| task.abort_handle.clone()).unwrap_or_else(|_| AbortHandle::new_pair().0)
+}
+
+/// For the code that watches the calling task's connection: its client has stopped sending, which
+/// is all that one that has left does too.
+pub fn note_client_may_have_left(cx: &Context<'_>) {
+    if CURRENT.try_with(|task| !task.client_may_have_left.replace(true)) == Ok(true) {
+        cx.waker().wake_by_ref();
+    }
+}
+
+/// The task is polled again when this becomes true.
+pub fn client_may_have_left() -> bool {
+    CURRENT.try_with(|task| task.client_may_have_left.get()).unwrap_or(false)
 }
 
 /// Counts the calling task's time against `owner` from now on.
@@ -69,7 +83,8 @@ fn poll_slice(ticket: &mut Option<u64>, cx: &Context<'_>) -> Poll<()> {
 fn wrap(work: impl Future<Output = ()>, share: Option<Arc<TimeShare>>) -> impl Future<Output = ()> {
     let (abort_handle, registration) = AbortHandle::new_pair();
     let work = Abortable::new(Timed { work, was_polled: false, ticket: None }, registration);
-    CURRENT.scope(Task { abort_handle, share: share.into() }, resources::scope(work.map(drop)))
+    let task = Task { abort_handle, share: share.into(), client_may_have_left: false.into() };
+    CURRENT.scope(task, resources::scope(work.map(drop)))
 }
 
 pin_project_lite::pin_project! {

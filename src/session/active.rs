@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use slab::Slab;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 
 use super::SessionSnapshot;
 use super::limits::{Rate, RateLimit, RateLimiters};
@@ -32,6 +32,10 @@ pub struct Session {
     pub lookups: Semaphore,
     /// Not yet sent to the store: requests, refusals, bytes sent and bytes received.
     unreported: [AtomicU64; 4],
+    /// Wakes the requests that wait for an approval, when the snapshot is replaced.
+    pub(super) changed: Notify,
+    /// Held while an approval is being opened.
+    pub(super) asking: tokio::sync::Mutex<()>,
     pub(super) requests: Rate,
     limiters: RateLimiters,
     pub(super) refusals: Mutex<Refusals>,
@@ -86,6 +90,8 @@ impl Session {
             quota: ResourceQuota::new(),
             lookups: Semaphore::new(MAX_LOOKUPS),
             unreported: Default::default(),
+            changed: Notify::new(),
+            asking: Default::default(),
             requests: Rate::default(),
             limiters: RateLimiters::default(),
             refusals: Mutex::default(),
@@ -173,6 +179,7 @@ impl Session {
         let state = &mut *self.state.lock();
         self.quota.set_limit(Memory, snapshot.permissions.profile.max_memory);
         state.put_in_force(snapshot);
+        self.changed.notify_waiters();
     }
 
     /// Aborts all that the session has open, and admits nothing more.
@@ -180,6 +187,7 @@ impl Session {
         let state = &mut *self.state.lock();
         state.snapshot = None;
         state.abort_forbidden();
+        self.changed.notify_waiters();
     }
 
     pub(super) fn has_anything_open(&self) -> bool {

@@ -197,6 +197,7 @@ impl NewSession {
             labels: self.labels,
             services: self.services,
             grants: Vec::new(),
+            approvals: Vec::new(),
             budget: self.budget,
             pool: self.pool,
             idle_timeout: self.idle_timeout,

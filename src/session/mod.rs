@@ -3,6 +3,7 @@
 //! Every node keeps all active sessions in memory, and follows the store's feed of changes.
 
 mod active;
+mod approvals;
 pub mod env;
 mod feed;
 mod grants;
@@ -132,6 +133,11 @@ impl Sessions {
     /// The quotas of all active sessions.
     pub fn quotas(&self) -> Vec<Arc<ResourceQuota>> {
         self.index.read().by_id.values().map(|session| session.quota.clone()).collect()
+    }
+
+    /// Other nodes change a fleet's sessions, and other commands change a run's.
+    fn shares_store(&self) -> bool {
+        self.lease.is_some() || self.sole.get().is_some()
     }
 
     fn session(&self, id: &str) -> Option<Arc<Session>> {

@@ -14,6 +14,7 @@ use crate::domain::{Time, Traffic};
 /// A revocation on another node takes effect here within this, plus one query.
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
 const SWEEP_EVERY: Duration = Duration::from_millis(500);
+const EXPIRE_APPROVALS_EVERY: Duration = Duration::from_secs(10);
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 impl Sessions {
@@ -23,8 +24,7 @@ impl Sessions {
         let follow = async {
             loop {
                 sleep(FOLLOW_EVERY).await;
-                // Other nodes change a fleet's sessions, and other commands change a run's.
-                if self.lease.is_some() || self.sole.get().is_some() {
+                if self.shares_store() {
                     // The store logs an outage, and the lease bounds it.
                     let _ = self.refresh().await;
                 }
@@ -51,7 +51,13 @@ impl Sessions {
                 self.expire(overdue).await;
             }
         };
-        tokio::join!(follow, report, sweep, expire);
+        let approvals = async {
+            loop {
+                sleep(EXPIRE_APPROVALS_EVERY).await;
+                self.expire_approvals().await;
+            }
+        };
+        tokio::join!(follow, report, sweep, approvals, expire);
     }
 
     /// Aborts what has expired, and lists the sessions that the store should expire.

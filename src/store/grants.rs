@@ -93,7 +93,9 @@ impl Store {
         ids: Vec<GrantId>,
     ) -> Result<Stored, StoreError> {
         self.change_grants(session, move |transaction, Stored { mut record, .. }| {
-            each_of(&mut record, &ids).for_each(|it| it.used = it.used.saturating_sub(1));
+            // An approval has been closed as used, so its grant stays so.
+            let unbound = each_of(&mut record, &ids).filter(|it| it.digest.is_none());
+            unbound.for_each(|it| it.used = it.used.saturating_sub(1));
             Ok(transaction.put(record))
         })
         .await

@@ -6,11 +6,13 @@
 //!
 //! A file imports only from the groups above its own, and from earlier files of its group:
 //!
-//! - SQL: `error`, `sql`, `sqlite`, `postgres`, `schema`, `rows`
+//! - SQL: `error`, `sql`, `sqlite`, `postgres`, `schema`, `rows`, `approval_rows`
 //! - Writing: `transaction`, `job`, `thresholds`, `holds`, `queue`, `detector`, `sweep`, `writer`
 //! - The API: `handle`, `open`, `listing`, `labels`, `sessions`, `pools`, `events`, `webhooks`,
-//!   `report`, `recovery`, `tokens`
+//!   `report`, `recovery`, `tokens`, `approvals`
 
+mod approval_rows;
+mod approvals;
 mod detector;
 mod error;
 mod events;
@@ -40,6 +42,7 @@ mod transaction;
 mod webhooks;
 mod writer;
 
+pub use approval_rows::StoredApproval;
 pub use error::{StoreError, unavailable};
 pub use events::{EventFilter, EventPage, EventStart, LostCursor, MAX_REFUSED_HOSTS, StoredEvent};
 pub use handle::Store;

@@ -231,7 +231,7 @@ fn displaced_by(
     Ok(displaced)
 }
 
-fn update(
+pub(super) fn update(
     transaction: &mut Transaction,
     id: &SessionId,
     actor: &Actor,

@@ -15,6 +15,9 @@ const SESSIONS_PER_ROUND: usize = 1_000;
 const LONGEST_OUTAGE: Duration = Duration::from_secs(30 * 24 * 3600);
 /// So that whoever is refused can find out why.
 const EXPIRED_TOKENS_LISTED: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Since its last change. None stays open for nearly as long.
+const APPROVALS_KEPT: Duration = Duration::from_secs(30 * 24 * 3600);
+const APPROVALS_PER_SEARCH: u64 = 100_000;
 /// How often old nodes and sessions are looked for, unless the last round left some behind.
 const ROUNDS_BETWEEN_SEARCHES: u32 = 600;
 /// The same for old events.
@@ -52,6 +55,11 @@ impl Sweep {
                 "DELETE FROM nodes WHERE seen < $1
                     AND NOT EXISTS (SELECT 1 FROM holds WHERE node = nodes.id)",
                 values![ago(LONGEST_OUTAGE)],
+            ));
+            deletions.push(Statement::new(
+                "DELETE FROM approvals WHERE id IN (SELECT id FROM approvals
+                    WHERE changed < $1 ORDER BY changed LIMIT $2)",
+                values![ago(APPROVALS_KEPT), APPROVALS_PER_SEARCH],
             ));
             deletions.push(Statement::new(
                 "DELETE FROM tokens WHERE expires < $1",

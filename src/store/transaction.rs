@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, anyhow};
 
+use super::approval_rows::ApprovalChanges;
 use super::rows::{
     self, POOL_COLUMNS, POOLS, PoolRow, SESSIONS, Stored, StoredToken, TOKENS, USAGE_COLUMNS,
     WEBHOOK_COLUMNS, WebhookRow,
@@ -12,8 +13,8 @@ use super::rows::{
 use super::schema::Sequences;
 use super::sql::{Database, SqlParams, SqlValue, Statement, Step, texts, values};
 use crate::domain::{
-    Actor, AdminToken, Change, Event, LedgerEntry, RequestId, Segment, SessionId, SessionRecord,
-    SessionState, Subject, Time, Traffic,
+    Actor, AdminToken, ApprovalClosed, ApprovalState, Change, Event, LedgerEntry, RequestId,
+    Segment, SessionId, SessionRecord, SessionState, Subject, Time, Traffic,
 };
 
 /// A row that a change needs.
@@ -61,6 +62,7 @@ pub struct Transaction {
     pub new_holds: Vec<StoredHold>,
     entries: Vec<(u64, LedgerEntry)>,
     events: Vec<Event>,
+    pub approvals: ApprovalChanges,
     refused_hosts: HashMap<SessionId, Vec<String>>,
     webhooks: HashMap<Segment, WebhookRow>,
     /// For rows that no change reads.
@@ -193,6 +195,7 @@ impl Transaction {
             new_holds: Vec::new(),
             entries: Vec::new(),
             events: Vec::new(),
+            approvals: ApprovalChanges::default(),
             refused_hosts: (refused_hosts.into_iter())
                 .map(|mut row| Ok((row.text()?, row.json()?)))
                 .collect::<Result<_>>()?,
@@ -238,7 +241,8 @@ impl Transaction {
     }
 
     /// Replaces a record, and gives it the next version.
-    pub fn put(&mut self, record: SessionRecord) -> Stored {
+    pub fn put(&mut self, mut record: SessionRecord) -> Stored {
+        self.close_approvals(&mut record);
         self.sequences.version += 1;
         self.changed.records.insert(record.id.clone());
         let version = self.sequences.version;
@@ -256,6 +260,21 @@ impl Transaction {
         };
         self.sessions.insert(stored.record.id.clone(), stored.clone());
         stored
+    }
+
+    /// Whatever ends a session, or uses or revokes a grant, also closes the approvals that depend on it.
+    fn close_approvals(&mut self, record: &mut SessionRecord) {
+        let Some(old) = self.sessions.get(&record.id) else { return };
+        for (id, state) in record.close_approvals(&old.record, self.now) {
+            self.approvals.states.insert(id.clone(), state);
+            let (actor, change) = match state {
+                ApprovalState::Used => {
+                    (Actor::Session, Change::ApprovalUsed(ApprovalClosed { id }))
+                }
+                _ => (Actor::System, Change::ApprovalExpired(ApprovalClosed { id })),
+            };
+            self.emit(&actor, Subject::session(record), change);
+        }
     }
 
     /// For changes to a session's usage and holds, not to its record.
@@ -425,6 +444,7 @@ impl Transaction {
             ),
         ];
         writes.extend(self.statements.iter().cloned());
+        writes.extend(self.approvals.statements(self.now));
         writes.retain(|statement| !statement.is_empty());
         if self.sequences != self.initial_sequences {
             writes.push(self.sequences.update());

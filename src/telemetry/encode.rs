@@ -78,6 +78,7 @@ pub fn decision(out: &mut Vec<u8>, session: &[u8], record: &Record<'_>) {
     grants(out, record.grants);
     optional!(out, "service", record.service);
     optional!(out, "operation", record.operation);
+    optional!(out, "approval", record.approval);
     optional!(out, "status", record.status);
     optional!(out, "error", record.error.map(|it| it.as_str()));
 }

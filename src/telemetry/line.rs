@@ -59,6 +59,7 @@ pub struct Line {
     pub grants: Vec<Arc<Grant>>,
     pub service: Option<String>,
     pub operation: Option<String>,
+    pub approval: Option<Segment>,
     pub status: Option<u16>,
     pub error: Option<String>,
     pub bytes_sent: u64,
@@ -107,6 +108,14 @@ impl Line {
             inspections: inspectors.iter().map(|by| (*by, self.details.clone())).collect(),
             rejected_by: self.rejected_by,
         })
+    }
+
+    /// Whether it was refused for its session's budget, even if a person was asked for more.
+    pub fn is_over_budget(&self) -> bool {
+        // A model call that names its rule was allowed by it.
+        let is_allowed_call = self.details.model.is_some() && self.rule.is_some();
+        self.code == Some(Code::BudgetExhausted)
+            || (self.code == Some(Code::ApprovalPending) && is_allowed_call)
     }
 
     pub fn authority(&self) -> Option<Authority> {

@@ -30,6 +30,16 @@ pub struct Metrics {
     estimated: IntCounter,
     reloads: IntCounterVec,
     last_reload_ok: IntGauge,
+    held: IntGauge,
+}
+
+/// Counts a request as held until it is dropped.
+pub struct HeldRequest(IntGauge);
+
+impl Drop for HeldRequest {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
 }
 
 struct Total {
@@ -61,6 +71,7 @@ impl Metrics {
             "Whether the latest attempt to load the config worked.",
         )?;
         last_reload_ok.set(1);
+        let held = IntGauge::new("postern_requests_held", "Requests that wait for an approval.")?;
         Ok(Self {
             totals: Sharded::default(),
             duration: histogram(
@@ -91,6 +102,7 @@ impl Metrics {
             )?,
             estimated: register(&registry, estimated)?,
             last_reload_ok: register(&registry, last_reload_ok)?,
+            held: register(&registry, held)?,
             registry,
         })
     }
@@ -130,6 +142,11 @@ impl Metrics {
                 total.first_byte.observe(first_byte.as_secs_f64());
             }
         }
+    }
+
+    pub fn count_held(&self) -> HeldRequest {
+        self.held.inc();
+        HeldRequest(self.held.clone())
     }
 
     pub fn reloaded(&self, ok: bool) {

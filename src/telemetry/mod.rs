@@ -165,6 +165,10 @@ impl Telemetry {
         }
     }
 
+    pub fn count_held(&self) -> metrics::HeldRequest {
+        self.metrics.count_held()
+    }
+
     pub fn reloaded(&self, ok: bool) {
         self.metrics.reloaded(ok);
     }

@@ -11,7 +11,7 @@ use super::encode::{self, Amounts, LineStart};
 use super::journal::Journal;
 use super::sharded::Sharded;
 use super::{Interruption, Outcome, Record, SessionTelemetry, Subject};
-use crate::domain::{Grant, RequestId, Time, Via};
+use crate::domain::{ApprovalId, Grant, RequestId, Time, Via};
 use crate::policy::{Intent, Operation, RuleSource, Service};
 
 /// With [`SCAN_EVERY`], a request is in the journal before it is a second old.
@@ -32,6 +32,7 @@ pub struct OpenRequest {
     pub rule: Option<Arc<RuleSource>>,
     pub grants: Vec<Arc<Grant>>,
     pub operation: Option<(Arc<Service>, Arc<Operation>)>,
+    pub approval: Option<ApprovalId>,
     pub session: Arc<SessionTelemetry>,
     pub bytes: Arc<dyn Transferred>,
     /// It is journalled before the store holds any money for it, however short it is.
@@ -147,6 +148,7 @@ impl Slot {
             grants: &request.grants,
             service: request.operation.as_ref().map(|(service, _)| &*service.name),
             operation: request.operation.as_ref().map(|(_, operation)| &*operation.name),
+            approval: request.approval.as_ref(),
             status: None,
             bytes_sent,
             bytes_received,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{Authority, Charge, Grant, Refusal, RequestId, Time, Via};
+use crate::domain::{ApprovalId, Authority, Charge, Grant, Refusal, RequestId, Time, Via};
 use crate::policy::{Facts, RuleSource};
 
 pub struct Record<'a> {
@@ -23,6 +23,8 @@ pub struct Record<'a> {
     /// A name from the config, never one that a sandbox made up: it becomes a metric's label.
     pub service: Option<&'a str>,
     pub operation: Option<&'a str>,
+    /// The last that the request waited for, was denied by or used.
+    pub approval: Option<&'a ApprovalId>,
     pub status: Option<u16>,
     pub bytes_sent: u64,
     pub bytes_received: u64,

@@ -34,6 +34,7 @@ fn record<'a>(facts: &'a Facts, refusal: Option<&'a Refusal>) -> Record<'a> {
         bytes_sent: 3,
         bytes_received: 5,
         duration: Duration::from_micros(1500),
+        approval: None,
         first_byte: None,
         error: None,
         charge: None,

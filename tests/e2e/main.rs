@@ -5,6 +5,7 @@
 pub mod support;
 
 mod admin;
+mod approvals;
 mod fleet;
 mod metering;
 mod policy;

@@ -1,5 +1,6 @@
 //! Commands for those who run the proxy.
 
+mod approvals;
 mod ca;
 mod client;
 mod doctor;
@@ -24,6 +25,12 @@ use client::AdminClient;
 pub enum Command {
     /// Make, list, change and end sessions
     Session(Targeted<session::Args>),
+    /// List the requests that wait for your approval, or show one
+    Approvals(Targeted<approvals::ListArgs>),
+    /// Let a request through once, or for its session, or give it more budget
+    Approve(Targeted<approvals::ApproveArgs>),
+    /// Refuse a request that waits for approval, for the rest of its session
+    Deny(Targeted<approvals::DenyArgs>),
     /// Set, list and delete the budgets that sessions share
     Pool(Targeted<pool::Args>),
     /// Make, list and revoke named tokens for the admin API
@@ -79,6 +86,13 @@ impl Command {
         let outcome = block_on(async {
             match self {
                 Self::Session(it) => session::run(it.admin(global, false).await?, it.args).await,
+                Self::Approvals(it) => {
+                    approvals::list(it.admin(global, false).await?, it.args).await
+                }
+                Self::Approve(it) => {
+                    approvals::approve(it.admin(global, false).await?, it.args).await
+                }
+                Self::Deny(it) => approvals::deny(it.admin(global, false).await?, it.args).await,
                 Self::Pool(it) => {
                     pool::run(it.admin(global, it.args.makes_a_pool()).await?, it.args).await
                 }

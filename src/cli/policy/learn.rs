@@ -35,8 +35,8 @@ impl Args {
         let policy = Config::load(named)?.policy;
         let blank = Arc::new(Profile::new(""));
         let find_suggestion = |line: Line| {
-            let is_wanted =
-                line.decision == telemetry::Outcome::Observe || line.code == Some(Code::NotAllowed);
+            let is_wanted = line.decision == telemetry::Outcome::Observe
+                || matches!(line.code, Some(Code::NotAllowed | Code::ApprovalPending));
             let name = audit::profile_name(&policy, &line).filter(|_| is_wanted)?;
             let name: Segment = name
                 .parse()

@@ -147,6 +147,7 @@ fn profile(lower: Profile, upper: Profile, services: &[Arc<Service>]) -> Profile
         grantable: stated_or(upper.grantable, lower.grantable),
         ask: stated_or(upper.ask, lower.ask),
         grants_repos: upper.grants_repos || lower.grants_repos,
+        never_ask: both_rule_sets(&lower.never_ask, &upper.never_ask),
         ask_timeout: upper.ask_timeout.or(lower.ask_timeout),
         budget: upper.budget.or(lower.budget).into_iter().chain(max_budget).min(),
         max_budget,

@@ -71,7 +71,7 @@ pub async fn read(
     parse(dialect, head, request_body.take_text(MAX_REQUEST).await?).await.map(Box::new)
 }
 
-async fn parse(dialect: Dialect, head: &Parts, body: Bytes) -> Result<ModelCall, Refusal> {
+pub async fn parse(dialect: Dialect, head: &Parts, body: Bytes) -> Result<ModelCall, Refusal> {
     let head = head.clone();
     // A scan is quicker than most parsers.
     super::inspect::parse(body.len() / 2, move || ModelCall::read(dialect, &head, body)).await

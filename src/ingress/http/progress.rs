@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep, sleep};
 
 use crate::exchange::Upgrade;
+use crate::scheduler;
 use crate::socket::{BufferState, Socket};
 use crate::upstream::{BoxError, CloseDelimited, Polled};
 
@@ -121,6 +122,7 @@ impl Departure {
             {
                 return Poll::Ready(());
             }
+            scheduler::note_client_may_have_left(cx);
         }
         let tick = self.half_closed.get_or_insert_with(|| Box::pin(sleep(HALF_CLOSE_TICK)));
         loop {

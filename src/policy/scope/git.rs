@@ -210,6 +210,13 @@ fn repo_of(path: &str) -> Option<&str> {
     smart.or_else(inside).or_else(loose_object).map(|repo| repo.trim_matches('/'))
 }
 
+/// The repository of a request in one of git's own protocols.
+pub fn repo_in_url(facts: &Facts) -> Option<String> {
+    let path = Path::read(facts.target.path()).ok()?;
+    let folded = path.folded();
+    repo_of(folded.split()).map(|repo| without_git(repo).to_owned())
+}
+
 pub fn is_push(facts: &Facts) -> bool {
     is_post(facts)
         && Path::read(facts.target.path()).is_ok_and(|path| path.folded().split().ends_with(PUSH))

@@ -116,6 +116,28 @@ fn read_calls(text: &[u8]) -> Result<Details, Refusal> {
     Ok(Details { mcp_tools, reply, ..Details::default() })
 }
 
+/// A lone call, less the request's id and the progress token, which a client changes on each try.
+pub fn without_id(body: &[u8]) -> Option<Vec<u8>> {
+    fn keep(object: &RawValue, depth: usize, kept: &mut Vec<u8>) {
+        const PATH: [(&str, &str); 3] =
+            [("\"id\"", "\"params\""), ("", "\"_meta\""), ("\"progressToken\"", "")];
+        let (dropped, inner) = PATH[depth];
+        kept.push(b'{');
+        for (key, value) in json::members(object).filter(|(key, _)| key.get() != dropped) {
+            kept.extend(key.get().bytes());
+            match key.get() == inner && json::is_object(value) {
+                true => keep(value, depth + 1, kept),
+                false => kept.extend(value.get().bytes()),
+            }
+            kept.push(b',');
+        }
+        kept.push(b'}');
+    }
+    let mut kept = Vec::new();
+    keep(json::parse(body).ok().filter(|it| json::is_object(it))?, 0, &mut kept);
+    Some(kept)
+}
+
 fn is_call(method: &RawValue) -> bool {
     match serde_json::from_str::<String>(method.get()) {
         Ok(method) => method.to_ascii_lowercase().contains("tools/call"),

@@ -19,6 +19,8 @@ pub use body::BodyCheck;
 pub(super) use body::{check_body, foreign_credential};
 pub(super) use git::EVERY_REF;
 pub use git::GitLimits;
+pub(super) use git::repo_in_url;
+pub use push::Push;
 
 use super::advice::is_plain_name;
 use super::evaluation::Evaluation;
@@ -260,10 +262,18 @@ pub(super) fn check_request(
     else {
         return Ok(());
     };
-    match allowed.first_missing(&details(facts, ScopeKind::Mcp)?.mcp_tools) {
+    let mut tools = details(facts, ScopeKind::Mcp)?.mcp_tools.iter();
+    match tools.find(|tool| !allowed.contains(tool) && !permissions.has_granted_tool(tool)) {
         Some(tool) => Err(not_listed(profile, "the MCP tool", tool, "mcp_tools").into()),
         None => Ok(()),
     }
+}
+
+/// The tools that a body calls, whether or not the profile limits them, and what a retry would repeat.
+pub(super) fn tool_calls(head: &Parts, body: &[u8]) -> Option<(Vec<String>, Option<Vec<u8>>)> {
+    let tools =
+        (head.method == Method::POST).then(|| mcp::read(head, body, true))?.ok()??.mcp_tools;
+    (!tools.is_empty()).then(|| (tools, mcp::without_id(body)))
 }
 
 fn check_model(profile: &Profile, details: &Details, is_get: bool) -> Result<(), Refusal> {

@@ -2,7 +2,8 @@
 
 use super::git::is_ref_name;
 use super::{Details, Reply};
-use crate::domain::{Code, Refusal};
+use crate::domain::{Code, RefUpdate, Refusal};
+use crate::policy::question::digest;
 
 /// The commands come before the pack, which is never read.
 pub const BODY_LIMIT: usize = 4 << 20;
@@ -22,17 +23,60 @@ pub struct Capabilities {
     side_band: bool,
 }
 
+/// All that a push says before its pack.
+pub struct Push {
+    pub updates: Vec<RefUpdate>,
+    /// Of those and of its options.
+    pub digest: String,
+}
+
+struct Head<'a> {
+    /// The old id, the new id and the ref.
+    commands: Vec<[&'a str; 3]>,
+    options: Vec<&'a [u8]>,
+    capabilities: Capabilities,
+}
+
+impl Push {
+    pub const BODY_LIMIT: usize = BODY_LIMIT;
+
+    /// `None` asks for more of the body. An option that moves a ref which no command names is refused.
+    pub fn read(body: &[u8], complete: bool) -> Result<Option<Self>, Refusal> {
+        let Some(Head { commands, options, .. }) = read_head(body, complete, true)? else {
+            return Ok(None);
+        };
+        commands.iter().try_for_each(|[.., name]| check_options_in_ref(name))?;
+        // No part of a command is empty, so the options cannot pass for one.
+        let words = commands.iter().flatten().map(|word| word.as_bytes());
+        let digest = digest(words.chain([&[][..]]).chain(options));
+        let update = |[old, new, name]: [&str; 3]| RefUpdate {
+            name: name.into(),
+            old: Some(old.into()),
+            new: Some(new.into()),
+        };
+        Ok(Some(Self { updates: commands.into_iter().map(update).collect(), digest }))
+    }
+}
+
 /// With `limits_refs`, an option that would move a ref that no command names is refused.
-pub fn read(
+pub fn read(body: &[u8], complete: bool, limits_refs: bool) -> Result<Option<Details>, Refusal> {
+    Ok(read_head(body, complete, limits_refs)?.map(|head| Details {
+        refs: Some(head.commands.iter().map(|[.., name]| (*name).to_owned()).collect()),
+        reply: Reply::Push(head.capabilities),
+        ..Details::default()
+    }))
+}
+
+fn read_head(
     mut body: &[u8],
     complete: bool,
-    limits_refs: bool,
-) -> Result<Option<Details>, Refusal> {
+    checks_options: bool,
+) -> Result<Option<Head<'_>>, Refusal> {
     let more = || if complete { Err(malformed()) } else { Ok(None) };
-    let Some(commands) = take_lines(&mut body)? else { return more() };
-    let (mut refs, mut capabilities, mut has_options) =
+    let Some(lines) = take_lines(&mut body)? else { return more() };
+    let (mut commands, mut capabilities, mut has_options) =
         (Vec::new(), Capabilities::default(), false);
-    for line in commands {
+    for line in lines {
         let line = str::from_utf8(line).map_err(|_| malformed())?;
         let line = line.strip_suffix('\n').unwrap_or(line);
         let (command, asked) = line.split_once('\0').unwrap_or((line, ""));
@@ -44,7 +88,7 @@ pub fn read(
         match command.splitn(3, ' ').collect::<Vec<_>>()[..] {
             ["shallow", id] if is_id(id) => {}
             [old, new, name] if is_id(old) && is_id(new) && is_ref_name(name) => {
-                refs.push(name.to_owned())
+                commands.push([old, new, name])
             }
             // Where a certificate's commands end is for the server's signature parser to say.
             ["push-cert"] => {
@@ -54,11 +98,10 @@ pub fn read(
             _ => return Err(malformed()),
         }
     }
-    if has_options && limits_refs {
-        let Some(options) = take_lines(&mut body)? else { return more() };
-        options.into_iter().try_for_each(check_option)?;
-    }
-    Ok(Some(Details { refs: Some(refs), reply: Reply::Push(capabilities), ..Details::default() }))
+    let options = if has_options && checks_options { take_lines(&mut body)? } else { Some(vec![]) };
+    let Some(options) = options else { return more() };
+    options.iter().try_for_each(|option| check_option(option))?;
+    Ok(Some(Head { commands, options, capabilities }))
 }
 
 /// Gerrit also takes options from the end of a ref, as in `refs/for/main%topic=x,submit`.

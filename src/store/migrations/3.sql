@@ -57,3 +57,20 @@ CREATE TABLE webhooks (
     failures BIGINT NOT NULL,
     skipped BIGINT NOT NULL
 );
+
+-- The record is the approval as it was opened, and seq is the version of its session then.
+CREATE TABLE approvals (
+    id TEXT PRIMARY KEY,
+    seq BIGINT NOT NULL,
+    session TEXT NOT NULL,
+    pool TEXT,
+    state TEXT NOT NULL,
+    changed BIGINT NOT NULL,
+    record TEXT NOT NULL,
+    decision TEXT
+);
+CREATE INDEX approvals_by_seq ON approvals (seq);
+CREATE INDEX approvals_by_state ON approvals (state, seq);
+CREATE INDEX approvals_by_session ON approvals (session, seq);
+CREATE INDEX approvals_by_pool ON approvals (pool, seq) WHERE pool IS NOT NULL;
+CREATE INDEX approvals_by_change ON approvals (changed);

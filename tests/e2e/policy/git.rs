@@ -13,18 +13,22 @@ services = ["github", "github.graphql"]
 git = { repos = ["acme/*"], push = ["agent/**"] }
 "#;
 
-struct Agent {
-    forge: Forge,
-    postern: Postern,
+pub struct Agent {
+    pub forge: Forge,
+    pub postern: Postern,
     sandbox: Sandbox,
     exports: String,
 }
 
 impl Agent {
-    /// It has cloned `acme/app`, and made a commit on `agent/x`.
     async fn start(world: &World) -> Self {
+        Self::with_config(world, CONFIG).await
+    }
+
+    /// It has cloned `acme/app`, and made a commit on `agent/x`.
+    pub async fn with_config(world: &World, config: &str) -> Self {
         let forge = Forge::start(world).await;
-        let postern = world.postern_with(CONFIG, &[("TOKEN", TOKEN)]).await;
+        let postern = world.postern_with(config, &[("TOKEN", TOKEN)]).await;
         let sandbox = world.sandbox().await;
         let session = postern.session_for(&sandbox, json!({ "profile": "default" })).await;
         let ca = postern.ca_path();
@@ -42,20 +46,20 @@ impl Agent {
         agent
     }
 
-    async fn sh(&self, script: &str) -> Output {
+    pub async fn sh(&self, script: &str) -> Output {
         let script = format!("{}\ncd app\n{script}", self.exports);
         let output = self.sandbox.command("sh").args(["-ec", &script]).run().await;
         assert!(!output.stdout.contains(TOKEN) && !output.stderr.contains(TOKEN));
         output
     }
 
-    async fn refused(&self, script: &str, reason: &str) {
+    pub async fn refused(&self, script: &str, reason: &str) {
         let output = self.sh(script).await;
         assert!(output.code != 0 && output.stderr.contains(reason), "{script}\n{}", output.stderr);
     }
 }
 
-const ADD_5_MIB: &str = "head -c 5M /dev/urandom >large; git add large; git commit -qm Large";
+pub const ADD_5_MIB: &str = "head -c 5M /dev/urandom >large; git add large; git commit -qm Large";
 
 #[test]
 fn git_clones_and_pushes_5_mib_to_its_own_branch() {

@@ -5,6 +5,7 @@ use std::path::Path;
 use crate::support::*;
 
 const POLICY: &str = include_str!("../../../docs/policy.md");
+const APPROVALS: &str = include_str!("../../../docs/approvals.md");
 const CONFIG: &str = include_str!("../../../docs/config.md");
 
 fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
@@ -15,7 +16,8 @@ fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
 #[test]
 fn every_example_passes_check() {
     in_world(async |world| {
-        let examples = [blocks(POLICY, "toml"), blocks(CONFIG, "toml")].concat();
+        let examples =
+            [blocks(POLICY, "toml"), blocks(CONFIG, "toml"), blocks(APPROVALS, "toml")].concat();
         assert!(examples.len() > 5);
         for example in examples {
             world.write("postern.toml", example);

@@ -3,8 +3,8 @@
 mod addresses;
 mod advice;
 mod base_url;
-mod forge;
-mod git;
+pub mod forge;
+pub mod git;
 mod manual;
 mod presets;
 mod replay;

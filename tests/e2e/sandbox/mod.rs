@@ -1,6 +1,7 @@
 //! The firewall, `postern run` and `postern demo`.
 
 mod agents;
+mod asking;
 mod bridge;
 mod files;
 mod firewall;

@@ -68,14 +68,14 @@ fn nothing_is_left_behind() {
 }
 
 /// An interactive shell, with job control.
-struct Terminal {
+pub struct Terminal {
     keyboard: File,
     screen: Arc<Mutex<String>>,
     _shell: tokio::process::Child,
 }
 
 impl Terminal {
-    async fn open(user: &User<'_>) -> Self {
+    pub async fn open(user: &User<'_>) -> Self {
         let pty = nix::pty::openpty(None, None).unwrap();
         let side = || pty.slave.try_clone().unwrap();
         // A suite that runs in the background ignores SIGINT and SIGQUIT, and children inherit that.
@@ -99,7 +99,7 @@ impl Terminal {
     }
 
     /// Gives all that was shown meanwhile.
-    async fn type_until(&mut self, keys: &str, wanted: &str) -> String {
+    pub async fn type_until(&mut self, keys: &str, wanted: &str) -> String {
         self.screen.lock().clear();
         self.keyboard.write_all(keys.as_bytes()).unwrap();
         eventually(wanted, async || self.screen.lock().contains(wanted)).await;

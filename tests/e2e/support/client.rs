@@ -213,6 +213,12 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// For another request at the same time. Only HTTP/2 can have one.
+    pub fn another(&self) -> Option<Self> {
+        let Sender::Http2(sender) = &self.sender else { return None };
+        Some(Self { client: self.client.clone(), sender: Sender::Http2(sender.clone()), ..*self })
+    }
+
     pub async fn get(&mut self, url: &str) -> Reply {
         self.send(request(&format!("GET {url}"), &[], "")).await
     }

@@ -12,10 +12,11 @@ use crate::telemetry::{Kind, Line, Outcome};
 pub fn advice(line: &Line) -> Option<String> {
     let host = line.host.as_ref().and_then(|host| host.parse::<Host>().ok());
     let origin = host.map(|host| Origin { host, port: line.port.unwrap_or(443), tls: true });
-    let is_unlisted = line.code.is_none_or(|code| code == Code::NotAllowed) && line.rule.is_none();
+    let is_by_rules = |code| matches!(code, Code::NotAllowed | Code::ApprovalPending);
+    let is_unlisted = line.code.is_none_or(is_by_rules) && line.rule.is_none();
     let tunnel = |origin: Origin| flag("tunnel", &origin.authority().to_string());
     match (line.kind, &line.service, &line.operation, origin) {
-        _ if line.code == Some(Code::BudgetExhausted) => Some("a larger --budget".into()),
+        _ if line.is_over_budget() => Some("a larger --budget".into()),
         _ if line.code == Some(Code::PoolExhausted) => {
             Some("a larger `postern pool set --budget`".into())
         }

@@ -11,10 +11,10 @@ use nix::sys::signal::{Signal, raise};
 use tokio::task::spawn_blocking;
 
 use super::environment::{self, Mask, Prepared};
-use super::loopback;
 use super::secrets::Secrets;
 use super::summary::Summary;
 use super::view::View;
+use super::{asking, loopback};
 use crate::cli::user_files::UserFiles;
 use crate::config::{Agent, Config, RunFlags};
 use crate::domain::{Auth, Authority};
@@ -120,7 +120,8 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
     let store = proxy.store.clone();
     let run_and_stop = async {
         let suspend = move || store.between_writes(|| raise(Signal::SIGSTOP));
-        let ending = spawn_blocking(move || confined.run(&plan, published, timeout, suspend)).await;
+        let running = spawn_blocking(move || confined.run(&plan, published, timeout, suspend));
+        let ending = asking::announce_during(running, &proxy, &live.id).await;
         let last = proxy.sessions.snapshot(live.id.as_str());
         live.end(&node).await;
         anyhow::Ok((ending??, last))

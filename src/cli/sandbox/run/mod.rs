@@ -2,6 +2,7 @@
 
 mod advice;
 mod agents;
+mod asking;
 mod configs;
 mod environment;
 mod launch;
@@ -63,6 +64,9 @@ pub struct Args {
     /// Let through what no rule allows, and list it
     #[arg(long)]
     observe: bool,
+    /// Hold what no rule allows until you decide, with `postern approvals` in another terminal
+    #[arg(long)]
+    ask: bool,
     /// Show a file or folder. What the command writes there does not reach it
     #[arg(long, value_name = "PATH")]
     read: Vec<PathBuf>,
@@ -141,6 +145,7 @@ impl Args {
             provider_tools: self.provider_tool,
             budget: self.budget,
             observe: self.observe.then_some(true),
+            ask: self.ask.then_some(true),
             pool: self.pool,
             ports: self.port,
             read: self.read,

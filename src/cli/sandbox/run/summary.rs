@@ -124,8 +124,7 @@ impl Summary {
                 line.host = self.last_refused_name.clone();
             }
             self.is_partial |= line.mixed;
-            let is_unfunded =
-                matches!(line.code, Some(Code::BudgetExhausted | Code::PoolExhausted));
+            let is_unfunded = line.is_over_budget() || line.code == Some(Code::PoolExhausted);
             if is_unfunded || line.cost_usd > Some(Usd::ZERO) {
                 self.is_out_of_money = is_unfunded;
             }
