@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::cost;
+use super::{cost, crash_rounds};
 use crate::support::*;
 
 /// What Postern has acknowledged.
@@ -50,10 +50,9 @@ async fn churn(
     Ok(())
 }
 
-/// `scripts/test-crashes` runs a hundred rounds.
 #[test]
 fn kill_9_loses_no_acknowledged_change_and_leaves_no_call_uncharged() {
-    let rounds: u32 = std::env::var("POSTERN_TEST_ROUNDS").map_or(4, |text| text.parse().unwrap());
+    let rounds = crash_rounds();
     in_world_for(Duration::from_secs(60) * rounds, async |world| {
         let office = Office::new(world).await;
         let mut postern = world.postern(Office::CONFIG).await;
