@@ -55,66 +55,39 @@ def listening(host, port):
         return probe.connect_ex((host, port)) == 0
 
 
-class World:
+class StandIns:
+    """A resolver, and one server for every name that it resolves."""
+
     def __init__(self, folder):
         if os.getpid() != 1 or socket.if_nameindex() != [(1, "lo")]:
-            raise SystemExit("start this suite with tests/clients/run, which isolates it")
+            raise SystemExit("start this suite with its `run` script, which isolates it")
         self.folder = folder
         self.root_ca = trustme.CA()
+        self.root_ca.cert_pem.write_to_path(folder / "roots.pem")
         self.web = Web()
-        self._wire()
+        sh(f"""
+            ip link set lo up
+            ip address add {WEB_ADDRESS} dev lo
+            ip address add {GRPC_ADDRESS} dev lo
+        """)
         self._start_resolver()
         self._start_web()
-        self._start_postern()
-        self._make_image()
 
     def serve(self, host, handler):
         """Answers requests to `host` with `handler`, and gives the list that records them."""
         return self.web.add(host, handler)
 
-    def policy_settings(self):
-        policies = [str(path) for path in sorted(SUITE.glob("**/postern.toml"))]
-        return f"include = {json.dumps(policies)}\n"
-
-    def upstream_settings(self):
-        roots = f"{self.folder}/roots.pem"
-        return f'[upstream]\nextra_roots = ["{roots}"]\nresolvers = ["{RESOLVER}:53"]\n'
-
-    def cli(self, *arguments):
-        command = [POSTERN, *arguments, "--config", self.folder / "postern.toml"]
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-    def admin(self, method, path, body=None):
-        token = (self.folder / "state/admin.token").read_text().strip()
-        headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(f"http://{ADMIN}{path}", data, headers, method=method)
-        with urllib.request.urlopen(request) as answer:
-            return json.loads(answer.read() or "null")
-
-    def _wire(self):
-        """The sandbox for CONNECT and the gateway has a route to the proxy listener alone."""
-        (self.folder / "resolv.conf").write_text("nameserver 10.200.0.1\n")
+    def use_resolver(self, address):
+        (self.folder / "resolv.conf").write_text(f"nameserver {address}\n")
         sh(f"""
             mount -t tmpfs tmpfs /run
             [ -e /etc/resolv.conf ] || install -D /dev/null "$(readlink -m /etc/resolv.conf)"
             mount --bind {self.folder}/resolv.conf /etc/resolv.conf
-            ip link set lo up
-            ip address add {WEB_ADDRESS} dev lo
-            ip address add {GRPC_ADDRESS} dev lo
         """)
-        for number, name in enumerate(["routed", "proxied"]):
-            sh(f"""
-                ip netns add {name}
-                ip link add {name} type veth peer name eth0 netns {name}
-                ip address add 10.200.{number}.1/24 dev {name}
-                ip link set {name} up
-                nsenter --net=/run/netns/{name} sh -ec '
-                    ip link set lo up
-                    ip address add 10.200.{number}.2/24 dev eth0
-                    ip link set eth0 up'
-            """)
-        sh("nsenter --net=/run/netns/routed ip route add default via 10.200.0.1")
+
+    def upstream_settings(self):
+        roots = f"{self.folder}/roots.pem"
+        return f'[upstream]\nextra_roots = ["{roots}"]\nresolvers = ["{RESOLVER}:53"]\n'
 
     def _start_resolver(self):
         server = socket.socket(type=socket.SOCK_DGRAM)
@@ -154,8 +127,47 @@ class World:
         threading.Thread(target=asyncio.run, args=[running], daemon=True).start()
         eventually(lambda: listening(WEB_ADDRESS, 80))
 
+
+class World(StandIns):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._wire()
+        self._start_postern()
+        self._make_image()
+
+    def policy_settings(self):
+        policies = [str(path) for path in sorted(SUITE.glob("**/postern.toml"))]
+        return f"include = {json.dumps(policies)}\n"
+
+    def cli(self, *arguments):
+        command = [POSTERN, *arguments, "--config", self.folder / "postern.toml"]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def admin(self, method, path, body=None):
+        token = (self.folder / "state/admin.token").read_text().strip()
+        headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
+        data = body and json.dumps(body).encode()
+        request = urllib.request.Request(f"http://{ADMIN}{path}", data, headers, method=method)
+        with urllib.request.urlopen(request) as answer:
+            return json.loads(answer.read() or "null")
+
+    def _wire(self):
+        """The sandbox for CONNECT and the gateway has a route to the proxy listener alone."""
+        self.use_resolver("10.200.0.1")
+        for number, name in enumerate(["routed", "proxied"]):
+            sh(f"""
+                ip netns add {name}
+                ip link add {name} type veth peer name eth0 netns {name}
+                ip address add 10.200.{number}.1/24 dev {name}
+                ip link set {name} up
+                nsenter --net=/run/netns/{name} sh -ec '
+                    ip link set lo up
+                    ip address add 10.200.{number}.2/24 dev eth0
+                    ip link set eth0 up'
+            """)
+        sh("nsenter --net=/run/netns/routed ip route add default via 10.200.0.1")
+
     def _start_postern(self):
-        self.root_ca.cert_pem.write_to_path(self.folder / "roots.pem")
         (self.folder / "postern.toml").write_text(
             f'state_dir = "state"\naudit = "audit.jsonl"\n{self.policy_settings()}'
             f'[listen]\nproxy = "{PROXY}"\nadmin = "{ADMIN}"\n{self.upstream_settings()}'
