@@ -60,6 +60,15 @@ need_conda() {
         micromamba "$verb" -qy -p "$folder" --override-channels -c conda-forge "$@"
 }
 
+# need_venv FOLDER [REQUIREMENTS]: a Python environment, with the packages that the file lists.
+need_venv() {
+    if [ ! -x "$1/bin/pip" ]; then
+        python3 -c 'import ensurepip' 2>/dev/null || need_debian python3-venv
+        python3 -m venv "$1"
+    fi
+    [ $# = 1 ] || once "$1/installed" "$(cat "$2")" "$1/bin/pip" install -q --requirement "$2"
+}
+
 need_rust() {
     local least found
     least=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml")
