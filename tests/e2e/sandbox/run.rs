@@ -88,16 +88,16 @@ fn each_refusal_comes_with_the_flag_that_allows_it() {
 }
 
 #[test]
-fn the_log_advises_keys_that_a_run_reads() {
+fn the_summary_and_the_log_advise_keys_that_a_run_reads() {
     in_world(async |world| {
         world.origin(&["other.test", "api.anthropic.com"], provider).await;
         let user = User::new(world);
         let config = "~/.config/postern/postern.toml";
         user.write(config, "[profile.default]\nmodels = ['other']");
         let script = format!("curl -sS https://other.test/ -d {{}}; {CALL}");
-        user.run("--service anthropic --audit log", &script).ok().await;
+        let told = user.run("--service anthropic --audit log", &script).run().await.stderr;
+        assert_row(&told, &["refused", "to `models` in [profile.default]"]);
         let log = user.read("log");
-        assert!(log.contains("to `models` in [profile.default]"), "{log}");
         assert!(log.contains("to `allow` in [run] (the flag --allow)"), "{log}");
 
         let advised = "run.allow = ['POST other.test']\nprofile.default.models = ['claude-*']";

@@ -36,8 +36,8 @@ pub fn advice(line: &Line) -> Option<String> {
                 None => flag("allow", &format!("GET {}", site_in_rule(&origin))),
             })
         }
-        // Only the refusal knows which operation runs a mutation.
-        _ if line.details.mutations.is_some() && line.fix.is_some() => {
+        // Only the refusal knows which operation runs a mutation, or which key sets a limit.
+        _ if line.decision == Outcome::Deny && line.fix.is_some() => {
             let fix =
                 fix_for_config(line.fix.as_ref()?).replace(" in [run] (the flag --service)", "");
             let fix = fix.replace("to `services`", "with --service");
