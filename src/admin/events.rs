@@ -34,7 +34,7 @@ pub struct Selection {
     /// Only those whose type matches one of these globs, such as `budget.*`
     #[arg(long = "type", value_name = "GLOB")]
     #[serde(default, rename = "type")]
-    #[param(value_type = Option<Vec<String>>)]
+    #[param(value_type = Option<Vec<TypeGlobs>>, inline)]
     pub types: Vec<String>,
     /// Only this session's
     #[arg(long, value_name = "ID")]
@@ -42,6 +42,12 @@ pub struct Selection {
     /// Only those of this pool and its sessions
     #[arg(long)]
     pub pool: Option<Segment>,
+}
+
+struct TypeGlobs;
+
+crate::domain::schema::schemas! {
+    TypeGlobs => { "type": "string", "minLength": 1, "examples": ["session.*,pool.*"] }
 }
 
 #[derive(Default, Serialize, Deserialize, IntoParams)]

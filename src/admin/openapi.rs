@@ -3,7 +3,7 @@
 use utoipa::OpenApi;
 use utoipa::openapi::path::{Operation, Parameter};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder, Schema, Type};
+use utoipa::openapi::{Content, Header, Ref, RefOr, ResponseBuilder, Schema, Type};
 
 use super::permission::Permission;
 use super::{Failure, routes};
@@ -62,6 +62,11 @@ fn complete(call: &mut Operation, path: &str, permission: Permission) {
         let failure = ResponseBuilder::new()
             .description(description)
             .content("application/json", Content::new(Some(Ref::from_schema_name("Failure"))));
+        let failure = match status {
+            "401" => failure.header("WWW-Authenticate", Header::default()),
+            "503" => failure.header("Retry-After", Header::default()),
+            _ => failure,
+        };
         responses.entry(status.into()).or_insert(failure.build().into());
     }
     for (status, response) in responses {

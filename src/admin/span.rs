@@ -15,8 +15,8 @@ use crate::domain::schema::schemas;
 /// can state exactly what is taken.
 const PATTERN: &str = "^([0-9]{1,9}( ?(ms|msec|millis|M|months?)|(\\.[0-9]{1,2})? ?\
     (s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|wks?|weeks?|y|yrs?|years?)) ?){1,8}$";
-const MAX_SECONDS: f64 = 1e15;
-const SHORTEST: Duration = Duration::from_millis(1);
+/// A number above zero is brought into this range. The store counts in milliseconds.
+const SECONDS: (f64, f64) = (0.001, 1e15);
 
 pub struct Span(pub Duration);
 
@@ -28,7 +28,7 @@ schemas! {
         "description": "A length of time above zero, such as `30m` or `1h 30m`, or seconds.",
         "oneOf": [
             { "type": "string", "pattern": PATTERN, "not": { "pattern": "^[^1-9]*$" } },
-            { "type": "number", "minimum": SHORTEST.as_secs_f64(), "maximum": MAX_SECONDS },
+            { "type": "number", "exclusiveMinimum": 0 },
         ],
         "examples": ["30m"],
     }
@@ -36,7 +36,7 @@ schemas! {
         "description": "A length of time, such as `30m` or `0s`, or seconds.",
         "oneOf": [
             { "type": "string", "pattern": PATTERN },
-            { "type": "number", "minimum": 0, "maximum": MAX_SECONDS },
+            { "type": "number", "minimum": 0 },
         ],
         "examples": ["30m"],
     }
@@ -44,8 +44,8 @@ schemas! {
 
 impl Span {
     pub fn positive(self, field: &str) -> Result<Duration, Problem> {
-        let span = Some(self.0).filter(|span| *span >= SHORTEST);
-        span.ok_or_else(|| Problem::bad_request(format!("`{field}` is zero, or below 1 ms")))
+        let span = Some(self.0).filter(|span| !span.is_zero());
+        span.ok_or_else(|| Problem::bad_request(format!("`{field}` is zero")))
     }
 }
 
@@ -57,8 +57,11 @@ impl<'de> Deserialize<'de> for Span {
             Value::String(text) if GRAMMAR.is_match(&text).unwrap_or(false) => {
                 humantime::parse_duration(&text).ok()
             }
-            other => (other.as_f64().filter(|seconds| (0.0..=MAX_SECONDS).contains(seconds)))
-                .map(Duration::from_secs_f64),
+            other => match other.as_f64() {
+                Some(0.0) => Some(Duration::ZERO),
+                number => (number.filter(|seconds| *seconds > 0.0))
+                    .map(|seconds| Duration::from_secs_f64(seconds.clamp(SECONDS.0, SECONDS.1))),
+            },
         };
         span.map(Self).ok_or_else(|| D::Error::custom("expected a time such as \"30m\" or \"8h\""))
     }

@@ -7,14 +7,14 @@ from schemathesis import Case, HookContext, Response
 from schemathesis.core.failures import Failure
 from schemathesis.openapi.checks import RejectedPositiveData, UseAfterFree
 
-# A call that fits the document can still get 400 for these reasons, which no schema can state.
+# A call that fits the document can still be refused for these reasons, which no schema can state.
 REASONS = {
     # They depend on the config or the store.
     "createSession": "there is no (profile|pool)|names no operation",
     "updateSession": "there is no profile|above the profile's `max_budget_usd`",
     # They follow a grammar that is too large for a pattern.
     "followAudit": "host name|host pattern|names below it|not a range|IPv6 address",
-    "listEvents": "no type of event matches",
+    "listEvents": "no type of event matches|^cursor_lost",
     # They relate one parameter to another.
     "listSessions": "`after` goes only with the order `id`|is given twice",
     "endSessions": "give a filter|is given twice",
@@ -42,7 +42,9 @@ def map_case(context: HookContext, case: Case) -> Case:
 def filter_failure(context: HookContext, failure: Failure, case: Case, response: Response) -> bool:
     operation = case.operation.definition.raw["operationId"]
     if isinstance(failure, RejectedPositiveData) and operation in REASONS:
-        return not re.search(REASONS[operation], response.json()["error"]["message"])
+        return not re.search(
+            REASONS[operation], "{code}: {message}".format(**response.json()["error"])
+        )
     if isinstance(failure, UseAfterFree) and operation == "getSession":
         # DELETE ends a session, and keeps its record for billing.
         return response.json()["state"] != "ended"
