@@ -10,9 +10,11 @@ from schemathesis.openapi.checks import RejectedPositiveData, UseAfterFree
 # A call that fits the document can still be refused for these reasons, which no schema can state.
 REASONS = {
     # They depend on the config or the store.
-    "createSession": "there is no (profile|pool)|names no operation",
+    "createSession": "there is no (profile|pool)|names no operation|at most 256 grants",
     "updateSession": "there is no profile|above the profile's `max_budget_usd`",
+    "decideApproval": "an amount goes only with the approval of more budget",
     # They follow a grammar that is too large for a pattern.
+    "createGrant": "`(allow|service|repo|push)` cannot be",
     "followAudit": "host name|host pattern|names below it|not a range|IPv6 address",
     "listEvents": "no type of event matches|^cursor_lost",
     # They relate one parameter to another.
@@ -30,11 +32,18 @@ def before_call(context: HookContext, case: Case, kwargs: dict[str, object]) -> 
 
 @schemathesis.hook
 def map_case(context: HookContext, case: Case) -> Case:
-    """Names a profile and a pool that exist, so that calls get past those look-ups."""
+    """Names things that the config has, so that calls get past those look-ups."""
     if case.meta and case.meta.generation.mode.is_positive and isinstance(case.body, dict):
         for field, name in [("profile", "default"), ("pool", "acme")]:
             if isinstance(case.body.get(field), str):
                 case.body[field] = name
+        for field, name in [
+            ("services", "anthropic"),
+            ("allow", "a.extra.test"),
+            ("repos", "acme/app"),
+        ]:
+            if isinstance(case.body.get(field), list):
+                case.body[field] = [name for _ in case.body[field]]
     return case
 
 

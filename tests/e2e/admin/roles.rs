@@ -8,6 +8,7 @@ use crate::support::*;
 const ROLES: [&str; 4] = ["viewer", "approver", "orchestrator", "admin"];
 const ALL: &[&str] = &ROLES;
 const MANAGERS: &[&str] = &["orchestrator", "admin"];
+const APPROVERS: &[&str] = &["approver", "admin"];
 const ADMIN: &[&str] = &["admin"];
 
 /// What a token that has the role gets, if it is held to a pool.
@@ -41,6 +42,14 @@ const TABLE: &[Row] = &[
     ("endSession", "DELETE /v1/sessions/SESSION", MANAGERS, 200, Others(404)),
     ("endSessions", "DELETE /v1/sessions?pool=acme&label=name=SESSION", MANAGERS, 200, Others(403)),
     ("endSessions", "DELETE /v1/sessions?label=name=SESSION", MANAGERS, 200, Others(200)),
+    ("createGrant", r#"POST /v1/sessions/SESSION/grants {"allow":"a.extra.test"}"#, MANAGERS, 201, Others(404)),
+    ("listGrants", "GET /v1/sessions/SESSION/grants", ALL, 200, Others(404)),
+    ("revokeGrant", "DELETE /v1/sessions/SESSION/grants/GRANT", MANAGERS, 200, Others(404)),
+    ("listApprovals", "GET /v1/approvals", ALL, 200, Filtered),
+    ("listApprovals", "GET /v1/approvals?session=acme-busy", ALL, 200, Filtered),
+    ("listApprovals", "GET /v1/approvals?pool=acme", ALL, 200, Others(403)),
+    ("getApproval", "GET /v1/approvals/APPROVAL", ALL, 200, Others(404)),
+    ("decideApproval", r#"POST /v1/approvals/APPROVAL {"decision":"session"}"#, APPROVERS, 200, Others(404)),
     ("listPools", "GET /v1/pools", ALL, 200, Filtered),
     ("getPool", "GET /v1/pools/acme", ALL, 200, Others(404)),
     ("putPool", r#"PUT /v1/pools/acme {"budget_usd":99}"#, MANAGERS, 200, Refused),
@@ -70,7 +79,13 @@ const TABLE: &[Row] = &[
     ("whoami", "GET /v1/whoami", ALL, 200, Others(200)),
 ];
 
-pub const CONFIG: &str = Office::CONFIG;
+pub fn config() -> String {
+    let ceilings = r#"[profile.default]
+        grantable = { allow = ["**.extra.test", "**.customer.example"], services = ["anthropic"], repos = ["acme/*"] }
+        ask = { allow = ["**.ask.test"] }
+        ask_timeout = "0s""#;
+    Office::CONFIG.replace("[profile.default]", ceilings)
+}
 
 struct Caller {
     token: String,
@@ -115,12 +130,26 @@ async fn callers(postern: &Postern, sandbox: &Session) -> Vec<Caller> {
     callers
 }
 
+/// Opens an approval, and gives its id.
+async fn ask(postern: &Postern, session: &Session) -> String {
+    let refusal = postern.fetch(session, "http://a.ask.test/").await.expect(403);
+    refusal.header("x-postern-approval").unwrap().into()
+}
+
 /// Makes what the call names, and gives the call.
 async fn prepare(postern: &Postern, line: &str, name: &str) -> String {
-    if line.contains("SESSION") {
+    let mut line = line.to_owned();
+    if line.contains("SESSION") || line.contains("APPROVAL") {
         let labels = json!({ "name": name });
         let new = json!({ "profile": "default", "id": name, "pool": "acme", "labels": labels });
-        postern.session(new).await;
+        let session = postern.session(new).await;
+        if line.contains("APPROVAL") {
+            line = line.replace("APPROVAL", &ask(postern, &session).await);
+        }
+    }
+    if line.contains("GRANT") {
+        let grant = json!({ "id": name, "allow": "b.extra.test" });
+        postern.admin("POST", &format!("/v1/sessions/{name}/grants"), grant).await.expect(201);
     }
     if line.contains("TOKEN") {
         issue(postern, json!({ "name": name, "role": "viewer", "pool": "acme" })).await;
@@ -131,9 +160,9 @@ async fn prepare(postern: &Postern, line: &str, name: &str) -> String {
             .await
             .expect(200);
     }
-    ["SESSION", "POOL", "TOKEN", "NAME"]
+    ["SESSION", "GRANT", "POOL", "TOKEN", "NAME"]
         .iter()
-        .fold(line.into(), |line, word| line.replace(word, name))
+        .fold(line, |line, word| line.replace(word, name))
 }
 
 async fn send(postern: &Postern, token: &str, line: &str) -> Reply {
@@ -143,12 +172,22 @@ async fn send(postern: &Postern, token: &str, line: &str) -> Reply {
 }
 
 /// All that a call could change of what was made for it.
-async fn state(postern: &Postern, name: &str) -> [Value; 3] {
-    let mut session =
-        postern.admin("GET", &format!("/v1/sessions/{name}"), Value::Null).await.json();
-    let tokens =
-        postern.read(&format!("/v1/tokens?after={}&limit=1", &name[..name.len() - 1])).await;
-    [session.take(), tokens, postern.read("/v1/pools").await]
+async fn state(postern: &Postern, name: &str) -> Vec<Value> {
+    let mut state = Vec::new();
+    for path in [
+        format!("/v1/sessions/{name}/grants"),
+        format!("/v1/approvals?session={name}"),
+        format!("/v1/tokens?after={}&limit=1", &name[..name.len() - 1]),
+        "/v1/pools".into(),
+        format!("/v1/sessions/{name}"),
+    ] {
+        state.push(postern.admin("GET", &path, Value::Null).await.json());
+    }
+    if let Some(Value::Object(session)) = state.last_mut() {
+        // The request that opened its approval is counted in the background.
+        session.retain(|key, _| !["usage", "last_active", "expires_at"].contains(&&**key));
+    }
+    state
 }
 
 /// Gives two pools something of every kind to show, and returns the session of `acme`.
@@ -164,6 +203,7 @@ pub async fn populate(postern: &Postern) -> Session {
         postern.ask_model(&busy, "test-model").await.expect(200);
         postern.fetch(&busy, &format!("http://{pool}.test/")).await.expect(403);
         postern.audited(json!({ "session": id, "decision": "deny" })).await;
+        ask(postern, &busy).await;
         sandboxes.push(busy);
     }
     eventually("the ledger", async || postern.ledger().await.len() == 2).await;
@@ -208,8 +248,9 @@ async fn check_every_call(postern: &Postern) {
             }
             match (caller.pool, expected) {
                 (Some("globex"), 404) => {
-                    let absent = send(postern, &caller.token, &line.replace("acme", "none")).await;
-                    assert_eq!(text.replace("acme", "none"), absent.text(), "{what}");
+                    let unknown = |it: &str| it.replace("acme", "none").replace("a-", "b-");
+                    let absent = send(postern, &caller.token, &unknown(&line)).await;
+                    assert_eq!(unknown(&text), absent.text(), "{what}");
                 }
                 (Some("globex"), _) => assert!(!text.contains("acme"), "{what}"),
                 (Some(_), _) => assert!(!text.contains("globex"), "{what}"),
@@ -228,7 +269,7 @@ const TIME_LIMIT: std::time::Duration = std::time::Duration::from_secs(600);
 fn every_call_takes_only_its_roles_and_keeps_to_the_tokens_pool() {
     in_world_for(TIME_LIMIT, async |world| {
         let _office = Office::new(world).await;
-        check_every_call(&world.postern(CONFIG).await).await;
+        check_every_call(&world.postern(&config()).await).await;
     });
 }
 
@@ -236,6 +277,6 @@ fn every_call_takes_only_its_roles_and_keeps_to_the_tokens_pool() {
 fn every_call_does_the_same_on_postgresql() {
     in_world_for(TIME_LIMIT, async |world| {
         let (_office, _database) = (Office::new(world).await, Database::new(world).await);
-        check_every_call(&world.postern(&[CONFIG, Database::FLEET].concat()).await).await;
+        check_every_call(&world.postern(&(config() + Database::FLEET)).await).await;
     });
 }

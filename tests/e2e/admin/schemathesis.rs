@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::roles::{CONFIG, populate};
+use super::roles::{config, populate};
 use crate::support::*;
 
 /// `SCHEMATHESIS_ARGS` replaces these, for a longer run or another seed.
@@ -12,7 +12,7 @@ const ARGS: &str = "--seed 1 --max-examples 30";
 fn schemathesis_finds_nothing() {
     in_world_for(Duration::from_secs(1800), async |world| {
         let _office = Office::new(world).await;
-        let postern = world.postern(CONFIG).await;
+        let postern = world.postern(&config()).await;
         populate(&postern).await;
         let args = std::env::var("SCHEMATHESIS_ARGS").unwrap_or(ARGS.into());
         let mut run = world.command(tool("schemathesis"));

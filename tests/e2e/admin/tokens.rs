@@ -151,6 +151,7 @@ const TENANTS: &str = r#"
 
     [profile.tenant]
     services = ["crm"]
+    grantable.allow = ["a.test"]
 
     [profile.strict]
 
@@ -210,6 +211,7 @@ fn a_tenants_token_gets_no_session_outside_its_scope() {
                 ("GET", "", NONE, 200),
                 ("GET", "/env", NONE, 403),
                 ("POST", "/rotate", NONE, 403),
+                ("POST", "/grants", json!({ "allow": "a.test" }), 403),
                 ("PATCH", "", json!({ "profile": "tenant" }), 403),
                 ("DELETE", "", NONE, 200),
             ] {
