@@ -7,7 +7,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::caller::Caller;
 use super::input::{Body, Name, Params, page_size};
 use super::{Api, ApiResult, Failure, Problem};
-use crate::domain::{Approval, ApprovalDecision, ApprovalFilter, ApprovalState, Segment, Usd};
+use crate::domain::{Approval, ApprovalDecision, ApprovalFilter, ApprovalState, Segment, UsdInput};
 use crate::store::StoredApproval;
 
 const DEFAULT_PAGE: usize = 100;
@@ -38,7 +38,7 @@ pub struct Approvals {
 pub struct Decide {
     pub decision: ApprovalDecision,
     /// The session's new budget. Approving the kind `budget` needs it, and nothing else takes it
-    pub budget_usd: Option<Usd>,
+    pub budget_usd: Option<UsdInput>,
 }
 
 /// List approvals, oldest first
@@ -79,6 +79,7 @@ pub(super) async fn decide(
     Body(Decide { decision, budget_usd }): Body<Decide>,
 ) -> ApiResult<Approval> {
     let stored = find(&api, &caller, &id).await?;
+    let budget_usd = budget_usd.map(|amount| amount.0);
     Ok(Json(api.proxy.sessions.decide(stored, decision, budget_usd, &caller.actor).await?))
 }
 

@@ -10,7 +10,7 @@ use super::output::{self, or_dash, row};
 use crate::admin::approvals::{ApprovalQuery, Approvals, Decide, MAX_PAGE};
 use crate::cli::CommandResult;
 use crate::domain::{
-    Approval, ApprovalDecision, ApprovalKind, ApprovalState, Segment, Time, Usd, printable,
+    Approval, ApprovalDecision, ApprovalKind, ApprovalState, Segment, Time, UsdInput, printable,
 };
 
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ pub struct ApproveArgs {
     session: bool,
     /// For more budget: the session's new budget, in dollars
     #[arg(long, value_name = "USD")]
-    budget: Option<Usd>,
+    budget: Option<UsdInput>,
 }
 
 #[derive(clap::Args)]
@@ -106,7 +106,9 @@ async fn decide(
         return output::json(&approval);
     }
     let line = match (body.decision, body.budget_usd) {
-        (_, Some(budget)) => format!("The budget of session {} is ${budget}.", approval.session),
+        (_, Some(UsdInput(budget))) => {
+            format!("The budget of session {} is ${budget}.", approval.session)
+        }
         (ApprovalDecision::Once, _) => format!("Approved once: {}", approval.summary),
         (ApprovalDecision::Session, _) => format!("Granted to the session: {}", grants(&approval)),
         (ApprovalDecision::Deny, _) => format!("Denied for the session: {}", approval.summary),
