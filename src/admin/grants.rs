@@ -30,7 +30,8 @@ pub struct NewGrant {
     push: Option<String>,
     id: Option<Segment>,
     expires_in: Option<Span>,
-    uses: Option<u32>,
+    /// JSON has one kind of number, so `2.0` is an integer too.
+    uses: Option<f64>,
 }
 
 schema::schemas! {
@@ -145,10 +146,12 @@ impl TryFrom<NewGrant> for session::NewGrant {
         let (Some(permission), None) = (given.next(), given.next()) else {
             return Err(Problem::bad_request("give one of `allow`, `service`, `repo` and `push`"));
         };
-        if uses.is_some_and(|uses| !(1..=MAX_USES).contains(&uses)) {
-            return Err(Problem::bad_request(format!("`uses` is from 1 to {MAX_USES}")));
+        if uses.is_some_and(|it| it.fract() != 0.0 || !(1.0..=MAX_USES.into()).contains(&it)) {
+            return Err(Problem::bad_request(format!(
+                "`uses` is a whole number from 1 to {MAX_USES}"
+            )));
         }
         let expires_in = expires_in.map(|span| span.positive("expires_in")).transpose()?;
-        Ok(Self { id, permission, expires_in, uses })
+        Ok(Self { id, permission, expires_in, uses: uses.map(|it| it as u32) })
     }
 }

@@ -1,5 +1,6 @@
 """What Schemathesis cannot learn from the OpenAPI document. Every check stays on."""
 
+import os
 import re
 
 import schemathesis
@@ -32,7 +33,9 @@ def before_call(context: HookContext, case: Case, kwargs: dict[str, object]) -> 
 
 @schemathesis.hook
 def map_case(context: HookContext, case: Case) -> Case:
-    """Names things that the config has, so that calls get past those look-ups."""
+    """Names things that exist, so that calls get past those look-ups."""
+    if case.path == "/v1/approvals/{id}" and case.path_parameters == {"id": "run-7"}:
+        case.path_parameters = {"id": os.environ["APPROVAL"]}
     if case.meta and case.meta.generation.mode.is_positive and isinstance(case.body, dict):
         for field, name in [("profile", "default"), ("pool", "acme")]:
             if isinstance(case.body.get(field), str):
