@@ -120,7 +120,7 @@ impl Asking {
                 }
                 None => true,
             };
-            self.wait(admission, intent, is_whole).await.ok_or_else(undecided)?;
+            self.wait(admission, intent, &keys, is_whole).await.ok_or_else(undecided)?;
         }
         Ok(Next::Evaluate)
     }
@@ -147,9 +147,10 @@ impl Asking {
             Ok(approval(&snapshot, question, Vec::new(), Vec::new(), Some(budget)))
         };
         match pending(admission, &keys, new, refusal).await? {
-            Some(id) => {
-                self.wait(admission, intent, may_hold).await.ok_or(still_pending(&id, &summary))
-            }
+            Some(id) => self
+                .wait(admission, intent, &keys, may_hold)
+                .await
+                .ok_or(still_pending(&id, &summary)),
             None => Ok(()),
         }
     }
@@ -163,6 +164,7 @@ impl Asking {
         &mut self,
         admission: &mut Admission,
         intent: &Intent,
+        keys: &ApprovalKeys,
         may_hold: bool,
     ) -> Option<()> {
         admission.record.track(intent, Outcome::Deny, false);
@@ -178,7 +180,7 @@ impl Asking {
             tokio::select! {
                 biased;
                 () = has_left => return None,
-                changed = timeout_at(self.deadline, session.next_snapshot(seen)) => {
+                changed = timeout_at(self.deadline, session.next_answer(seen, keys)) => {
                     next = changed.ok().flatten();
                 }
             }

@@ -6,13 +6,35 @@ use super::active::gone;
 use super::{Session, SessionSnapshot, Sessions};
 use crate::domain::{
     ActiveApproval, Actor, Approval, ApprovalBudget, ApprovalDecision, ApprovalKeys, ApprovalState,
-    Refusal, SessionId, Time, Usd,
+    Refusal, SessionId, Standing, Time, Usd,
 };
 use crate::store::{self, StoreError, StoredApproval};
 
+impl SessionSnapshot {
+    /// Whether a refused request would be refused alike. Opening an approval changes nothing of that.
+    fn decides_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.permissions.profile, &other.permissions.profile)
+            && self.permissions.grants() == other.permissions.grants()
+            && self.record.budget == other.record.budget
+    }
+}
+
 impl Session {
+    /// Waits for a snapshot that makes a difference to a request which is held under `seen`.
+    pub async fn next_answer(
+        &self,
+        seen: &Arc<SessionSnapshot>,
+        keys: &ApprovalKeys,
+    ) -> Option<Arc<SessionSnapshot>> {
+        let (standing, mut next) = (seen.record.standing(keys), seen.clone());
+        while next.decides_like(seen) && next.record.standing(keys) == standing {
+            next = self.next_snapshot(&next).await?;
+        }
+        Some(next)
+    }
+
     /// Waits until another snapshot than `seen` is in force. `None` once the session is over.
-    pub async fn next_snapshot(&self, seen: &Arc<SessionSnapshot>) -> Option<Arc<SessionSnapshot>> {
+    async fn next_snapshot(&self, seen: &Arc<SessionSnapshot>) -> Option<Arc<SessionSnapshot>> {
         loop {
             let changed = self.changed.notified();
             match self.snapshot() {
@@ -28,8 +50,8 @@ impl Sessions {
         self.session(seen.record.id.as_str())?.next_snapshot(seen).await
     }
 
-    /// Opens the approval that `make` gives, unless the session has changed since `seen`. Either way,
-    /// the caller is to look again at the snapshot that it gets.
+    /// Opens the approval that `make` gives, unless it is no longer needed or the request might now
+    /// pass. Either way, the caller is to look again at the snapshot that it gets.
     pub async fn ask(
         &self,
         session: &Session,
@@ -39,9 +61,10 @@ impl Sessions {
     ) -> Result<Arc<SessionSnapshot>, Refusal> {
         // Of a thousand equal requests, only the first goes to the store.
         let _in_turn = session.asking.lock().await;
-        if session.snapshot().is_some_and(|now| Arc::ptr_eq(&now, seen)) {
+        let now = session.snapshot().ok_or_else(gone)?;
+        if now.decides_like(seen) && now.record.standing(keys) == Standing::Unasked {
             let opened = async {
-                let (keys, record) = (keys.clone(), seen.record.clone());
+                let (keys, record) = (keys.clone(), now.record.clone());
                 self.catch_up(self.store.open_approval(make.await?, keys, record).await?).await
             };
             opened.await.map_err(|error| match error {
