@@ -10,7 +10,7 @@ from pathlib import Path
 from .attacks import HELD, MULTIPLEXED, SOURCE, SOURCES, TABLE_FLOODS
 from .lab import HOST, ORIGIN, OTHER_LINK, OTHER_SANDBOX, PLACEHOLDER, SMALL
 from .postern import Postern
-from .process import Process, expect, run
+from .process import Process, expect, run, wait_until
 from .proxy import fetch
 from .scale import probing, timed
 from .table import Table
@@ -112,6 +112,8 @@ def suffer(bench: Bench, postern: Postern, name: str) -> tuple[int, float, float
             time.sleep(2)
         if name in TABLE_FLOODS:
             attacker.wait_until("the flood", lambda: entries(name) >= SHARES[name][1])
+        if name == "held":
+            wait_until("all requests to be held", lambda: held_requests(postern) == HELD, 240)
         before, end, slowest = postern.cpu_seconds(), time.monotonic() + seconds, 0.0
         while time.monotonic() < end:
             slowest = max(slowest, timed(connect))
@@ -123,7 +125,7 @@ def suffer(bench: Bench, postern: Postern, name: str) -> tuple[int, float, float
             held = postern.metric("postern_memory_largest_session_bytes")
             expect("the load makes Postern hold 16 MiB", held > 16 << 20, True)
         if name == "held":
-            expect("held requests", postern.metric("postern_requests_held"), HELD)
+            expect("held requests", held_requests(postern), HELD)
         if name in TABLE_FLOODS:
             taken = entries(name)
             expect(f"{taken} entries are within its share", taken <= SHARES[name][2], True)
@@ -142,6 +144,12 @@ def load_firewall(postern: Postern) -> None:
 def entries(name: str) -> int:
     """How many the flood has in the kernel's table."""
     return run(*SHARES[name][0].split()).count("\n")
+
+
+def held_requests(postern: Postern) -> int:
+    # Asked without a pause, the scrapes would be a load of their own.
+    time.sleep(0.2)
+    return postern.metric("postern_requests_held")
 
 
 def open_connections(postern: Postern) -> int:
