@@ -9,15 +9,20 @@ pub fn length(bytes: &[u8]) -> Option<usize> {
     })
 }
 
+/// Whether these bytes start as a response does, as far as they go.
+pub fn is_response(bytes: &[u8]) -> bool {
+    bytes.iter().zip(b"HTTP/").all(|(a, b)| a.eq_ignore_ascii_case(b))
+}
+
 /// Whether another head follows this one.
 pub fn is_interim(head: &[u8]) -> bool {
-    head.get(9..12).is_some_and(|status| status[0] == b'1' && status != b"101")
+    is_response(head) && head.get(9..12).is_some_and(|status| status[0] == b'1' && status != b"101")
 }
 
 /// Whether the body of a response with this head, if it has one, is chunked.
 pub fn is_chunked(head: &[u8]) -> bool {
     let is_upgrade = head.get(9) == Some(&b'1');
-    !is_upgrade && lines(head).filter_map(transfer_coding).any(is_only_chunked)
+    is_response(head) && !is_upgrade && lines(head).filter_map(transfer_coding).any(is_only_chunked)
 }
 
 /// Rewrites what hyper would reject, though it has only one meaning. `None` if there is nothing.
@@ -32,13 +37,12 @@ pub fn repair_response(head: &[u8]) -> Option<Vec<u8>> {
         (Some(only), None) => is_usual(b"HTTP/1.1 ") && is_only_chunked(only),
         (Some(_), Some(_)) => false,
     };
-    if is_sound {
+    if is_sound || !is_response(head) {
         return None;
     }
 
     let mut words = status_line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-    words.next().filter(|it| it.get(..5).is_some_and(|it| it.eq_ignore_ascii_case(b"HTTP/")))?;
-    let status = words.next()?;
+    let status = words.nth(1)?;
     let mut repaired = [b"HTTP/1.1 ", status, b" ", &Vec::from_iter(words).join(&b' ')].concat();
     repaired.extend(b"\r\n");
     // `identity` is no coding. A proxy that repeats `chunked` has still chunked the body once.
@@ -46,10 +50,13 @@ pub fn repair_response(head: &[u8]) -> Option<Vec<u8>> {
     let mut codings: Vec<_> = codings.map(|it| it.trim_ascii().to_ascii_lowercase()).collect();
     codings.retain(|coding| !coding.is_empty() && coding != b"identity");
     codings.dedup();
+    repaired.extend(lines(fields).filter(|line| transfer_coding(line).is_none()).flatten());
+    // It goes last, or a first line that starts with a space would continue it.
+    repaired.truncate(memchr::memrchr(b'\n', &repaired[..repaired.len() - 1])? + 1);
     if !codings.is_empty() {
         repaired.extend([&b"Transfer-Encoding: "[..], &codings.join(&b','), b"\r\n"].concat());
     }
-    repaired.extend(lines(fields).filter(|line| transfer_coding(line).is_none()).flatten());
+    repaired.extend(b"\r\n");
     Some(repaired)
 }
 
@@ -64,15 +71,27 @@ fn is_only_chunked(codings: &[u8]) -> bool {
     codings.eq_ignore_ascii_case(b"chunked")
 }
 
+/// As hyper does, it allows space before the colon, and ignores a line with a control character.
 fn transfer_coding(line: &[u8]) -> Option<&[u8]> {
-    const NAME: &[u8] = b"transfer-encoding:";
-    let (name, value) = line.split_at_checked(NAME.len())?;
-    name.eq_ignore_ascii_case(NAME).then(|| value.trim_ascii())
+    const NAME: &[u8] = b"transfer-encoding";
+    let (_, rest) =
+        line.split_at_checked(NAME.len()).filter(|it| it.0.eq_ignore_ascii_case(NAME))?;
+    let is_text = rest.iter().all(|byte| !byte.is_ascii_control() || b"\t\r\n".contains(byte));
+    let colon = rest.iter().position(|byte| !b" \t".contains(byte))?;
+    rest[colon..].strip_prefix(b":").filter(|_| is_text).map(<[u8]>::trim_ascii)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_body_is_taken_for_chunked_only_if_hyper_takes_it_so() {
+        let chunked = |head: &str| is_chunked(format!("{head}\r\n\r\n").as_bytes());
+        assert!(chunked("HTTP/1.1 200 OK\r\nTransfer-Encoding : chunked"));
+        assert!(!chunked("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\x0c"));
+        assert!(!chunked("\r\nHTTP/1.1 100 Continue\r\nTransfer-Encoding: chunked"));
+    }
 
     #[test]
     fn only_a_head_with_one_meaning_is_repaired() {
@@ -84,7 +103,20 @@ mod tests {
             ("HTTP/1.1 200|Transfer-Encoding:| chunked", None),
             (
                 "HTTP/1.1 200|A: b| c|Transfer-Encoding: identity,|\tchunked",
-                Some("200 |Transfer-Encoding: chunked|A: b| c"),
+                Some("200 |A: b| c|Transfer-Encoding: chunked"),
+            ),
+            ("\tHTTP/1.0 200|Transfer-Encoding: chunked", None),
+            (
+                "HTTP/1.0 200| a|Transfer-Encoding: chunked",
+                Some("200 | a|Transfer-Encoding: chunked"),
+            ),
+            (
+                "HTTP/1.0 200|Transfer-Encoding : gzip|Transfer-Encoding: chunked",
+                Some("200 |Transfer-Encoding: gzip,chunked"),
+            ),
+            (
+                "HTTP/1.0 200|Transfer-Encoding: \x01|Transfer-Encoding: chunked",
+                Some("200 |Transfer-Encoding: \x01|Transfer-Encoding: chunked"),
             ),
             ("HTTP/2 100", Some("100 ")),
             ("HTTP/1.1 200|transfer-encoding: identity|A: b", Some("200 |A: b")),

@@ -127,7 +127,9 @@ impl PathEscaper {
         if path.is_none() && !enlarges {
             return None;
         }
-        let (mut rewritten, mut rest) = (frame[..fields].to_vec(), fields);
+        // The client's own sizes are left out, as a smaller one would evict too much.
+        let kept = if enlarges { start } else { fields };
+        let (mut rewritten, mut rest) = (frame[..kept].to_vec(), fields);
         if enlarges {
             write_integer(&mut rewritten, 0x20, 5, HEADER_TABLE_SIZE as usize);
         }
@@ -266,6 +268,16 @@ mod tests {
         let mut escaper = PathEscaper::default();
         let parts = input.chunks(size).map(|it| escaper.push(it).map_or(it.to_vec(), Vec::from));
         parts.flatten().collect()
+    }
+
+    #[test]
+    fn a_clients_table_size_does_not_evict_a_longer_entry() {
+        let mut acknowledged = frame(SETTINGS, &[]);
+        acknowledged[4] = ACK;
+        let start = [vec![0; PREFACE], acknowledged, frame(HEADERS, b"\x44\x02/<")].concat();
+        // A table that just holds the client's copy of that entry, and then the entry.
+        let sent = [start, frame(HEADERS, b"\x3f\x08\xbe")].concat();
+        assert!(pushed(&sent, usize::MAX).ends_with(&frame(HEADERS, b"\x3f\xe1\x7f\xbe")));
     }
 
     proptest! {

@@ -95,7 +95,7 @@ impl Lenient {
     fn gather(&mut self, fresh: &[u8]) {
         let searched = self.partial.len().saturating_sub(2);
         self.partial.extend_from_slice(fresh);
-        let is_http = self.partial.iter().zip(b"HTTP/").all(|(a, b)| a.eq_ignore_ascii_case(b));
+        let is_http = head::is_response(&self.partial);
         if let Some(length) = head::length(&self.partial[searched..]) {
             let bytes = std::mem::take(&mut self.partial);
             let (head, rest) = bytes.split_at(searched + length);
