@@ -1,4 +1,4 @@
-//! The content codings. The first byte picks one, and the second says how the rest is split.
+//! The content codings. The first byte picks one and how strictly it is read, and the second says how the rest is split.
 
 #![no_main]
 
@@ -13,9 +13,10 @@ use http::header::CONTENT_ENCODING;
 use postern::exchange::Decoder;
 use postern_fuzz::chunks;
 
+const CODINGS: [&str; 5] = ["gzip", "deflate", "br", "zstd", "deflate, gzip"];
 const MAX_CHUNK: usize = 32 << 10;
 /// A bomb is not followed further.
-const MAX_TEXT: usize = 1 << 20;
+const MAX_TEXT: usize = 256 << 10;
 
 #[derive(Debug, PartialEq)]
 enum Outcome {
@@ -24,9 +25,10 @@ enum Outcome {
     TooLong,
 }
 
-fn decode(coding: &str, input: Vec<Bytes>) -> Outcome {
+fn decode(coding: &str, is_response: bool, input: Vec<Bytes>) -> Outcome {
     let headers = HeaderMap::from_iter([(CONTENT_ENCODING, coding.parse().unwrap())]);
-    let (mut decoder, mut text) = (Decoder::for_body(&headers).unwrap().unwrap(), Vec::new());
+    let new = if is_response { Decoder::for_response } else { Decoder::for_body };
+    let (mut decoder, mut text) = (new(&headers).unwrap().unwrap(), Vec::new());
     for chunk in input {
         decoder.feed(chunk);
         loop {
@@ -48,18 +50,27 @@ fn decode(coding: &str, input: Vec<Bytes>) -> Outcome {
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    let [coding, seed, input @ ..] = data else { return };
-    let Some(coding) = ["gzip", "deflate", "br", "zstd"].get(usize::from(coding % 5)) else {
+    let [mode, seed, input @ ..] = data else { return };
+    let is_response = mode & 0x80 != 0;
+    let Some(coding) = CODINGS.get(usize::from(mode & 7)) else {
         let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
         gzip.write_all(input).unwrap();
         let mut encoded = gzip.finish().unwrap();
-        assert_eq!(decode("gzip", chunks(*seed, &encoded)), Outcome::Text(input.to_vec()));
+        assert_eq!(
+            decode("gzip", is_response, chunks(*seed, &encoded)),
+            Outcome::Text(input.to_vec())
+        );
         encoded.pop();
-        return assert_eq!(decode("gzip", vec![encoded.into()]), Outcome::Failed);
+        return assert_eq!(decode("gzip", is_response, vec![encoded.into()]), Outcome::Failed);
     };
-    let whole = decode(coding, vec![Bytes::copy_from_slice(input)]);
-    let split = decode(coding, chunks(*seed, input));
+    let is_stacked = coding.contains(',');
+    let whole = decode(coding, is_response || is_stacked, vec![Bytes::copy_from_slice(input)]);
+    let split = decode(coding, is_response || is_stacked, chunks(*seed, input));
     if whole != Outcome::TooLong && split != Outcome::TooLong {
         assert!(whole == split, "the cuts make no difference");
+    }
+    if !is_response && !is_stacked && matches!(whole, Outcome::Text(_)) {
+        let forgiven = decode(coding, true, vec![Bytes::copy_from_slice(input)]);
+        assert!(whole == forgiven, "what is valid reads the same in a response");
     }
 });

@@ -2,15 +2,23 @@
 
 #![no_main]
 
+use std::sync::LazyLock;
+
+use http::request::Parts;
 use postern::domain::{Bucket, Origin};
 use postern::policy::s3;
 use postern_fuzz::post;
 
-libfuzzer_sys::fuzz_target!(|body: &[u8]| {
-    let origin = Origin::of_url(&"https://s3.test".parse().unwrap()).unwrap();
-    let (name, endpoint) = ("files".into(), origin.clone());
+static REQUEST: LazyLock<(Bucket, Parts)> = LazyLock::new(|| {
+    let endpoint = Origin::of_url(&"https://s3.test".parse().unwrap()).unwrap();
+    let name = "files".into();
     let bucket = Bucket { name, endpoint, path_style: true, prefixes: vec![], kms_keys: vec![] };
-    let Ok(access) = s3::read(&bucket, &origin, &post("/files?delete"), body, true) else { return };
+    (bucket, post("/files?delete"))
+});
+
+libfuzzer_sys::fuzz_target!(|body: &[u8]| {
+    let (bucket, head) = &*REQUEST;
+    let Ok(access) = s3::read(bucket, &bucket.endpoint, head, body, true) else { return };
     let access = access.expect("a whole body gets an answer");
     if s3::check(&access, &["own/".into()], false).is_err() {
         return;

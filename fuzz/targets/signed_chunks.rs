@@ -2,8 +2,10 @@
 
 #![no_main]
 
+use std::sync::LazyLock;
+
 use bytes::Bytes;
-use postern::credential::sigv4::{AwsKeys, sign};
+use postern::credential::sigv4::{AwsKeys, ChunkSigner, sign};
 use postern::domain::Secret;
 use postern_fuzz::{chunks, post};
 
@@ -26,8 +28,7 @@ fn signatures(body: &[u8]) -> Vec<usize> {
     starts
 }
 
-/// With its signatures blanked, as they depend on the time.
-fn signed(input: Vec<Bytes>) -> Option<Vec<u8>> {
+static SIGNER: LazyLock<ChunkSigner> = LazyLock::new(|| {
     let keys = AwsKeys {
         access_key_id: "AKIA".into(),
         secret_access_key: Secret::new("secret"),
@@ -38,8 +39,11 @@ fn signed(input: Vec<Bytes>) -> Option<Vec<u8>> {
     let payload = "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER";
     head.headers.insert("host", "s3.test".parse().unwrap());
     head.headers.insert("x-amz-content-sha256", payload.parse().unwrap());
-    let (mut signer, mut body) =
-        (sign(&mut head, None, &keys, "r", "s3").unwrap().unwrap(), Vec::new());
+    sign(&mut head, None, &keys, "r", "s3").unwrap().unwrap()
+});
+
+fn signed(input: Vec<Bytes>) -> Option<Vec<u8>> {
+    let (mut signer, mut body) = (SIGNER.clone(), Vec::new());
     for chunk in input {
         body.extend_from_slice(&signer.push(&chunk, false).ok()?);
     }
@@ -47,7 +51,7 @@ fn signed(input: Vec<Bytes>) -> Option<Vec<u8>> {
     for start in signatures(&body) {
         assert!(body[start..start + SIGNATURE].iter().all(u8::is_ascii_hexdigit));
     }
-    Some(blanked(body))
+    Some(body)
 }
 
 fn blanked(mut body: Vec<u8>) -> Vec<u8> {
@@ -61,5 +65,5 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let [seed, body @ ..] = data else { return };
     let whole = signed(vec![Bytes::copy_from_slice(body)]);
     assert!(whole == signed(chunks(*seed, body)), "the cuts make no difference");
-    assert!(whole.is_none_or(|it| it == blanked(body.to_vec())), "only signatures change");
+    assert!(whole.is_none_or(|it| blanked(it) == blanked(body.to_vec())), "only signatures change");
 });

@@ -7,28 +7,45 @@ use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
 use postern::socket::{Socket, tls};
+use postern_fuzz::block_on;
+use rcgen::{CertificateParams, KeyPair};
+use rustls::client::Resumption;
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::{default_provider, kx_group::X25519};
 use rustls::pki_types::{PrivateKeyDer, ServerName};
 use rustls::version::{TLS12, TLS13};
 use rustls::{ClientConfig, Connection, RootCertStore, ServerConfig};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-/// So that a long input stays quick.
-const MAX_PLAINTEXT: usize = 300_000;
+/// More than the stream's buffer, and no more, so that a long input stays quick.
+const MAX_PLAINTEXT: usize = 140_000;
+const MAX_STEPS: usize = 300;
+/// rustls takes more in a row for an attack, and fails the connection.
+const MAX_KEY_UPDATES: usize = 32;
 
+static TEXT: LazyLock<Vec<u8>> =
+    LazyLock::new(|| (0..MAX_PLAINTEXT + (1 << 16)).map(|at| (at % 251) as u8).collect());
+
+/// rustls cannot copy a connection, so each input has a handshake. These make it a cheap one.
 static CONFIGS: LazyLock<[(Arc<ClientConfig>, Arc<ServerConfig>); 2]> = LazyLock::new(|| {
-    let identity = rcgen::generate_simple_self_signed(["a.test".into()]).unwrap();
+    let key = KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap();
+    let cert = CertificateParams::new(["a.test".into()]).unwrap().self_signed(&key).unwrap();
+    let provider = CryptoProvider { kx_groups: vec![X25519], ..default_provider() };
+    let provider = Arc::new(provider);
     [&TLS12, &TLS13].map(|version| {
         let mut roots = RootCertStore::empty();
-        roots.add(identity.cert.der().clone()).unwrap();
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        roots.add(cert.der().clone()).unwrap();
         let client = ClientConfig::builder_with_provider(provider.clone());
         let client = client.with_protocol_versions(&[version]).unwrap();
-        let key = PrivateKeyDer::try_from(identity.signing_key.serialize_der()).unwrap();
-        let server = ServerConfig::builder_with_provider(provider);
+        let key = PrivateKeyDer::try_from(key.serialize_der()).unwrap();
+        let server = ServerConfig::builder_with_provider(provider.clone());
         let server = server.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-        let server = server.with_single_cert(vec![identity.cert.der().clone()], key).unwrap();
-        (client.with_root_certificates(roots).with_no_client_auth().into(), server.into())
+        let server = server.with_single_cert(vec![cert.der().clone()], key).unwrap();
+        let mut client = client.with_root_certificates(roots).with_no_client_auth();
+        // Or one input would change the handshake of the next.
+        client.resumption = Resumption::disabled();
+        (client.into(), server.into())
     })
 });
 
@@ -72,16 +89,19 @@ struct Sent {
 
 /// Each step is an action and a number.
 fn play(mut peer: Connection, mut steps: &[u8]) -> Sent {
-    let mut sent = Sent::default();
+    let (mut sent, mut key_updates) = (Sent::default(), 0);
     peer.set_buffer_limit(None);
-    while let [action, high, low, rest @ ..] = steps
-        && !sent.is_closed
-        && sent.plaintext.len() < MAX_PLAINTEXT
-    {
+    for _ in 0..MAX_STEPS {
+        let [action, high, low, rest @ ..] = steps else { break };
+        if sent.is_closed || sent.plaintext.len() >= MAX_PLAINTEXT {
+            break;
+        }
         steps = rest;
         let number = usize::from(u16::from_be_bytes([*high, *low]));
         match action % 8 {
-            0 => drop(peer.refresh_traffic_keys()),
+            0 if key_updates < MAX_KEY_UPDATES => {
+                key_updates += usize::from(peer.refresh_traffic_keys().is_ok());
+            }
             1 => {
                 peer.send_close_notify();
                 sent.is_closed = true;
@@ -96,8 +116,8 @@ fn play(mut peer: Connection, mut steps: &[u8]) -> Sent {
             }
             action => {
                 let length = if action == 4 { number } else { number % 64 };
-                let text = Vec::from_iter((sent.plaintext.len()..).take(length).map(|it| it as u8));
-                peer.writer().write_all(&text).unwrap();
+                let text = &TEXT[sent.plaintext.len()..][..length];
+                peer.writer().write_all(text).unwrap();
                 sent.plaintext.extend(text);
             }
         }
@@ -110,7 +130,7 @@ fn play(mut peer: Connection, mut steps: &[u8]) -> Sent {
 
 /// Writes in pieces, lets the reader run after each, and then ends its half of the pipe.
 async fn feed(pipe: &mut DuplexStream, bytes: &[u8], split: u8) {
-    let size = (1 + usize::from(split).pow(2)).max(bytes.len() / 200);
+    let size = (1 + usize::from(split).pow(2)).max(bytes.len() / 100);
     for piece in bytes.chunks(size) {
         let _ = pipe.write_all(piece).await;
         tokio::task::yield_now().await;
@@ -151,8 +171,5 @@ async fn run(mode: u8, split: u8, input: &[u8]) {
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let [mode, split, input @ ..] = data else { return };
-    tokio::runtime::Builder::new_current_thread()
-        .build()
-        .unwrap()
-        .block_on(run(*mode, *split, input));
+    block_on(run(*mode, *split, input));
 });

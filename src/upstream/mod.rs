@@ -42,7 +42,7 @@ use failure::{no_response, unreachable};
 pub use flow::{Flow, MAX_CLIENT_STREAMS};
 pub use guard::{AddressClass, LOCAL_ANSWER, LOCAL_ANSWER_V6, classify};
 pub use http1::authenticates_connection;
-pub use lenient::CloseDelimited;
+pub use lenient::{CloseDelimited, Lenient, WireState};
 use pool::{Checkout, Connection};
 pub use pool::{IDLE_CONNECTIONS, OwnerId, VersionPreference};
 pub use receive::StreamReader;

@@ -15,6 +15,7 @@ const SIGNATURE: usize = 64;
 const CHUNK_MARK: &str = ";chunk-signature=";
 const TRAILER_MARK: &str = "x-amz-trailer-signature:";
 
+#[derive(Clone)]
 pub struct ChunkSigner {
     key: Zeroizing<Vec<u8>>,
     /// The lines of a string to sign that give the time and the scope.
