@@ -77,6 +77,20 @@ impl SecretRef {
     }
 
     pub fn fill(&self, id: &SessionId, vars: &Vars) -> Result<SecretRef<String>, Invalid> {
+        // There, it would end the variable's name or start an ARN, and so lead to another secret.
+        let separator = match self {
+            Self::Env(_) => Some('='),
+            Self::Aws { .. } => Some(':'),
+            _ => None,
+        };
+        let separates = |name: &&str| {
+            separator.zip(vars.get(*name)).is_some_and(|(it, value)| value.as_str().contains(it))
+        };
+        if let Some((name, separator)) =
+            self.templates().take(1).flat_map(Template::names).find(separates).zip(separator)
+        {
+            return Err(Invalid(format!("`{name}` cannot hold `{separator}` in this reference")));
+        }
         self.map(|template| template.fill(id, vars))
     }
 
@@ -149,5 +163,10 @@ mod tests {
         let filled = reference.fill(&"s".parse().unwrap(), &vars).unwrap();
         assert_eq!(filled.to_string(), "vault:kv/acme#key");
         assert!(reference.fixed().is_err());
+        for (text, value) in [("env:KEY_{tenant}", "A=b"), ("aws:{tenant}", "arn:aws:other")] {
+            let vars = Vars::from([("tenant".to_owned(), value.parse().unwrap())]);
+            let reference = SecretRef::parse(text, Path::new(".")).unwrap();
+            assert!(reference.fill(&"s".parse().unwrap(), &vars).is_err(), "{text}");
+        }
     }
 }

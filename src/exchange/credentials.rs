@@ -81,9 +81,8 @@ pub fn carried(
             named.into_iter().chain(here()).filter(|it| snapshot.credential(it).is(credential));
         let first = owners.next()?;
         let Some(second) = owners.next() else { return Some(first) };
-        let is_granted = |it: &&Arc<Service>| {
-            snapshot.holder_of(snapshot.credential(it).placeholder.as_bytes()).is_some()
-        };
+        let is_granted =
+            |it: &&Arc<Service>| snapshot.permissions.services().any(|held| held.index == it.index);
         [first, second].into_iter().chain(owners).find(is_granted).or(Some(first))
     };
     let signed = here().any(|service| service.authenticator.signs());
@@ -137,7 +136,8 @@ pub async fn secrets(permit: &Permit) -> Result<InjectedSecrets, Refusal> {
     for service in snapshot.permissions.policy.services_at(&origin.host) {
         let Some(auth) = &service.auth else { continue };
         let issued = snapshot.credential(service);
-        let slot = snapshot.slot(&proxy.vault, &issued);
+        let wider = snapshot.slot_using(&proxy.vault, service, &record.grants);
+        let slot = wider.as_deref().unwrap_or_else(|| snapshot.slot(&proxy.vault, &issued));
         let is_swapped = swap.is_some_and(|swap| swap.index == service.index);
         let material = match auth {
             _ if is_swapped => Some(slot.get().await?),

@@ -51,7 +51,7 @@ impl GrantUses {
 impl Admission {
     pub(super) fn evaluate(&self, intent: &Intent) -> Verdict {
         let is_usable = |grant: &Grant| self.record.uses.is_usable(grant);
-        self.snapshot.permissions.evaluate_among(intent, self.snapshot.is_capped(), &is_usable)
+        self.snapshot.evaluate(intent, &is_usable)
     }
 
     /// False if another request took a last use first. This one is then to be evaluated again.

@@ -11,8 +11,9 @@ use anyhow::Context;
 
 use super::Node;
 use super::listeners::Listeners;
-use crate::config::Config;
+use crate::config::{Config, RunFlags};
 use crate::domain::{Actor, Secret, Segment, SessionId};
+use crate::policy::{Permissions, ServiceGlob, glob};
 use crate::session::Sessions;
 use crate::store::StoreError;
 use crate::tls::create_private_dir;
@@ -23,26 +24,29 @@ const ADMIN_ONLY: &str = r#"
     workers = 1
     listen = { admin = "127.0.0.1:0", transparent = "off", dns = "off", proxy = "off", metrics = "off" }
     prices = { source = "off" }
-    profile = { run = {} }
+    profile = { default = {} }
 "#;
 /// The log that `postern tail` reads is kept to twice this.
 const MAX_RECENT: u64 = 4 << 20;
 
+#[derive(Clone)]
 pub struct RunStore {
     folder: PathBuf,
 }
 
-/// A run is alive while it holds the lock on this file, even if it is suspended.
+/// A run is alive while it holds the lock on this file, even if it is suspended. The file lists
+/// the operations that the run can be granted.
 pub struct LiveRun {
     pub id: SessionId,
     path: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 /// The admin API of the runs, for as long as this lives.
 pub struct RunsAdmin {
     pub address: SocketAddr,
     pub token: Secret,
+    pub store: RunStore,
     _node: Arc<Node>,
 }
 
@@ -79,7 +83,7 @@ impl RunStore {
         let lock = tempfile::NamedTempFile::new_in(&self.folder)?;
         lock.as_file().lock()?;
         let path = live.join(id.as_str());
-        Ok(LiveRun { id, _lock: lock.persist(&path)?, path })
+        Ok(LiveRun { id, lock: lock.persist(&path)?, path })
     }
 
     /// Ends the sessions of runs that were killed.
@@ -98,18 +102,39 @@ impl RunStore {
         Ok(())
     }
 
+    /// A run that is not alive passes, and the API then says what has become of it.
+    pub fn check_has_operation(&self, id: &SessionId, text: &str) -> anyhow::Result<()> {
+        let ServiceGlob { service, operation } = text.parse()?;
+        let Ok(listed) = fs::read_to_string(self.folder.join("live").join(id.as_str())) else {
+            return Ok(());
+        };
+        let names = listed.lines().filter_map(|line| line.split_once('.'));
+        let mut names = names.filter(|(name, _)| glob::matches(&service, name)).peekable();
+        anyhow::ensure!(
+            names.peek().is_some(),
+            "the run has no service `{service}`, and finds keys only as it starts: run it again with --service {text}"
+        );
+        anyhow::ensure!(
+            names.any(|(_, name)| glob::matches(operation.as_deref().unwrap_or("*"), name)),
+            "{text:?} names no operation"
+        );
+        Ok(())
+    }
+
     pub async fn admin(&self) -> anyhow::Result<RunsAdmin> {
         create_private_dir(&self.folder)?;
         // The first start makes the tokens, so two commands must not both be the first.
         let starting = File::create(self.folder.join("admin.lock"))?;
         starting.lock()?;
         let config = Config::from_toml(ADMIN_ONLY, &self.folder.join("postern.toml"))?;
+        // It then has the profile that every run has.
+        let config = config.with_flags(&RunFlags::default())?;
         let listeners = Listeners::open(&config.listen)?;
         let node = Node::start(config, listeners, Some(local_user())).await?;
         self.end_abandoned(&node.proxy().sessions).await?;
         let token = Secret::new(fs::read_to_string(self.folder.join("admin.token"))?);
         let address = *node.addresses.get("admin").context("the admin API did not start")?;
-        Ok(RunsAdmin { address, token, _node: node })
+        Ok(RunsAdmin { address, token, store: self.clone(), _node: node })
     }
 }
 
@@ -121,6 +146,22 @@ pub(super) fn local_user() -> Actor {
 }
 
 impl LiveRun {
+    /// AWS's files are safe to read only before the command starts, so a service that would need them
+    /// later is left out.
+    pub fn list_operations(&self, permissions: &Permissions) -> io::Result<()> {
+        let (mut lines, prepared) = (String::new(), permissions.possible_services());
+        for service in permissions.policy.services() {
+            if service.auth.as_ref().is_none_or(|auth| auth.secret().is_some())
+                || prepared.iter().any(|it| it.index == service.index)
+            {
+                lines.extend(
+                    service.operations.iter().map(|it| format!("{}.{}\n", service.name, it.name)),
+                );
+            }
+        }
+        (&self.lock).write_all(lines.as_bytes())
+    }
+
     /// Stops the node, and ends the session. If that fails, the next to open the store ends it.
     pub async fn end(self, node: &Node) {
         let user = local_user();

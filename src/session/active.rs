@@ -249,7 +249,7 @@ fn check_among(
     snapshot: &SessionSnapshot,
     is_usable: &dyn Fn(&Grant) -> bool,
 ) -> Result<(), Refusal> {
-    match snapshot.permissions.evaluate_among(intent, snapshot.is_capped(), is_usable) {
+    match snapshot.evaluate(intent, is_usable) {
         Verdict::Decided(Decision { action: Action::Refuse(refusal), .. }) => Err(refusal),
         Verdict::Decided(_) => Ok(()),
         Verdict::Inspect(_) => Err(Refusal::new(Code::NotAllowed, "the policy changed meanwhile")

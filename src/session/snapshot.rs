@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::credential::TokenKey;
-use crate::domain::{Place, Secret, SessionRecord, Time, Usd};
+use crate::domain::{Grant, Permission, Place, Secret, SessionRecord, Time, Usd};
 use crate::policy::{Intent, Permissions, Profile, Service, Verdict};
 use crate::telemetry::SessionTelemetry;
 use crate::vault::{CredentialHandle, Vault};
@@ -81,9 +81,13 @@ impl SessionSnapshot {
         self.credentials.lock().entry(service.index).or_insert_with(derive).clone()
     }
 
-    /// Those of the granted services that have a credential.
+    /// Those of the services that it holds or may be granted, and that have a credential.
     pub fn placeholders(&self) -> Vec<Arc<ServiceCredential>> {
-        let services = self.permissions.services().filter(|service| service.auth.is_some());
+        let services = self
+            .permissions
+            .possible_services()
+            .into_iter()
+            .filter(|service| service.auth.is_some());
         services.map(|service| self.credential(service)).collect()
     }
 
@@ -118,8 +122,29 @@ impl SessionSnapshot {
         vault: &Arc<Vault>,
         issued: &'a ServiceCredential,
     ) -> &'a CredentialHandle {
-        let repos = self.permissions.git().and_then(|git| git.repos.as_deref());
-        issued.slot.get_or_init(|| vault.slot(&issued.service, &self.record, repos))
+        issued.slot.get_or_init(|| self.new_slot(vault, &issued.service, &[]))
+    }
+
+    /// The same for a request with these grants, where that is another credential.
+    pub fn slot_using(
+        &self,
+        vault: &Arc<Vault>,
+        service: &Service,
+        grants: &[Arc<Grant>],
+    ) -> Option<Box<CredentialHandle>> {
+        let widens =
+            |it: &Arc<Grant>| matches!(it.permission, Permission::Repo(_)) && !it.is_standing();
+        grants.iter().any(widens).then(|| Box::new(self.new_slot(vault, service, grants)))
+    }
+
+    fn new_slot(
+        &self,
+        vault: &Arc<Vault>,
+        service: &Service,
+        using: &[Arc<Grant>],
+    ) -> CredentialHandle {
+        let repos = self.permissions.repo_lists(using);
+        vault.slot(service, &self.record, repos.as_deref())
     }
 
     /// Ties presigned URLs to this session.
@@ -131,8 +156,8 @@ impl SessionSnapshot {
         EffectiveLimits::of(&self.record, Some(&self.permissions.profile)).budget
     }
 
-    pub fn evaluate(&self, intent: &Intent) -> Verdict {
-        self.permissions.evaluate(intent, self.is_capped())
+    pub fn evaluate(&self, intent: &Intent, is_usable: &dyn Fn(&Grant) -> bool) -> Verdict {
+        self.permissions.evaluate_among(intent, self.is_capped(), is_usable)
     }
 
     pub fn is_capped(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Installation tokens of a GitHub App, narrowed to a session's repositories.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use aws_lc_rs::rand::SystemRandom;
@@ -32,8 +32,9 @@ pub struct Installation {
     pub id: String,
     pub private_key: SecretRef<String>,
     pub permissions: BTreeMap<String, String>,
-    /// `owner/name` globs in lower case. Without them, all of the installation's.
-    pub repos: Option<Vec<String>>,
+    /// Lists of `owner/name` globs in lower case, each with its own exclusions. The token reaches what
+    /// any of them has. Without them, all of the installation's.
+    pub repos: Option<Vec<Vec<String>>>,
 }
 
 impl Installation {
@@ -50,9 +51,12 @@ impl Installation {
     }
 
     async fn narrowed(&self, upstream: &Upstream, jwt: &Secret) -> Result<Value, Unavailable> {
-        let globs = self.repos.as_ref().filter(|globs| !glob::lists_all(globs, "**"));
-        let Some(globs) = globs else { return self.issue(upstream, jwt, None).await };
-        let is_wanted = |repo: &str| glob::is_listed(globs, repo, glob::matches_path);
+        let lists =
+            self.repos.as_ref().filter(|all| !all.iter().any(|it| glob::lists_all(it, "**")));
+        let Some(lists) = lists else { return self.issue(upstream, jwt, None).await };
+        let is_wanted =
+            |repo: &str| lists.iter().any(|it| glob::is_listed(it, repo, glob::matches_path));
+        let globs = &Vec::from_iter(BTreeSet::from_iter(lists.concat()));
         let has_exclusions = globs.iter().any(|glob| glob.starts_with('!'));
         if !has_exclusions && !globs.iter().any(|glob| glob.contains('*')) {
             // GitHub takes names without their owner, and refuses any that it does not have.

@@ -79,12 +79,12 @@ impl Vault {
         self.sources.read(reference).await
     }
 
-    /// `repos` are the globs that a GitHub App's token is narrowed to.
+    /// `repos` are the lists of globs that a GitHub App's token is narrowed to.
     pub fn slot(
         &self,
         service: &Service,
         session: &SessionRecord,
-        repos: Option<&[String]>,
+        repos: Option<&[Vec<String>]>,
     ) -> CredentialHandle {
         let source = match &service.auth {
             Some(auth) => SecretSource::new(auth, session, repos).map_err(|invalid| invalid.0),

@@ -39,7 +39,7 @@ impl SecretSource {
     pub fn new(
         auth: &Auth,
         session: &SessionRecord,
-        repos: Option<&[String]>,
+        repos: Option<&[Vec<String>]>,
     ) -> Result<Self, Invalid> {
         let fill = |reference: &SecretRef| reference.fill(&session.id, &session.vars);
         Ok(match auth.clone() {

@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 use crate::admin::Failure;
 use crate::cli::Global;
 use crate::config::Config;
-use crate::domain::Secret;
+use crate::domain::{Permission, Secret, SessionId};
 use crate::server::{RunStore, RunsAdmin};
 use crate::tls::client_config;
 use crate::upstream::{Dialer, Upstream};
@@ -77,6 +77,14 @@ impl AdminClient {
 
     pub fn is_of_runs(&self) -> bool {
         self.runs.is_some()
+    }
+
+    /// What the API of the runs cannot check, as it has none of their configs.
+    pub fn check_run_has(&self, id: &SessionId, permission: &Permission) -> Result<()> {
+        match (&self.runs, permission) {
+            (Some(runs), Permission::Service(glob)) => runs.store.check_has_operation(id, glob),
+            _ => Ok(()),
+        }
     }
 
     fn at(url: String, token: Secret) -> Result<Self> {

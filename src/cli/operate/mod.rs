@@ -5,6 +5,7 @@ mod ca;
 mod client;
 mod doctor;
 mod events;
+mod grants;
 mod ledger;
 mod output;
 mod pool;

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::client::{AdminClient, query};
+use super::grants;
 use super::output::{self, or_dash, row};
 use crate::admin::credentials::{Credentials, Setting};
 use crate::admin::sessions::{Change, Ended, Filter, MAX_PAGE, Paging, Session, Sessions};
@@ -58,6 +59,8 @@ enum Action {
         #[command(flatten)]
         variables: Variables,
     },
+    #[command(flatten)]
+    Grants(grants::Action),
     /// Restart a session's idle clock
     Keepalive { id: Segment },
     /// End one session for good, or all that match
@@ -83,7 +86,7 @@ struct New {
     /// The scope of its addresses [default: the node's]
     #[arg(long)]
     network: Option<String>,
-    /// A value for a name in secret references and S3 prefixes; may be repeated
+    /// A value for a name in rules, secret references and S3 prefixes; may be repeated
     #[arg(long = "var", value_name = "NAME=VALUE")]
     #[serde(skip)]
     vars: Vec<String>,
@@ -94,6 +97,14 @@ struct New {
     /// Narrow the profile to these operations; may be repeated
     #[arg(long = "service", value_name = "GLOB")]
     services: Option<Vec<String>>,
+    /// Grant it a rule, within the profile's `grantable`; may be repeated
+    #[arg(long, value_name = "RULE")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    allow: Vec<String>,
+    /// Grant it a repository, within the profile's `grantable`; may be repeated
+    #[arg(long = "repo", value_name = "OWNER/NAME")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    repos: Vec<String>,
     /// What it may spend, in dollars [default: the profile's]
     #[arg(long = "budget", value_name = "USD")]
     budget_usd: Option<Usd>,
@@ -162,6 +173,7 @@ pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResu
             let body = json!({ "grace": grace });
             print_variables(Method::POST, format!("sessions/{id}/rotate"), body, variables).await
         }
+        Action::Grants(action) => grants::run(&admin, action, json).await,
         Action::Show { id } => show(Method::GET, id.to_string(), None).await,
         Action::Update { id, change } => show(Method::PATCH, id.to_string(), Some(change)).await,
         Action::Keepalive { id } => show(Method::POST, format!("{id}/keepalive"), None).await,

@@ -5,6 +5,7 @@ mod advice;
 mod base_url;
 pub mod forge;
 pub mod git;
+mod grants;
 mod manual;
 mod presets;
 mod replay;

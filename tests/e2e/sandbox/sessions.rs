@@ -78,6 +78,40 @@ fn a_run_sends_no_webhook_says_so_and_hides_its_secret() {
 }
 
 #[test]
+fn the_owner_of_a_run_grants_it_anything_from_another_terminal() {
+    in_world(async |world| {
+        world.origin(&["forgot.test"], |_: &Seen| respond(200, &[], "reached")).await;
+        world.origin(&["api.anthropic.com"], provider).await;
+        let user = User::new(world);
+        let script = format!(
+            "until curl -s https://forgot.test/ | grep reached; do echo waiting; sleep 0.1; done
+            until {CALL} | grep output_tokens; do sleep 0.1; done
+            until curl -s https://forgot.test/ | grep not_allowed; do sleep 0.1; done"
+        );
+        let mut run = world.spawn(&mut user.run("--service anthropic.listModels", &script));
+        run.until_printed("waiting").await;
+        let id = sessions(&user, "active").await[0]["id"].as_str().unwrap().to_owned();
+        let made = user.sh(&format!("postern session grant {id} --allow forgot.test --json")).await;
+        let made: Value = made.parse().unwrap();
+        assert_eq!(
+            (&made["under"], &made["created_by"]["kind"]),
+            (&json!("owner"), &json!("user"))
+        );
+        run.until_printed("reached").await;
+
+        for (glob, why) in [("github", "--service github"), ("anthropic.mesages", "no operation")] {
+            let said =
+                user.sh(&format!("! postern session grant {id} --service {glob} 2>&1")).await;
+            assert!(said.contains(why), "{said}");
+        }
+        user.sh(&format!("postern session grant {id} --service anthropic.messages --uses 1")).await;
+        run.until_printed("output_tokens").await;
+        user.sh(&format!("postern session revoke {id} {}", made["id"])).await;
+        assert_eq!(run.wait().await, 0);
+    });
+}
+
+#[test]
 fn usage_is_by_project_and_command_and_a_pool_caps_all_runs() {
     in_world(async |world| {
         world.origin(&["api.anthropic.com"], provider).await;

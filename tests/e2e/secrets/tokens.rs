@@ -193,6 +193,27 @@ fn a_github_token_reaches_only_the_profiles_repositories() {
 }
 
 #[test]
+fn a_github_token_follows_the_grants_of_repositories() {
+    in_world(async |world| {
+        github(world, Duration::from_secs(3600)).await;
+        let profile = "[profile.p]\nservices = 'api'\ngit.repos = ['acme/api', '!acme/web']\n\
+                       grantable.repos = ['acme/*', '!acme/*-old']";
+        let rig = Rig::start(world, &format!("{APP}{profile}"), &[]).await;
+        let session = rig.postern.session(json!({"profile": "p"})).await;
+        let reach =
+            async || rig.key_of(&session).await.unwrap().split('_').nth(1).unwrap().to_owned();
+        let grants = format!("/v1/sessions/{}/grants", session.id);
+        let counted = json!({"repo": "acme/web", "uses": 1});
+        rig.postern.admin("POST", &grants, counted).await.expect(201);
+        assert_eq!(reach().await, "api");
+        rig.postern.admin("POST", &grants, json!({"id": "g", "repo": "acme/w*"})).await.expect(201);
+        assert_eq!(reach().await, "api+web");
+        rig.postern.admin("DELETE", &format!("{grants}/g"), Value::Null).await.expect(200);
+        assert_eq!(reach().await, "api");
+    });
+}
+
+#[test]
 fn a_github_token_is_renewed_and_a_wrong_key_gets_none() {
     in_world(async |world| {
         github(world, Duration::from_secs(3)).await;

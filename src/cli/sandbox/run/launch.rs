@@ -82,6 +82,8 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
         Node::embedded(config, embedded).await.map_err(|why| explain(why, flags))?;
     let proxy = node.proxy().clone();
 
+    live.list_operations(&snapshot.permissions)
+        .context("cannot write to Postern's state folder")?;
     let keys = read_keys(&snapshot, &proxy.vault).await?;
     let Prepared { mut variables, withheld, masks } = environment::prepare(
         std::env::vars_os().collect(),
