@@ -103,9 +103,9 @@ def verdicts(tested: str, wrapper: list[str]) -> Verdicts:
 
 def compare(tested: str) -> int:
     direct, proxied = verdicts(tested, []), verdicts(tested, IN_SANDBOX)
-    different = [case for case in direct if direct[case] != proxied.get(case)]
+    different = [case for case in direct | proxied if direct.get(case) != proxied.get(case)]
     for case in different:
-        print(f"{tested} {case}: {direct[case]} directly, {proxied.get(case)} through Postern")
+        print(f"{tested} {case}: {direct.get(case)} directly, {proxied.get(case)} through Postern")
     counts = dict(Counter(behavior for behavior, _ in proxied.values()))
     print(f"{tested}: {len(direct)} cases, {len(different)} differ. Through Postern: {counts}")
     return len(different)
