@@ -38,7 +38,9 @@ impl Permissions {
             _ => return Askable::No,
         };
         let for_session = match remedy(false) {
-            Remedy::Grants(all) => all.into_iter().map(|it| widened(it, facts)).collect(),
+            Remedy::Grants(all) => {
+                Option::from_iter(all.into_iter().map(|it| lasting(it, facts))).unwrap_or_default()
+            }
             Remedy::Inspect(inspection) => return Askable::Inspect(inspection),
             Remedy::None => Vec::new(),
         };
@@ -57,13 +59,15 @@ impl Permissions {
 }
 
 /// Whoever reads one URL of a host goes on to read others, and nobody would approve each. What
-/// writes stays with its method and path.
-fn widened(permission: Permission, facts: &Facts) -> Permission {
+/// writes stays with its method and path, so it gets no lasting grant if no rule names just those.
+fn lasting(permission: Permission, facts: &Facts) -> Option<Permission> {
     let reads = matches!(facts.method, Method::GET | Method::HEAD) && !facts.websocket;
     match permission {
-        Permission::Allow(rule) if reads && rule == suggest_rule(facts) => {
-            Permission::Allow(format!("GET,HEAD {}", site_in_rule(&facts.origin)))
+        Permission::Allow(rule) if rule == suggest_rule(facts) && reads => {
+            Some(Permission::Allow(format!("GET,HEAD {}", site_in_rule(&facts.origin))))
         }
-        other => other,
+        // In a suggested rule, these characters are only ever wildcards.
+        Permission::Allow(rule) if rule.contains(['*', '{']) || !rule.contains('/') => None,
+        other => Some(other),
     }
 }

@@ -2,9 +2,12 @@
 //!
 //! The words are Postern's own. Only names that a parser found go between them, escaped.
 
+use std::collections::BTreeSet;
+
 use aws_lc_rs::digest::{Context, SHA256};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::request::Parts;
+use percent_encoding::percent_decode_str;
 
 use super::scope::{self, Push};
 use super::{Details, Facts, Inspector, Intent};
@@ -15,7 +18,7 @@ pub const MAX_BOUND_BODY: usize = 1 << 20;
 /// How much of a path, and of any other name, an approval shows.
 const MAX_PATH: usize = 400;
 const MAX_NAME: usize = 120;
-/// How many names of one kind an approval lists, and how many its summary does.
+/// How many names of one kind an approval lists. Its summary has fewer, but all that need approval.
 const MAX_LISTED: usize = 100;
 const MAX_IN_SUMMARY: usize = 5;
 
@@ -83,7 +86,10 @@ impl Question {
         needed: &[Permission],
         for_session: &[Permission],
     ) -> Self {
-        let request = ApprovalRequest { operation, ..describe(intent, content) };
+        let mut request = ApprovalRequest { operation, ..describe(intent, content) };
+        // Or the sandbox could hide what is to be approved behind what it may do already.
+        request.refs.sort_by_key(|it| !is_named(needed, &it.name));
+        request.mcp_tools.sort_by_key(|it| !is_named(needed, it));
         let needs = |test: fn(&Permission) -> bool| needed.iter().any(test);
         let kind = match (intent, content) {
             (Intent::Tunnel(_), _) => ApprovalKind::Tunnel,
@@ -100,7 +106,7 @@ impl Question {
             topic: topic(kind, &request, needed),
             grants: (!for_session.is_empty()).then(|| digest_of(&for_session)),
         };
-        Self { kind, summary: summary(intent, &request), request: shortened(request), keys }
+        Self { kind, summary: summary(intent, &request, needed), request: shortened(request), keys }
     }
 
     /// Whether the approval shows all that the request would change.
@@ -171,6 +177,11 @@ fn describe(intent: &Intent, content: &Content) -> ApprovalRequest {
     }
 }
 
+/// Whether one of `needed` is for this ref or tool.
+fn is_named(needed: &[Permission], shown: &str) -> bool {
+    needed.iter().any(|permission| excerpt(permission.text(), MAX_NAME) == shown)
+}
+
 fn shortened(mut request: ApprovalRequest) -> ApprovalRequest {
     request.refs.truncate(MAX_LISTED);
     request.mutations.truncate(MAX_LISTED);
@@ -181,6 +192,13 @@ fn shortened(mut request: ApprovalRequest) -> ApprovalRequest {
 /// The same for a retry with another body, query or commit, so that a denial covers those too.
 fn topic(kind: ApprovalKind, request: &ApprovalRequest, needed: &[Permission]) -> String {
     let ApprovalRequest { method, host, port, path, repo, mutations, mcp_tools, .. } = request;
+    // Neither another spelling nor another order makes a new question.
+    let [path, repo] = [path, repo].map(|text| {
+        let decoded = percent_decode_str(text.as_deref().unwrap_or_default()).decode_utf8_lossy();
+        decoded.trim_end_matches('/').to_lowercase()
+    });
+    let [mutations, mcp_tools] = [mutations, mcp_tools].map(BTreeSet::from_iter);
+    let needed = BTreeSet::from_iter(needed.iter().map(Permission::text));
     match kind {
         ApprovalKind::Operation => digest_of(&(host, port, method, path, mutations, mcp_tools)),
         ApprovalKind::Push | ApprovalKind::Repo => digest_of(&(host, port, repo, needed)),
@@ -188,13 +206,13 @@ fn topic(kind: ApprovalKind, request: &ApprovalRequest, needed: &[Permission]) -
     }
 }
 
-fn summary(intent: &Intent, request: &ApprovalRequest) -> String {
+fn summary(intent: &Intent, request: &ApprovalRequest, needed: &[Permission]) -> String {
     let facts = match intent {
         Intent::Request(facts) => facts,
         Intent::Tunnel(to) => return format!("a connection to {to} that Postern does not read"),
     };
     let ApprovalRequest { method, host, path, operation, repo, refs, .. } = request;
-    let moves = listed(refs.iter().map(in_words));
+    let moves = listed(refs.iter().map(|it| (in_words(it), is_named(needed, &it.name))));
     if let Some(repo) = repo.as_ref().filter(|_| refs.iter().any(|it| it.new.is_some())) {
         let ids = match &refs[..] {
             [RefUpdate { old: Some(old), new: Some(new), .. }] => format!(" ({old:.7}..{new:.7})"),
@@ -203,11 +221,12 @@ fn summary(intent: &Intent, request: &ApprovalRequest) -> String {
         return format!("{moves} in {repo} at {host}{ids}");
     }
     let quoted = |name: &String| format!("\"{}\"", name.replace('"', "\\\""));
-    let tools = listed(request.mcp_tools.iter().map(|name| format!("MCP tool {}", quoted(name))));
+    let tool = |name: &String| (format!("MCP tool {}", quoted(name)), is_named(needed, name));
+    let tools = listed(request.mcp_tools.iter().map(tool));
     let model = request.model.as_ref().map(|name| format!("model {}", quoted(name)));
     let parts = [
         operation.clone().unwrap_or_default(),
-        listed(request.mutations.iter().cloned()),
+        listed(request.mutations.iter().map(|name| (name.clone(), true))),
         tools,
         model.unwrap_or_default(),
         moves,
@@ -241,10 +260,17 @@ fn in_words(update: &RefUpdate) -> String {
     }
 }
 
-fn listed(names: impl ExactSizeIterator<Item = String>) -> String {
-    let more = names.len().saturating_sub(MAX_IN_SUMMARY);
-    let first = Vec::from_iter(names.take(MAX_IN_SUMMARY)).join(", ");
-    if more > 0 { format!("{first} and {more} more") } else { first }
+/// Each text comes with whether it must be shown. Repeats are left out.
+fn listed(texts: impl Iterator<Item = (String, bool)>) -> String {
+    let (mut shown, mut more) = (Vec::new(), 0);
+    for (text, must_show) in texts {
+        match shown.len() < if must_show { MAX_LISTED } else { MAX_IN_SUMMARY } {
+            _ if shown.contains(&text) => {}
+            true => shown.push(text),
+            false => more += 1,
+        }
+    }
+    if more > 0 { format!("{} and {more} more", shown.join(", ")) } else { shown.join(", ") }
 }
 
 fn digest_of(value: &impl serde::Serialize) -> String {

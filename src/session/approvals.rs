@@ -121,8 +121,11 @@ impl Sessions {
             (None, None) if decision == ApprovalDecision::Once => {
                 "this request is too large to be approved once: approve it for the session".into()
             }
-            (None, None) => "the profile's `ask` lets this request be approved only once".into(),
+            (None, None) => "this request can be approved only once".into(),
             (None, Some(_)) => "an amount goes only with the approval of more budget".into(),
+            (Some(_), _) if decision == ApprovalDecision::Once => {
+                "a budget is raised for the session: decide `session`, with `budget_usd`".into()
+            }
             (Some(_), None) => "give the session's new budget as `budget_usd`".into(),
             (Some(ApprovalBudget { budget_usd, max_budget_usd, .. }), Some(amount)) => {
                 // The commands that work on runs do not have the run's profile.

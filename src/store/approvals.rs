@@ -127,8 +127,8 @@ fn decide(
     };
     let (state, permissions) = match decision {
         ApprovalDecision::Deny => (ApprovalState::Denied, &[][..]),
-        ApprovalDecision::Once if budget.is_none() => (ApprovalState::Approved, &once[..]),
-        _ => (ApprovalState::Granted, &approval.grants[..]),
+        ApprovalDecision::Once => (ApprovalState::Approved, &once[..]),
+        ApprovalDecision::Session => (ApprovalState::Granted, &approval.grants[..]),
     };
     let digest = (state == ApprovalState::Approved).then(|| own.keys.request.clone());
     let grants = Vec::from_iter(permissions.iter().map(|permission| Grant {

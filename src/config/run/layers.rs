@@ -76,8 +76,6 @@ impl Config {
             path: upper.path.or(self.path),
             max_memory: upper.max_memory.or(self.max_memory),
             audit: upper.audit.or(self.audit),
-            // Only so that the secrets of both are hidden from the command.
-            webhooks: [self.webhooks, upper.webhooks].concat(),
             upstream,
             vault,
             prices,

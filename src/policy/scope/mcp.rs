@@ -116,6 +116,9 @@ fn read_calls(text: &[u8]) -> Result<Details, Refusal> {
     Ok(Details { mcp_tools, reply, ..Details::default() })
 }
 
+/// Enough for two UUIDs with their keys.
+const MAX_UNBOUND: usize = 128;
+
 /// A lone call, less the request's id and the progress token, which a client changes on each try.
 pub fn without_id(body: &[u8]) -> Option<Vec<u8>> {
     fn keep(object: &RawValue, depth: usize, kept: &mut Vec<u8>) {
@@ -135,7 +138,8 @@ pub fn without_id(body: &[u8]) -> Option<Vec<u8>> {
     }
     let mut kept = Vec::new();
     keep(json::parse(body).ok().filter(|it| json::is_object(it))?, 0, &mut kept);
-    Some(kept)
+    // What is left out is free to change after the approval.
+    (body.len() <= kept.len() + MAX_UNBOUND).then_some(kept)
 }
 
 fn is_call(method: &RawValue) -> bool {

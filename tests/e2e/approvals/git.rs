@@ -71,6 +71,17 @@ fn a_push_is_approved_for_its_refs_and_commits_alone() {
 }
 
 #[test]
+fn refs_that_are_allowed_do_not_push_the_one_that_is_not_out_of_the_summary() {
+    in_world(async |world| {
+        let agent = agent(world, NO_WAIT).await;
+        let allowed = String::from_iter((1..=7).map(|n| format!(" HEAD:refs/heads/agent/{n}")));
+        agent.refused(&format!("git push origin{allowed} HEAD:main"), "has been asked").await;
+        let summary = agent.postern.asked().await["summary"].to_string();
+        assert!(summary.starts_with("\"push to main, ") && summary.contains("3 more"), "{summary}");
+    });
+}
+
+#[test]
 fn git_is_told_of_a_repository_that_waits_and_gets_it_for_the_session() {
     in_world(async |world| {
         let agent = agent(world, NO_WAIT).await;

@@ -54,6 +54,41 @@ fn curl_waits_behind_the_firewall_and_nothing_is_looked_up_before_the_approval()
 }
 
 #[test]
+fn a_write_that_no_rule_names_exactly_is_approved_only_once() {
+    in_world(async |world| {
+        let (postern, session) = start(world, &[ANY_HOST, NO_WAIT]).await;
+        let client = postern.client(Way::Connect).session(&session);
+        for (line, status) in [
+            ("POST https://api.test/", 400),
+            ("DELETE https://api.test/a/0b9c1e07-b2d4-4586-a90c-13f9c1e07b2d", 400),
+            ("get https://api.test/a", 400),
+            ("POST https://api.test/a", 200),
+        ] {
+            let id = client.send(request(line, &[], "")).await.pending();
+            postern.decide(&id, "session").await.expect(status);
+        }
+    });
+}
+
+#[test]
+fn only_a_short_id_may_change_in_a_tool_call_that_was_approved() {
+    in_world(async |world| {
+        world.origin(&["api.test"], ok).await;
+        let (postern, session) = start(world, &[ANY_HOST, NO_WAIT]).await;
+        let client = postern.client(Way::Connect).session(&session);
+        let call = async |id: &str| {
+            let body = json!({ "id": id, "method": "tools/call", "params": { "name": "find" } });
+            let json = [("content-type", "application/json")];
+            client.send(request("POST https://api.test/mcp", &json, &body.to_string())).await
+        };
+        let id = call("1").await.pending();
+        postern.decide(&id, "once").await.expect(200);
+        assert_ne!(call(&"x".repeat(200)).await.pending(), id);
+        call("2").await.expect(200);
+    });
+}
+
+#[test]
 fn once_is_bound_to_the_method_the_url_and_the_body() {
     in_world(async |world| {
         let origin = world.origin(&["api.test"], ok).await;

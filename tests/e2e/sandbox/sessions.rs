@@ -112,6 +112,20 @@ fn the_owner_of_a_run_grants_it_anything_from_another_terminal() {
 }
 
 #[test]
+fn a_secret_of_the_users_config_stays_hidden_when_a_project_overrides_it() {
+    in_world(async |world| {
+        let user = User::new(world);
+        let own = "admin_token = 'env:FIRST'\n[service.anthropic]\npreset = 'anthropic'\nsecret = 'env:SECOND'";
+        user.write("~/.config/postern/postern.toml", own);
+        user.write("own.toml", "[service.anthropic]\npreset = 'anthropic'\nsecret = 'env:THIRD'");
+        let values = [("FIRST", "one"), ("SECOND", "two"), ("THIRD", "three"), ("OTHER", "shown")];
+        let mut run = user.run("--config own.toml", "echo $FIRST$SECOND$THIRD$OTHER");
+        let output = run.envs(values).run().await;
+        assert_eq!(output.stdout, "shown\n", "{output:?}");
+    });
+}
+
+#[test]
 fn usage_is_by_project_and_command_and_a_pool_caps_all_runs() {
     in_world(async |world| {
         world.origin(&["api.anthropic.com"], provider).await;

@@ -46,7 +46,7 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
     harden()?;
     // The terminal is the command's.
     init_logging("off");
-    let secrets = Secrets::of(&config);
+    let secrets = Secrets::of(&config, user);
     let mut view = View::new(project, flags, &secrets, user)?;
     view.add_program(&command[0]);
     view.keep_config_folder(user)?;

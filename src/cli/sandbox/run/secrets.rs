@@ -3,6 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+use crate::cli::user_files::UserFiles;
 use crate::config::{Config, DEFAULT_PATHS};
 use crate::domain::{PriceSource, SecretRef, VaultAuth};
 
@@ -26,11 +27,16 @@ pub fn policy_files(config: &Config) -> Vec<PathBuf> {
 }
 
 impl Secrets {
-    /// Those of this run, and those of a `postern serve` that was set up here.
-    pub fn of(config: &Config) -> Self {
+    /// Those of this run, those of the user's config that a project's overrides, and those of a
+    /// `postern serve` that was set up here.
+    pub fn of(config: &Config, user: &UserFiles) -> Self {
         let mut secrets = Self { policies: policy_files(config), ..Self::default() };
         secrets.add(config);
         secrets.in_use = secrets.paths.iter().filter(|it| it.is_file()).cloned().collect();
+        let own = Some(user.config()).filter(|path| path.exists());
+        own.iter()
+            .flat_map(|path| Config::despite_mistakes(Some(path)))
+            .for_each(|it| secrets.add(&it));
         // A server goes on running with the last good config when its file has a mistake.
         let served = DEFAULT_PATHS.map(|path| Config::despite_mistakes(Some(Path::new(path))));
         for config in served.iter().flatten() {
