@@ -15,8 +15,9 @@ def decide(postern: Postern, event: Event) -> None:
     # The orchestrator set the labels. The sandbox chose the path.
     repo, pull = approval.labels.get("repo"), approval.labels.get("pull")
     is_own = repo and pull and approval.request.path == f"/repos/{repo}/pulls/{pull}/merge"
+    is_fine = is_own and "once" in approval.decisions
     try:
-        decided = postern.decide_approval(approval.id, decision="once" if is_own else "deny")
+        decided = postern.decide_approval(approval.id, decision="once" if is_fine else "deny")
         print(f"{decided.decision}: {approval.summary}", flush=True)
     except ApiError as error:
         # Unless it is closed or gone, fail, so that Postern delivers the event again.

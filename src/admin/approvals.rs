@@ -79,6 +79,10 @@ pub(super) async fn decide(
     Body(Decide { decision, budget_usd }): Body<Decide>,
 ) -> ApiResult<Approval> {
     let stored = find(&api, &caller, &id).await?;
+    // Like ending a session, a denial adds nothing to it.
+    if decision != ApprovalDecision::Deny {
+        api.check_use(&caller, &stored.approval.session).await?;
+    }
     let budget_usd = budget_usd.map(|amount| amount.0);
     Ok(Json(api.proxy.sessions.decide(stored, decision, budget_usd, &caller.actor).await?))
 }

@@ -52,6 +52,11 @@ impl Caller {
             // It would take the traffic of whatever sandbox has that address.
             return Err(Problem::forbidden("a token that is held to a pool cannot set `source`"));
         }
+        if self.pool().is_some() && new.id.as_ref().is_some_and(|id| id.as_str().starts_with("ip-"))
+        {
+            // Once it was ended, the sandbox at that address could get no session.
+            return Err(Problem::forbidden("ids that start with `ip-` are kept for addresses"));
+        }
         self.scope.check_profile(&new.profile).map_err(Problem::forbidden)?;
         self.scope.check_vars(&new.vars).map_err(Problem::forbidden)?;
         new.vars.extend(self.scope.vars.clone());

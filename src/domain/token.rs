@@ -76,7 +76,9 @@ impl TokenScope {
     pub fn check_vars(&self, vars: &Vars) -> Result<(), Invalid> {
         let are_fixed = self.pool.is_some() || !self.vars.is_empty();
         match vars.iter().find(|(name, value)| self.vars.get(*name) != Some(value)) {
-            Some((name, _)) if are_fixed => Err(fixed(name)),
+            Some((name, _)) if are_fixed => Err(Invalid(format!(
+                "this token's `vars` are fixed, and it cannot choose {name:?}"
+            ))),
             _ => Ok(()),
         }
     }
@@ -101,11 +103,6 @@ impl TokenScope {
     /// Whether the token may act as this session, which someone else may have made.
     pub fn check_session(&self, record: &SessionRecord) -> Result<(), Invalid> {
         self.check_profile(&record.profile)?;
-        let differs = |name| record.vars.get(name).is_some_and(|it| *it != self.vars[name]);
-        self.vars.keys().find(|name| differs(*name)).map_or(Ok(()), |name| Err(fixed(name)))
+        self.check_vars(&record.vars)
     }
-}
-
-fn fixed(name: &str) -> Invalid {
-    Invalid(format!("this token's `vars` are fixed, and it cannot choose {name:?}"))
 }

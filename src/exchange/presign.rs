@@ -56,6 +56,10 @@ pub async fn presign(
     let intent = intent(service, &presign, key).map_err(|refusal| admission.refuse(refusal))?;
     let mut permit = authorize(admission, intent, Payload::None).await.map_err(as_own_request)?;
     let sign = async {
+        if permit.admission.record.grants.iter().any(|grant| grant.uses.is_some()) {
+            let message = "a URL works any number of times, and the grant for it counts its uses";
+            return Err(Refusal::new(Code::NotAllowed, message).fix("send the request itself"));
+        }
         let material = credentials::secrets(&permit).await?.swap.map(|swap| swap.material);
         let Some(Key::Aws(keys)) = material.as_ref().map(|material| &material.key) else {
             return Err(no_service(&request.service));
@@ -77,7 +81,10 @@ pub async fn presign(
             (permit.admission.record.rule, permit.admission.record.operation) = (None, None);
             Ok((permit, body))
         }
-        Err(refusal) => Err(as_own_request(permit.admission.refuse(refusal))),
+        Err(refusal) => {
+            permit.admission.return_uses().await;
+            Err(as_own_request(permit.admission.refuse(refusal)))
+        }
     }
 }
 

@@ -3,14 +3,14 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tokio::sync::Mutex;
 
 use super::detector::holds_of;
 use super::handle::{Store, StoreReader};
-use super::postgres::{Postgres, Server};
+use super::postgres::{Postgres, Server, is_lock_timeout};
 use super::queue::{CALL_TIMEOUT, INTERVALS, Intervals, Message, WriteQueue};
 use super::schema::migrate;
 use super::sql::{Database, SharedDatabase, Statement, values};
@@ -24,6 +24,8 @@ use crate::domain::Secret;
 const ROUND_TRIP_TIMEOUT: Duration = Duration::from_secs(6);
 /// The longest that a caller waits for a listing or a report.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(120);
+/// A migration may index the whole ledger, and other nodes wait for it.
+const MIGRATION_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub enum Backend {
     Sqlite(PathBuf),
@@ -117,7 +119,13 @@ fn memory() -> Result<Opened> {
 fn postgres(server: Server) -> Result<Opened> {
     let server = Arc::new(server);
     let connection = |timeout| Postgres::new(Arc::clone(&server), timeout);
-    migrate(&mut connection(REPORT_TIMEOUT))?;
+    let deadline = Instant::now() + MIGRATION_TIMEOUT;
+    while let Err(error) = migrate(&mut connection(MIGRATION_TIMEOUT)) {
+        if !is_lock_timeout(&error) || Instant::now() > deadline {
+            return Err(error);
+        }
+        tracing::info!("waiting for the store, which another node may be migrating");
+    }
     let (short, long) = (ROUND_TRIP_TIMEOUT, REPORT_TIMEOUT);
     let connections = [short, short, short, long, long].map(connection).map(shared);
     Ok(Opened { connections, orphans: Vec::new(), process_lock: None })

@@ -101,6 +101,11 @@ impl Database for Postgres {
     }
 }
 
+pub fn is_lock_timeout(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref::<tokio_postgres::Error>().and_then(tokio_postgres::Error::code);
+    code == Some(&tokio_postgres::error::SqlState::LOCK_NOT_AVAILABLE)
+}
+
 fn is_disconnect(error: &anyhow::Error) -> bool {
     error.downcast_ref::<tokio_postgres::Error>().is_some_and(|error| {
         error.as_db_error().is_none_or(|error| error.code().code().starts_with("57P"))

@@ -183,6 +183,7 @@ fn a_tenants_token_gets_no_session_outside_its_scope() {
             ("profile", json!("unknown")),
             ("pool", json!("globex")),
             ("source", json!("10.200.0.9")),
+            ("id", json!("ip-10.200.0.9")),
             ("vars", json!({ "tenant": "globex" })),
             ("vars", json!({ "tenant": "acme", "user": "root" })),
         ] {
@@ -205,6 +206,7 @@ fn a_tenants_token_gets_no_session_outside_its_scope() {
         for new in [
             json!({ "profile": "wide", "pool": "acme" }),
             json!({ "profile": "tenant", "pool": "acme", "vars": { "tenant": "globex" } }),
+            json!({ "profile": "tenant", "pool": "acme", "vars": { "tenant": "acme", "user": "a" } }),
         ] {
             let path = format!("/v1/sessions/{}", postern.session(new).await.id);
             for (method, tail, body, status) in [
@@ -223,6 +225,23 @@ fn a_tenants_token_gets_no_session_outside_its_scope() {
         let bare = issue(&postern, json!({ "name": "b", "role": "admin", "pool": "acme" })).await;
         let new = json!({ "profile": "tenant", "vars": { "tenant": "globex" } });
         call(&postern, &bare, "POST", "/v1/sessions", new).await.expect(403);
+    });
+}
+
+#[test]
+fn a_token_approves_nothing_for_a_profile_outside_its_own() {
+    in_world(async |world| {
+        let config = "[profile.own]\n[profile.other]\nask.allow = ['*']\nask_timeout = '0s'";
+        let postern = world.postern(config).await;
+        let new = json!({ "name": "a", "role": "approver", "profiles": ["own"] });
+        let token = issue(&postern, new).await;
+        let session = postern.session(json!({ "profile": "other" })).await;
+        let held = postern.client(Way::Connect).session(&session).get("https://a.test/").await;
+        let path = format!("/v1/approvals/{}", held.header("x-postern-approval").unwrap());
+        for (decision, status) in [("once", 403), ("session", 403), ("deny", 200)] {
+            let body = json!({ "decision": decision });
+            call(&postern, &token, "POST", &path, body).await.expect(status);
+        }
     });
 }
 

@@ -27,7 +27,7 @@ fn the_approver_names_the_amount_within_the_profile_s_maximum() {
             let id = id_of(&approval);
             postern.decide(id, "session").await.expect(400);
             let once = json!({ "decision": "once", "budget_usd": "1" });
-            postern.admin(&format!("POST /v1/approvals/{id}"), once).await.expect(400);
+            postern.admin("POST", &format!("/v1/approvals/{id}"), once).await.expect(400);
             for (args, why) in [
                 (&[][..], "--budget USD"),
                 (&["--budget", "2.01"], "max_budget_usd"),

@@ -79,7 +79,7 @@ fn only_a_short_id_may_change_in_a_tool_call_that_was_approved() {
         let call = async |id: &str| {
             let body = json!({ "id": id, "method": "tools/call", "params": { "name": "find" } });
             let json = [("content-type", "application/json")];
-            client.send(request("POST https://api.test/mcp", &json, &body.to_string())).await
+            client.send(request("POST https://api.test/mcp", &json, body.to_string())).await
         };
         let id = call("1").await.pending();
         postern.decide(&id, "once").await.expect(200);

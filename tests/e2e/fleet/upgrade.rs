@@ -50,6 +50,21 @@ fn a_postgresql_dump_from_baddc35_opens_whole() {
     });
 }
 
+#[test]
+fn a_node_waits_for_a_long_migration_by_another() {
+    in_world(async |world| {
+        let _database = Database::new(world).await;
+        let url = fs::read_to_string(world.dir.join("database.url")).unwrap();
+        let mut psql = world.command("psql");
+        let lock = "SELECT pg_advisory_lock(31647739056321134)";
+        psql.args([url.trim(), "-c", lock, "-c", "\\warn locked", "-c", "SELECT pg_sleep(7)"]);
+        let mut migrating = world.spawn(&mut psql);
+        migrating.until_printed("locked").await;
+        let postern = world.postern(Database::FLEET).await;
+        assert!(postern.log().contains("another node may be migrating"));
+    });
+}
+
 /// `recorded` names the file that holds what the earlier Postern's API said of the same data.
 async fn assert_whole(world: &World, postern: &Postern, recorded: &str) {
     let recorded: Value = serde_json::from_str(&fixture(recorded)).unwrap();

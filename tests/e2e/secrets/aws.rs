@@ -33,6 +33,23 @@ async fn presign(postern: &Postern, session: &Session, mut body: Value) -> Reply
     postern.client(Way::Transparent).send(request(&line, &[], body.to_string())).await
 }
 
+#[test]
+fn a_counted_grant_gives_no_presigned_url_and_keeps_its_use() {
+    in_world(async |world| {
+        let config = format!("{CONFIG}[profile.bare]\ngrantable.services = ['files']");
+        let postern = world.postern_with(&config, &CHAIN).await;
+        let session = postern.session(json!({ "profile": "bare" })).await;
+        let grants = format!("/v1/sessions/{}/grants", session.id);
+        let ask = || presign(&postern, &session, json!({ "method": "GET", "key": "a" }));
+        let counted = json!({ "service": "files.getObject", "uses": 1 });
+        postern.admin("POST", &grants, counted).await.expect(201);
+        assert!(ask().await.expect(403).text().contains("counts its uses"));
+        assert_eq!(postern.read(&grants).await["grants"][0]["used"], 0);
+        postern.admin("POST", &grants, json!({ "service": "files.getObject" })).await.expect(201);
+        ask().await.expect(200);
+    });
+}
+
 /// curl is an independent signer: given the real keys and the same request, it must agree.
 #[test]
 fn a_request_is_signed_again_as_curl_would_sign_it() {
