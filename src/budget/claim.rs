@@ -40,7 +40,7 @@ pub struct QueuePosition {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum HoldDecision {
-    Permissions(Usd),
+    Admit(Usd),
     Wait(Blocked),
     /// A claim that is `whole_only` does not fit in what is free.
     Short {
@@ -59,7 +59,7 @@ pub enum Blocked {
 impl Claim {
     pub fn decide(&self, position: QueuePosition) -> HoldDecision {
         if self.worst == Usd::ZERO {
-            return HoldDecision::Permissions(Usd::ZERO);
+            return HoldDecision::Admit(Usd::ZERO);
         }
         let minimum = self.minimum.clamp(Usd::from_nanos(1), self.worst);
         let pool = self.pool.map(|pool| pool.balance).unwrap_or_default();
@@ -69,7 +69,7 @@ impl Claim {
         let free = session_free.min(pool.free());
         let is_next = position.is_overdue || !position.is_behind_rival;
         if self.worst <= free && is_next {
-            return HoldDecision::Permissions(self.worst);
+            return HoldDecision::Admit(self.worst);
         } else if self.whole_only {
             return HoldDecision::Short { free };
         } else if self.session.left() < minimum {
@@ -84,9 +84,9 @@ impl Claim {
         let reduced = self.reduced.clamp(minimum, self.worst);
         if (free < unblocked || position.has_follower) && free >= reduced && is_next {
             // Grant a lowered call now, and leave up to half of what is free for the next call.
-            HoldDecision::Permissions(reduced.max(free.times(1, 2)))
+            HoldDecision::Admit(reduced.max(free.times(1, 2)))
         } else if free >= unblocked && is_next {
-            HoldDecision::Permissions(unblocked)
+            HoldDecision::Admit(unblocked)
         } else if !position.is_overdue {
             // Open holds will be released, so wait for them and do not lower the output limit.
             HoldDecision::Wait(if session_free < unblocked {
@@ -95,7 +95,7 @@ impl Claim {
                 Blocked::Pool
             })
         } else if unblocked < self.worst && free >= minimum {
-            HoldDecision::Permissions(free)
+            HoldDecision::Admit(free)
         } else {
             HoldDecision::Refuse(busy())
         }

@@ -37,12 +37,12 @@ fn a_call_goes_with_an_ample_limit_rather_than_wait() {
     );
     let decision =
         |worst, held, position| claim(worst, 15, 1, balance(100, 0, held)).decide(position);
-    assert_eq!(decision(60, 0, has_follower), HoldDecision::Permissions(usd(60)));
-    assert_eq!(decision(60, 60, now), HoldDecision::Permissions(usd(20)));
-    assert_eq!(decision(60, 80, now), HoldDecision::Permissions(usd(15)));
+    assert_eq!(decision(60, 0, has_follower), HoldDecision::Admit(usd(60)));
+    assert_eq!(decision(60, 60, now), HoldDecision::Admit(usd(20)));
+    assert_eq!(decision(60, 80, now), HoldDecision::Admit(usd(15)));
     assert_eq!(decision(60, 95, now), HoldDecision::Wait(Blocked::Session));
-    assert_eq!(decision(200, 0, now), HoldDecision::Permissions(usd(100)));
-    assert_eq!(decision(200, 0, has_follower), HoldDecision::Permissions(usd(50)));
+    assert_eq!(decision(200, 0, now), HoldDecision::Admit(usd(100)));
+    assert_eq!(decision(200, 0, has_follower), HoldDecision::Admit(usd(50)));
     let whole = Claim { whole_only: true, ..claim(60, 15, 1, balance(100, 10, 50)) };
     assert_eq!(whole.decide(now), HoldDecision::Short { free: usd(40) });
 }
@@ -51,13 +51,13 @@ fn a_call_goes_with_an_ample_limit_rather_than_wait() {
 fn only_settled_spend_lowers_or_exhausts_a_call() {
     let claim = |session| claim(50, 50, 10, session);
     let now = QueuePosition::default();
-    assert_eq!(claim(balance(100, 0, 50)).decide(now), HoldDecision::Permissions(usd(50)));
+    assert_eq!(claim(balance(100, 0, 50)).decide(now), HoldDecision::Admit(usd(50)));
     assert_eq!(claim(balance(100, 0, 51)).decide(now), HoldDecision::Wait(Blocked::Session));
     assert_eq!(code(claim(balance(100, 0, 51)).decide(OVERDUE)), Some(Code::BudgetBusy));
-    assert_eq!(claim(balance(100, 70, 0)).decide(now), HoldDecision::Permissions(usd(30)));
-    assert_eq!(claim(balance(100, 70, 5)).decide(OVERDUE), HoldDecision::Permissions(usd(25)));
+    assert_eq!(claim(balance(100, 70, 0)).decide(now), HoldDecision::Admit(usd(30)));
+    assert_eq!(claim(balance(100, 70, 5)).decide(OVERDUE), HoldDecision::Admit(usd(25)));
     assert_eq!(code(claim(balance(100, 91, 0)).decide(now)), Some(Code::BudgetExhausted));
-    assert_eq!(claim(Balance::default()).decide(now), HoldDecision::Permissions(usd(50)));
+    assert_eq!(claim(Balance::default()).decide(now), HoldDecision::Admit(usd(50)));
 }
 
 #[test]
@@ -66,10 +66,10 @@ fn one_session_cannot_hold_the_whole_of_a_contended_pool() {
         pool: Some(SharedBalance { balance: balance(100, 0, 0), shared }),
         ..claim(500, 500, 1, Balance::default())
     };
-    assert_eq!(claim(false).decide(QueuePosition::default()), HoldDecision::Permissions(usd(100)));
-    assert_eq!(claim(true).decide(QueuePosition::default()), HoldDecision::Permissions(usd(100)));
+    assert_eq!(claim(false).decide(QueuePosition::default()), HoldDecision::Admit(usd(100)));
+    assert_eq!(claim(true).decide(QueuePosition::default()), HoldDecision::Admit(usd(100)));
     let contended = QueuePosition { has_rivals: true, ..QueuePosition::default() };
-    assert_eq!(claim(true).decide(contended), HoldDecision::Permissions(usd(50)));
+    assert_eq!(claim(true).decide(contended), HoldDecision::Admit(usd(50)));
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn sessions_are_served_round_robin_and_none_overtakes_a_call_that_waits_for_the_
         if index == 3 {
             HoldDecision::Wait(Blocked::Pool)
         } else {
-            HoldDecision::Permissions(usd(1))
+            HoldDecision::Admit(usd(1))
         }
     });
     assert_eq!(order, [(0, false), (3, false), (1, true), (2, true)]);
@@ -159,7 +159,7 @@ impl Model {
             let decision =
                 Claim { worst, reduced, minimum, whole_only: false, session: session_free, pool }
                     .decide(position);
-            if let HoldDecision::Permissions(amount) = decision {
+            if let HoldDecision::Admit(amount) = decision {
                 assert!((minimum.min(worst)..=worst).contains(&amount));
                 self.sessions[session].held += amount;
                 self.pool.held += amount;

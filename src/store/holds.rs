@@ -120,7 +120,7 @@ pub fn serve(waiters: &[&PendingHold], transaction: &mut Transaction) -> Vec<(us
         decision
     });
     let verdict = |(index, decision): (usize, HoldDecision)| match decision {
-        HoldDecision::Permissions(amount) => {
+        HoldDecision::Admit(amount) => {
             let stored = waiters[index].request.to_stored(amount);
             transaction.new_holds.push(stored.clone());
             (index, HoldReply::Granted(Box::new(stored), free[index]))
@@ -170,7 +170,7 @@ impl HoldRequest {
         let decision = claim.decide(position);
         let mut free =
             claim.session.free().min(claim.pool.map_or(Usd::MAX, |it| it.balance.free()));
-        if let HoldDecision::Permissions(amount) = decision {
+        if let HoldDecision::Admit(amount) = decision {
             free = free - amount;
             if let Some(session) = transaction.usage_mut(id) {
                 session.held += amount;
