@@ -13,7 +13,7 @@ use crate::domain::schema::schemas;
 
 /// The part of humantime's grammar in which every text has a value, so that the OpenAPI document
 /// can state exactly what is taken.
-const PATTERN: &str = "^(([0-9]{1,15} ?(ms|msec|millis)|[0-9]{1,9}( ?(M|months?)|(\\.[0-9]{1,2})? ?\
+const PATTERN: &str = "^(([0-9]{1,12} ?(ms|msec|millis)|[0-9]{1,9}( ?(M|months?)|(\\.[0-9]{1,2})? ?\
     (s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|wks?|weeks?|y|yrs?|years?))) ?){1,8}$";
 /// A number above zero is brought into this range. The store counts in milliseconds.
 const SECONDS: (f64, f64) = (0.001, 1e15);

@@ -80,11 +80,7 @@ fn sessions_are_served_round_robin_and_none_overtakes_a_call_that_waits_for_the_
     let mut order = Vec::new();
     serve(&claimants, |index, position| {
         order.push((index, position.is_behind_rival));
-        if index == 3 {
-            HoldDecision::Wait(Blocked::Pool)
-        } else {
-            HoldDecision::Admit(usd(1))
-        }
+        if index == 3 { HoldDecision::Wait(Blocked::Pool) } else { HoldDecision::Admit(usd(1)) }
     });
     assert_eq!(order, [(0, false), (3, false), (1, true), (2, true)]);
 }

@@ -66,6 +66,11 @@ pub fn normalize_request(
             && head.method == Method::GET
             && lists(headers, &CONNECTION, "upgrade")
             && lists(headers, &UPGRADE, "websocket");
+        // A server would read it as frames, which Postern has not checked or metered.
+        let has_body = headers.contains_key(TRANSFER_ENCODING) || content_length(headers) > Some(0);
+        if found.websocket && has_body {
+            return Err(Refusal::bad_request("a WebSocket's upgrade request cannot have a body"));
+        }
         let takes_trailers = lists(headers, &TE, "trailers");
         remove_hop_headers(headers, |name| is_for_one_hop(name) || name == EXPECT);
         if takes_trailers {

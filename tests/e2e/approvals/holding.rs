@@ -22,9 +22,9 @@ fn nothing_is_sent_after_the_client_has_left() {
             }
             postern.until_held(0).await;
             let id = postern.answer("session").await["id"].take();
-            postern
-                .audited(json!({ "approval": id, "decision": "deny", "error": "cancelled" }))
-                .await;
+            // One that leaves at once looks like one that has only closed its sending side.
+            let line = postern.audited(json!({ "approval": id, "decision": "deny" })).await;
+            assert!(line["error"] == "cancelled" || line["code"] == "approval_pending", "{line}");
         }
 
         // TCP does not say whether this one has left, so it is not held.

@@ -129,6 +129,11 @@ fn mcp_tools_holds_on_a_websocket() {
         limit("['search', 'read']").await;
         assert!(is_cut(soon("the cut", unread.next()).await));
 
+        let upgrade = [("connection", "upgrade"), ("upgrade", "websocket")];
+        let with_frame = request("GET https://mcp.test/", &upgrade, &b"\x81\x80\0\0\0\0"[..]);
+        let refusal = scene.client(Way::Transparent).http2(false).send(with_frame).await;
+        assert!(refusal.expect(400).text().contains("cannot have a body"));
+
         let mut socket = open().await;
         assert_eq!(origin.last().header("sec-websocket-extensions"), None);
         let (start, end) = (call(json!(1), "delete"), " ");

@@ -44,7 +44,7 @@ fn a_counted_grant_gives_no_presigned_url_and_keeps_its_use() {
         let counted = json!({ "service": "files.getObject", "uses": 1 });
         postern.admin("POST", &grants, counted).await.expect(201);
         assert!(ask().await.expect(403).text().contains("counts its uses"));
-        assert_eq!(postern.read(&grants).await["grants"][0]["used"], 0);
+        assert_eq!(postern.read(&grants).await["grants"][0]["uses_left"], 1);
         postern.admin("POST", &grants, json!({ "service": "files.getObject" })).await.expect(201);
         ask().await.expect(200);
     });

@@ -17,7 +17,7 @@ use super::view::View;
 use super::{asking, loopback};
 use crate::cli::user_files::UserFiles;
 use crate::config::{Agent, Config, RunFlags};
-use crate::domain::{Auth, Authority};
+use crate::domain::{Auth, Authority, SessionState};
 use crate::sandbox::confine::nofollow::path_of;
 use crate::sandbox::confine::{CA_BUNDLE, Confined, Listeners, Plan, Setup, TrustPlan};
 use crate::server::{Embedded, Node, RunStore, harden};
@@ -124,7 +124,10 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
         let suspend = move || store.between_writes(|| raise(Signal::SIGSTOP));
         let running = spawn_blocking(move || confined.run(&plan, published, timeout, suspend));
         let ending = asking::announce_during(running, &proxy, &live.id).await;
-        let last = proxy.sessions.snapshot(live.id.as_str());
+        // The store may have refused a call for an ending that this process has yet to read.
+        let stored = proxy.store.session(&live.id).await.ok().flatten();
+        let is_active = stored.is_none_or(|it| it.record.state == SessionState::Active);
+        let last = proxy.sessions.snapshot(live.id.as_str()).filter(|_| is_active);
         live.end(&node).await;
         anyhow::Ok((ending??, last))
     };
