@@ -12,6 +12,17 @@ const STAGE: u16 = 0x3000;
 const NAME_LENGTH: u16 = 0x0fff;
 /// Among the extended flags.
 const SKIP_WORKTREE: u16 = 0x4000;
+/// Of all paths together. In version 4, an entry of 64 bytes can stand for a path of 4,095.
+const MAX_PATH_BYTES: usize = 512 << 20;
+const MAX_CHOSEN: usize = 10_000;
+
+pub struct IndexedFile<'a> {
+    pub path: &'a [u8],
+    /// Its mode and its object id.
+    pub version: [&'a [u8]; 2],
+    /// Git has yet to find it in the worktree.
+    pub is_unseen: bool,
+}
 
 pub struct GitIndex<'a> {
     bytes: &'a [u8],
@@ -31,9 +42,17 @@ struct Entry {
     flags: [u16; 2],
 }
 
+impl<'a> IndexedFile<'a> {
+    fn of(path: &'a [u8], entry: &'a [u8], hash: &Algorithm) -> Self {
+        let (before_mode, mode) = (&entry[..24], &entry[24..28]);
+        let version = [mode, &entry[STAT..][..hash.output_len()]];
+        Self { path, version, is_unseen: before_mode == [0; 24] }
+    }
+}
+
 impl<'a> GitIndex<'a> {
-    /// `choose` is given each path, and whether git has yet to find it in the worktree.
-    pub fn parse(bytes: &'a [u8], choose: impl Fn(&[u8], bool) -> bool) -> Option<Self> {
+    /// `None` if it is damaged or past a limit.
+    pub fn parse(bytes: &'a [u8], choose: impl Fn(&IndexedFile<'_>) -> bool) -> Option<Self> {
         // The file does not name its hash. With the wrong one, no path has the length that it states.
         let hashes = [&SHA1_FOR_LEGACY_USE_ONLY, &SHA256];
         hashes.into_iter().find_map(|hash| Self::parse_with(bytes, hash, &choose))
@@ -42,13 +61,14 @@ impl<'a> GitIndex<'a> {
     fn parse_with(
         bytes: &'a [u8],
         hash: &'static Algorithm,
-        choose: impl Fn(&[u8], bool) -> bool,
+        choose: impl Fn(&IndexedFile<'_>) -> bool,
     ) -> Option<Self> {
         let bytes = bytes.get(..bytes.len().checked_sub(hash.output_len())?)?;
         let short = |at: usize| Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
         let long = |at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
         let [b'D', b'I', b'R', b'C', 0, 0, 0, version @ 2..=4, ..] = *bytes else { return None };
         let (mut at, mut path, mut chosen) = (HEADER, Vec::new(), Vec::new());
+        let mut room = MAX_PATH_BYTES;
         for _ in 0..long(8)? {
             let start = at;
             at += STAT + hash.output_len();
@@ -65,9 +85,12 @@ impl<'a> GitIndex<'a> {
             if path.len() != usize::from(flags[0] & NAME_LENGTH) {
                 return None;
             }
-            // All but the mode is zero.
-            let is_unseen = bytes[start..start + 24].iter().all(|byte| *byte == 0);
-            if flags[0] & STAGE == 0 && flags[1] & SKIP_WORKTREE == 0 && choose(&path, is_unseen) {
+            room = room.checked_sub(path.len())?;
+            let file = IndexedFile::of(&path, &bytes[start..], hash);
+            if flags[0] & STAGE == 0 && flags[1] & SKIP_WORKTREE == 0 && choose(&file) {
+                if chosen.len() == MAX_CHOSEN {
+                    return None;
+                }
                 chosen.push(Entry { path: path.clone(), place: start..at, stored_path, flags });
             }
         }
@@ -85,8 +108,10 @@ impl<'a> GitIndex<'a> {
         self.extensions.iter().any(|it| it.starts_with(b"link"))
     }
 
-    pub fn chosen(&self) -> impl Iterator<Item = &[u8]> {
-        self.chosen.iter().map(|it| &*it.path)
+    pub fn chosen(&self) -> impl Iterator<Item = IndexedFile<'_>> {
+        self.chosen
+            .iter()
+            .map(|it| IndexedFile::of(&it.path, &self.bytes[it.place.start..], self.hash))
     }
 
     /// The file as `git update-index --skip-worktree` would leave it.
@@ -156,7 +181,7 @@ mod tests {
             ));
             let path = folder.path().join(".git/index");
             let bytes = fs::read(&path).unwrap();
-            let choose = |path: &[u8], is_unseen: bool| !is_unseen && path.starts_with(b"d/");
+            let choose = |it: &IndexedFile<'_>| !it.is_unseen && it.path.starts_with(b"d/");
             fs::write(&path, GitIndex::parse(&bytes, choose).unwrap().with_chosen_skipped())
                 .unwrap();
             let state = "rm -r d; git fsck; git status -s; git ls-files -t | cut -c1 | xargs";

@@ -49,7 +49,7 @@ use serde::{Deserialize, Serialize};
 
 use channel::{Channel, Report, readable};
 pub use files::{Mount, MountSource};
-pub use guard::{GuardPlan, Notice, pointed_at, real_parent};
+pub use guard::{GuardPlan, Notice, linked_folders, real_parent};
 pub use inside::monitor;
 pub use network::Listeners;
 pub use ports::{PublishedPort, listen};

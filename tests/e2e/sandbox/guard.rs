@@ -300,3 +300,102 @@ fn no_commit_reverts_a_read_only_file_that_a_checkout_could_not_write() {
         assert_eq!(user.run("", &script).ok().await, ".zed/added\n.zed/changed\nfile\n");
     });
 }
+
+const UNSET: &str = "git may take protected files for deleted or changed, as";
+const SKIPPED: &str = "git ls-files -t | sed -n 's/^S //p'";
+
+#[test]
+fn a_checkout_does_not_hide_work_that_a_reset_left_uncommitted() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write(".envrc", "old\n");
+        user.init_git().await;
+        user.sh("git checkout -qb other; git commit -qm other --allow-empty; git checkout -q main
+                 echo mine > .envrc")
+            .await;
+        let (reset, checkout) = ("git reset -q HEAD~", "git checkout -q other");
+        for [before, inside] in [
+            [reset.into(), checkout.into()],
+            [String::new(), format!("{SCANNED}; {reset}; scanned; {checkout}")],
+            [String::new(), format!("{reset}; {checkout}")],
+        ] {
+            user.sh(&format!("git checkout -q main; git commit -qam mine; {before}")).await;
+            user.run("", &inside).ok().await;
+            assert_eq!(user.sh("git status --short").await, " M .envrc\n", "{inside}");
+        }
+    });
+}
+
+#[test]
+fn the_summary_says_when_a_read_only_file_cannot_be_given_the_bit() {
+    for (set_up, why) in [
+        ("git sparse-checkout set .zed", "it is a sparse checkout"),
+        // As in a reftable repository, which not every git can make.
+        ("git config core.logAllRefUpdates false; rm -r .git/logs", "a checkout could not be told"),
+    ] {
+        in_world(async |world| {
+            let user = User::new(world);
+            user.init_git().await;
+            user.sh(&format!("{BRANCHES}; {set_up}")).await;
+            let output = user.run("", COMMIT).run().await;
+            assert!(output.code == 0 && !output.stderr.contains(UNSET), "{output:?}");
+            let output = user.run("", "git checkout -q changes").run().await;
+            assert!(output.stderr.contains(&format!("{UNSET} {why}")), "{output:?}");
+            assert!(!output.stderr.contains("git now skips"), "{output:?}");
+        });
+    }
+}
+
+/// Of version 4, in which each entry after the first repeats the path at no cost.
+fn index_of(path: &str, entries: u32) -> Vec<u8> {
+    let start = [&[0; 60][..], &(path.len() as u16).to_be_bytes(), &[0]].concat();
+    let repeats = [&start[..], &[0]].concat().repeat(entries as usize - 1);
+    let header = [*b"DIRC", 4_u32.to_be_bytes(), entries.to_be_bytes()].concat();
+    [&header[..], &start, path.as_bytes(), &[0], &repeats, &[0; 20]].concat()
+}
+
+#[test]
+fn an_index_that_is_too_large_or_locked_keeps_nothing_from_being_moved_aside() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.init_git().await;
+        let plant = "mkdir .zed; echo evil > .zed/a; while test -e .zed; do sleep 0.02; done";
+        let deep = format!("{}a", "a/".repeat(2000));
+        for (path, entries, is_refused) in
+            [(".zed/a", 10_000, false), (".zed/a", 10_001, true), (deep.as_str(), 140_000, true)]
+        {
+            fs::write(user.write("index", ""), index_of(path, entries)).unwrap();
+            let output = user.run("", &format!("mv index .git; {plant}")).run().await;
+            assert_eq!(output.code, 0, "{output:?}");
+            assert_eq!(output.stderr.contains("or too large"), is_refused, "{output:?}");
+        }
+        user.run("", &format!("rm .git/index; touch .git/index.lock; {plant}")).ok().await;
+    });
+}
+
+#[test]
+fn the_bit_is_not_set_in_another_worktrees_index() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write("src/file", "");
+        user.init_git().await;
+        // The last one's metadata points back, from a protected folder.
+        user.sh("git worktree add -q ~/side; mkdir .zed; git clone -q --bare . .zed/meta
+                 git -C .zed/meta read-tree HEAD; git -C .zed/meta config core.bare false
+                 mkdir c; git -C .zed/meta config core.worktree $PWD/c")
+            .await;
+        let state = user.path("~/.local/state/postern");
+        let script = format!(
+            "set -e; mkdir a b; echo gitdir: ../.git/worktrees/side > a/.git
+             echo gitdir: ../.git > b/.git; echo gitdir: ../.zed/meta > c/.git
+             for it in a b c; do ln -s {state:?} $it/src; done"
+        );
+        let output = user.run("", &script).run().await;
+        assert!(
+            ["a/src", "b/src", "c/src"].iter().all(|it| output.stderr.contains(it)),
+            "{output:?}"
+        );
+        let all = format!("{SKIPPED}; GIT_DIR=.zed/meta {SKIPPED}; cd ~/side; {SKIPPED}");
+        assert_eq!(user.sh(&all).await, "");
+    });
+}

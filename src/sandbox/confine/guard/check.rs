@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use super::scan::{Depth, Scan, is_in_git};
@@ -12,10 +13,8 @@ use crate::sandbox::confine::nofollow::{self, FolderEntry, unused};
 /// The deepest that a protected folder is compared with another.
 pub(super) const MAX_DEPTH: u32 = 16;
 
-/// git writes a new repository in several steps, so while the command runs, one sighting is too few.
-const MIN_SIGHTINGS: u32 = 2;
-/// After these, a path no longer waits for git to let go of its index.
-const MAX_SIGHTINGS: u32 = 25;
+/// After this, a path no longer waits for git to let go of its index.
+const MAX_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) enum Remedy {
     MoveAside,
@@ -29,15 +28,16 @@ impl Guard {
         self.restore_originals();
         let found = self.look(Depth::WithoutDependencies);
         let before = std::mem::take(&mut self.suspects);
-        let sightings = |path: &Path| before.get(path).map_or(1, |count| count + 1);
-        self.suspects = found.keys().map(|path| (path.clone(), sightings(path))).collect();
-        let due: Vec<_> =
-            found.into_iter().filter(|it| sightings(&it.0) >= MIN_SIGHTINGS).collect();
+        let now = Instant::now();
+        let first_seen = |path: &Path| before.get(path).copied().unwrap_or(now);
+        self.suspects = found.keys().map(|path| (path.clone(), first_seen(path))).collect();
+        // git writes a new repository in several steps, so one sighting is too few.
+        let due: Vec<_> = found.into_iter().filter(|it| before.contains_key(&it.0)).collect();
         due.iter().for_each(|(path, _)| self.track_moved(path));
         let unsettled = self.update_indexes(false);
         for (path, remedy) in due {
             let must_wait = !is_in_git(&path) && unsettled.iter().any(|top| path.starts_with(top));
-            if !must_wait || sightings(&path) >= MAX_SIGHTINGS {
+            if !must_wait || first_seen(&path).elapsed() >= MAX_WAIT {
                 self.suspects.remove(&path);
                 self.apply(&path, &remedy);
             }

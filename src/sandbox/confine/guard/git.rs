@@ -65,6 +65,31 @@ pub fn pointed_at(file: &Path) -> Option<PathBuf> {
     Some(file.parent()?.join(OsStr::from_bytes(text)))
 }
 
+/// The metadata that a worktree's `.git` file names: its own, and what all worktrees share.
+///
+/// A sandbox can write a `.git` file, but not the metadata of a repository that it has never seen.
+/// So that metadata must point back.
+pub fn linked_folders(top: &Path) -> Option<(PathBuf, PathBuf)> {
+    let (link, real) = (top.join(".git"), |path: PathBuf| path.canonicalize().ok());
+    let git_folder = real(pointed_at(&link)?)?;
+    let common_folder = match pointed_at(&git_folder.join("commondir")) {
+        Some(common) => {
+            let common = real(common)?;
+            let is_registered = git_folder.parent() == Some(&common.join("worktrees"))
+                && real(pointed_at(&git_folder.join("gitdir"))?)? == link;
+            is_registered.then_some(common)?
+        }
+        None => {
+            let config = GitConfig::parse(nofollow::read(&git_folder.join("config")).ok()?)?;
+            let worktree = real(git_folder.join(config.get("core", "worktree")?.text()))?;
+            (worktree == top).then(|| git_folder.clone())?
+        }
+    };
+    let is_repository =
+        ["HEAD", "objects", "refs"].iter().all(|it| common_folder.join(it).exists());
+    is_repository.then_some((git_folder, common_folder))
+}
+
 impl Guard {
     pub(super) fn learn_repositories(
         &mut self,

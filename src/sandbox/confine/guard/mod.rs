@@ -22,7 +22,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +30,7 @@ use super::channel::any_paths;
 use super::covers::Cover;
 use super::mounts::MountTree;
 use super::nofollow::ResolvedPath;
-pub use git::pointed_at;
+pub use git::linked_folders;
 use git::{Pointer, PrivateConfig};
 pub use notice::Notice;
 use scan::{Depth, Scanner};
@@ -109,8 +109,8 @@ pub struct Guard {
     originals: Vec<originals::Original>,
     /// Stays readable after the sandbox has gone.
     git_configs: std::os::fd::OwnedFd,
-    /// What the last scan found, each with the number of scans in a row that have found it.
-    suspects: HashMap<PathBuf, u32>,
+    /// What the last scan found, each with the time since which every scan has found it.
+    suspects: HashMap<PathBuf, Instant>,
     notices: notice::Notices,
     marker: Option<unchecked::UncheckedMarker>,
 }

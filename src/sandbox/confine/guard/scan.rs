@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, FileType};
+use std::fs::{self, File, FileType};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::OFlag;
 use nix::sys::statfs;
 
 use super::{GuardPlan, Stamp};
-use crate::sandbox::confine::nofollow::give_owner_access;
+use crate::sandbox::confine::nofollow::{self, give_owner_access, path_of};
 
 /// At any depth. Editors, shells' hooks, agents and Postern run or grant what these say.
 const PROTECTED: &[&str] = &[
@@ -158,17 +159,20 @@ impl Scanner {
     }
 
     fn list(&mut self, folder: &Path, earlier: Option<Listing>) -> io::Result<Listing> {
-        let found = folder.symlink_metadata()?;
+        let stamp_now = || Stamp::of(&folder.symlink_metadata().ok()?);
+        if let Some(earlier) = earlier.filter(|it| it.stamp.is_some() && it.stamp == stamp_now()) {
+            return Ok(earlier);
+        }
+        // The stamp and the entries must be of one folder, though the command may swap its parents.
+        let handle = File::from(nofollow::open(folder, OFlag::O_PATH | OFlag::O_DIRECTORY)?);
+        let found = handle.metadata()?;
         let is_local = self.is_local.entry(found.dev()).or_insert_with(|| {
-            statfs::statfs(folder)
+            statfs::fstatfs(&handle)
                 .is_ok_and(|it| LOCAL_FILE_SYSTEMS.contains(&it.filesystem_type()))
         });
         let stamp = Stamp::of(&found).filter(|_| *is_local);
-        if let Some(earlier) = earlier.filter(|it| stamp.is_some() && it.stamp == stamp) {
-            return Ok(earlier);
-        }
-        let entries = fs::read_dir(folder)
-            .or_else(|_| give_owner_access(folder).and_then(|()| fs::read_dir(folder)))?;
+        let read = || fs::read_dir(path_of(&handle));
+        let entries = read().or_else(|_| give_owner_access(folder).and_then(|()| read()))?;
         let folder_name = folder.file_name().unwrap_or_default();
         let entries = entries.flatten().filter_map(|entry| {
             let (name, kind) = (entry.file_name(), entry.file_type().ok()?);

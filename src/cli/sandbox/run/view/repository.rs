@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use super::View;
 use super::known::search_path;
 use crate::sandbox::confine::git_config::GitConfig;
-use crate::sandbox::confine::{nofollow, pointed_at};
+use crate::sandbox::confine::{linked_folders, nofollow};
 
 pub struct Repository {
     /// The top of the worktree.
@@ -38,30 +38,8 @@ impl Repository {
                 common_folder: link,
             }));
         }
-        Self::linked(top, &link).map(Some).ok_or(link)
-    }
-
-    /// A sandbox can write a `.git` file, but not the metadata of a repository that it has never
-    /// seen. So that metadata must point back.
-    fn linked(top: &Path, link: &Path) -> Option<Self> {
-        let git_folder = pointed_at(link)?.canonicalize().ok()?;
-        let real = |path: PathBuf| path.canonicalize().ok();
-        let common_folder = match pointed_at(&git_folder.join("commondir")) {
-            Some(common) => {
-                let common = real(common)?;
-                let is_registered = git_folder.parent() == Some(&common.join("worktrees"))
-                    && real(pointed_at(&git_folder.join("gitdir"))?)? == link;
-                is_registered.then_some(common)?
-            }
-            None => {
-                let config = GitConfig::parse(nofollow::read(&git_folder.join("config")).ok()?)?;
-                let worktree = real(git_folder.join(config.get("core", "worktree")?.text()))?;
-                (worktree == top).then(|| git_folder.clone())?
-            }
-        };
-        let is_repository =
-            ["HEAD", "objects", "refs"].iter().all(|it| common_folder.join(it).exists());
-        is_repository.then(|| Self { top: top.into(), git_folder, common_folder })
+        let (git_folder, common_folder) = linked_folders(top).ok_or(link)?;
+        Ok(Some(Self { top: top.into(), git_folder, common_folder }))
     }
 
     pub fn config(&self) -> GitConfig {
