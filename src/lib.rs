@@ -26,11 +26,11 @@ pub mod tls;
 
 pub mod upstream;
 
+pub mod store;
+
 pub mod vault;
 
 pub mod pricing;
-
-pub mod store;
 
 pub mod webhook;
 

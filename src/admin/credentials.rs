@@ -11,6 +11,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::caller::{Caller, VisibleSession};
 use super::input::{Body, Params, Span};
+use super::secrets::SessionSecrets;
 use super::span::SpanOrZero;
 use super::{Admin, Api, ApiResult, Failure, Problem};
 use crate::config::Agent;
@@ -56,6 +57,7 @@ pub struct NewSession {
     pool: Option<Segment>,
     idle_timeout: Option<Span>,
     max_lifetime: Option<Span>,
+    secrets: Option<SessionSecrets>,
 }
 
 #[derive(Deserialize)]
@@ -284,6 +286,7 @@ impl TryFrom<NewSession> for session::NewSession {
             is_confined: false,
             idle_timeout: positive("idle_timeout", new.idle_timeout)?,
             max_lifetime: positive("max_lifetime", new.max_lifetime)?,
+            secrets: new.secrets.unwrap_or_default().0,
         })
     }
 }

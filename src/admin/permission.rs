@@ -15,6 +15,7 @@ pub enum Permission {
     Approve,
     /// Sessions, their credentials and their grants.
     Manage,
+    /// Pools, and the logins that all of them share.
     ManagePools,
     ManageTokens,
     ManageNode,

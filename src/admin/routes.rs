@@ -7,6 +7,7 @@ use http::Method;
 use utoipa::openapi::path::{Operation, ParameterIn};
 use utoipa::openapi::{OpenApi, PathItem, RefOr};
 
+use super::logins;
 use super::permission::Permission;
 use super::{
     Admin, approvals, audit, credentials, events, grants, history, node, pools, prices, sessions,
@@ -72,6 +73,10 @@ routes! {
     history::samples => ReadNode,
     node::secrets => ManageNode,
     node::reload => ManageNode,
+
+    logins::list => ReadNode,
+    logins::put => ManagePools,
+    logins::delete => ManagePools,
 
     tokens::create => ManageTokens,
     tokens::list => ManageTokens,

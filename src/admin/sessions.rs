@@ -9,6 +9,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::caller::{Caller, VisibleSession};
 use super::input::{Body, Params, page_size};
+use super::secrets::SessionSecrets;
 use super::{Admin, Api, ApiResult, Failure, Problem};
 use crate::domain::{
     Segment, SessionFilter, SessionState, Time, Usage, Usd, UsdInput, VarValue, schema,
@@ -40,6 +41,8 @@ pub struct Session {
     pub remaining_usd: Option<Usd>,
     /// Set aside for calls that are running.
     pub held_usd: Usd,
+    /// The names of the secrets that it holds.
+    pub secrets: Vec<Segment>,
     pub created_at: Time,
     pub last_active: Time,
     /// When an active session expires if it stays idle.
@@ -106,22 +109,27 @@ schema::schemas! {
                 "description": "Its whole new budget, with what it has spent.",
                 "oneOf": [{ "$ref": "#/components/schemas/UsdInput" }, { "type": "null" }],
             },
+            "secrets": {
+                "oneOf": [{ "$ref": "#/components/schemas/SessionSecrets" }, { "type": "null" }],
+            },
         },
         "additionalProperties": false,
-        "not": { "properties": { "profile": { "type": "null" }, "budget_usd": { "type": "null" } } },
+        "not": {
+            "properties": {
+                "profile": { "type": "null" },
+                "budget_usd": { "type": "null" },
+                "secrets": { "type": "null" },
+            },
+        },
     }
 }
 
-#[derive(Serialize, Deserialize, clap::Args)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-#[group(required = true)]
 pub struct Change {
-    /// Its new profile
-    #[arg(long)]
-    pub profile: Option<String>,
-    /// Its whole new budget in dollars, with what it has spent
-    #[arg(long = "budget", value_name = "USD")]
-    pub budget_usd: Option<UsdInput>,
+    profile: Option<String>,
+    budget_usd: Option<UsdInput>,
+    secrets: Option<SessionSecrets>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -158,7 +166,7 @@ pub(super) async fn show(api: Api, VisibleSession(id): VisibleSession) -> ApiRes
     Ok(Json(api.describe(api.proxy.sessions.get(&id).await?)))
 }
 
-/// Change a session's profile or budget
+/// Change a session's profile, budget or secrets
 ///
 /// At least one must be given.
 #[utoipa::path(patch, path = "/v1/sessions/{id}", operation_id = "updateSession",
@@ -170,8 +178,8 @@ pub(super) async fn update(
     VisibleSession(id): VisibleSession,
     Body(it): Body<Change>,
 ) -> ApiResult<Session> {
-    if it.profile.is_none() && it.budget_usd.is_none() {
-        return Err(Problem::bad_request("give a `profile`, a `budget_usd`, or both"));
+    if it.profile.is_none() && it.budget_usd.is_none() && it.secrets.is_none() {
+        return Err(Problem::bad_request("give a `profile`, a `budget_usd` or `secrets`"));
     }
     api.check_use(&caller, &id).await?;
     if let Some(profile) = &it.profile {
@@ -181,7 +189,11 @@ pub(super) async fn update(
         .sessions
         .update(
             &id,
-            Update { profile: it.profile, budget: it.budget_usd.map(|amount| amount.0) },
+            Update {
+                profile: it.profile,
+                budget: it.budget_usd.map(|amount| amount.0),
+                secrets: it.secrets.unwrap_or_default().0,
+            },
             &caller.actor,
         )
         .await?;
@@ -241,6 +253,7 @@ impl Admin {
             budget_usd: budget,
             remaining_usd: budget.map(|budget| budget - usage.cost_usd),
             held_usd: held,
+            secrets: record.secrets.into_keys().collect(),
             created_at: record.created_at,
             last_active,
             expires_at: expires_at.filter(|_| record.state == SessionState::Active),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use http::Uri;
 
+use super::oauth2;
 use super::value::{Table, Value};
 use crate::domain::{Auth, Authenticator, Authority, Bucket, Origin, Template};
 
@@ -22,19 +23,11 @@ pub fn read(table: &Table<'_>) -> Option<Auth> {
     if method.key == "aws" {
         return Some(Auth::Aws { keys: table.read("secret", Value::secret) });
     }
+    if method.key == "oauth2" {
+        return oauth2::read(table, method).map(Box::new).map(Auth::OAuth2);
+    }
     let (secret, table) = (table.need("secret").and_then(Value::secret), table.table(method.key));
     let id = |key: &str| table.need(key)?.text_or_number().map(str::to_owned);
-    if method.key == "oauth2" {
-        let (token_url, client_id) =
-            (table.need("token_url").and_then(Value::private_url), id("client_id"));
-        return Some(Auth::OAuth2 {
-            scopes: table.list("scopes", Value::string),
-            audience: table.read("audience", Value::string),
-            token_url: token_url?,
-            client_id: client_id?,
-            client_secret: secret?,
-        });
-    }
     let app_id = id("app_id");
     let installation = table
         .need("installation_id")

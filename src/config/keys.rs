@@ -113,6 +113,7 @@ const CA: Keys = keys! {
 const FLEET: Keys = keys! {
     store: Text, "A reference to a PostgreSQL URL";
     token_key: Text, "A reference to the key that tokens come from, the same on every node";
+    secret_key: TEXTS, "References to the keys of stored secrets, the same on every node. The first encrypts";
     network: Text, "The scope of source addresses on this node";
     lease: Text, "How long a node that is cut off from the store serves the sessions that it knows";
 };
@@ -211,7 +212,7 @@ pub const SERVICE: Keys = keys! {
     call_headers: Named(&Text), "Headers that /api/proxy adds";
     errors: Choice(ERROR_SHAPES), "The form of error that the service's SDKs can show";
     provider: Text, "The service's id in the price table";
-    oauth2: Table(OAUTH2), "Exchanges `secret`, a client secret, for access tokens";
+    oauth2: Table(OAUTH2), "Gets access tokens by OAuth 2. `secret` is the client's";
     github_app: Table(GITHUB_APP), "Exchanges `secret`, an App's private key, for installation tokens";
     aws: TEXT_OR_OFF, "Signs requests with Signature Version 4, under this signing name";
     region: Text, "The AWS region, such as \"us-east-1\"";
@@ -223,10 +224,19 @@ pub const SERVICE: Keys = keys! {
 };
 
 const OAUTH2: Keys = keys! {
+    grant: Text, "\"client_credentials\" (the default), \"refresh_token\" or \"token_exchange\"";
     token_url: Text, "The URL of the token endpoint";
     client_id: ID, "The client's id";
     scopes: TEXTS, "The scopes to ask for";
     audience: Text, "The audience to ask for";
+    resource: Text, "The resource to ask for. A remote MCP server's URL is all that its login needs";
+    account: Text, "Whose login is used, which may be a {var} of the session";
+    issuer: Text, "The authorization server, whose endpoints `postern login` discovers";
+    authorization_url: Text, "Where a browser logs in";
+    device_url: Text, "Where a device code is asked for";
+    redirect_url: Text, "Where on this machine the browser returns, if the client has a fixed one";
+    subject_token: Text, "A reference to the token to exchange, such as \"session:user\"";
+    subject_token_type: Text, "Its type, if it is not an access token";
 };
 
 const GITHUB_APP: Keys = keys! {

@@ -18,6 +18,7 @@ mod keys;
 mod lint;
 mod lint_ceilings;
 mod node;
+mod oauth2;
 mod prices;
 mod profile;
 mod redact;

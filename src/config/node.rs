@@ -115,6 +115,7 @@ pub fn fleet(top: &Table<'_>) -> Fleet {
             _ => value.own_secret(),
         }),
         token_key: table.read("token_key", Value::own_secret),
+        secret_keys: table.list("secret_key", Value::own_secret),
         network: table
             .read("network", Value::parsed::<Segment>)
             .map_or_else(own_network, |name| name.to_string()),

@@ -46,8 +46,9 @@ fn templates(service: &Service) -> impl Iterator<Item = &Template> {
         Some(Auth::GitHubApp { installation_id, .. }) => Some(installation_id),
         _ => None,
     };
-    let secret = service.auth.iter().filter_map(Auth::secret).flat_map(|it| it.templates());
-    secret.chain(installation).chain(service.kind.prefixes())
+    let secret = service.auth.iter().flat_map(Auth::secrets).flat_map(|it| it.templates());
+    let account = service.auth.iter().filter_map(Auth::login).map(|(_, account)| account);
+    secret.chain(account).chain(installation).chain(service.kind.prefixes())
 }
 
 /// The rules, repositories, refs and operations' requests in one file.

@@ -71,6 +71,11 @@ impl TokenKey {
         self.for_session(session, "presign", service.as_bytes())
     }
 
+    /// Tells whether two calls gave the same secrets, and lets nobody test a guess without this key.
+    pub fn fingerprint(&self, parts: &[&[u8]]) -> String {
+        hex::encode(self.mac(&[&[b"fingerprint".as_slice()], parts].concat()))
+    }
+
     fn seal(&self, purpose: &[u8], proof: &str, id: &str) -> String {
         hex::encode(&self.mac(&[purpose, proof.as_bytes(), id.as_bytes()])[..HALF / 2])
     }

@@ -3,9 +3,11 @@
 mod derive;
 mod frames;
 mod scrub;
+mod seal;
 pub mod sigv4;
 pub mod swap;
 
 pub use derive::TokenKey;
 pub use frames::ScrubFrames;
 pub use scrub::{ScrubStream, Scrubber};
+pub use seal::SealingKeys;

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    AdminToken, Approval, ApprovalClosed, ApprovalDecided, GrantView, Period, Segment, SessionId,
-    SessionRecord, Time, Usd,
+    AdminToken, Approval, ApprovalClosed, ApprovalDecided, GrantView, LoginLoss, LoginName, Period,
+    Segment, SessionId, SessionRecord, Time, Usd,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -87,6 +87,8 @@ pub enum Change {
     CredentialsRead {},
     #[serde(rename = "session.token_rotated")]
     TokenRotated { old_token_until: Time },
+    #[serde(rename = "session.secrets_changed")]
+    SecretsChanged { set: Vec<Segment>, removed: Vec<Segment> },
     #[serde(rename = "session.host_refused")]
     HostRefused(HostRefusal),
     #[serde(rename = "grant.added")]
@@ -122,6 +124,12 @@ pub enum Change {
     ApprovalUsed(ApprovalClosed),
     #[serde(rename = "approval.expired")]
     ApprovalExpired(ApprovalClosed),
+    #[serde(rename = "login.created")]
+    LoginCreated(LoginName),
+    #[serde(rename = "login.removed")]
+    LoginRemoved(LoginName),
+    #[serde(rename = "login.lost")]
+    LoginLost { service: Segment, account: Segment, reason: LoginLoss },
     #[serde(rename = "token.created")]
     TokenCreated(AdminToken),
     #[serde(rename = "token.revoked")]

@@ -8,6 +8,7 @@ mod grant_view;
 mod host;
 mod id;
 mod money;
+mod oauth;
 mod refusal;
 pub mod schema;
 mod secret;
@@ -35,8 +36,9 @@ pub use grant_view::GrantView;
 pub use host::{Authority, Host, HostName, Origin};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
 pub use money::{Usd, UsdInput};
+pub use oauth::{LoginLoss, LoginName, LoginRecord, OAuth2, OAuthGrant, OAuthSettings};
 pub use refusal::{Code, Refusal};
-pub use secret::{Secret, SecretRef};
+pub use secret::{GivenSecret, Sealed, Secret, SecretRef};
 pub use service::{
     Auth, Authenticator, Bucket, Dialect, ErrorShape, KeyShape, Place, PriceOverride,
 };

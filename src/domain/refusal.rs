@@ -39,6 +39,8 @@ codes! {
     ApprovalPending = "approval_pending", FORBIDDEN;
     Denied = "denied", FORBIDDEN;
     ForeignCredential = "foreign_credential", FORBIDDEN;
+    NoCredential = "no_credential", FORBIDDEN;
+    LoginRequired = "login_required", FORBIDDEN;
     PrivateAddress = "private_address", FORBIDDEN;
     HostMismatch = "host_mismatch", MISDIRECTED_REQUEST;
     RateLimited = "rate_limited", TOO_MANY_REQUESTS;

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Serialize};
 
-use super::{Invalid, SessionId, Template, Vars};
+use super::{Invalid, Segment, SessionId, Template, Vars};
 
 /// Text that cannot be printed or serialised by accident, and is wiped when dropped.
 #[derive(Debug, Clone)]
@@ -28,6 +30,17 @@ impl Secret {
     }
 }
 
+/// A secret as the store keeps it: encrypted, and bound to its owner.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Sealed(pub Arc<str>);
+
+/// The value that a session was given under some name.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct GivenSecret {
+    pub sealed: Sealed,
+    pub owner: String,
+}
+
 /// Where a secret is kept. In the config it may hold `{names}`; `SecretRef<String>` has them filled in.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum SecretRef<Text = Template> {
@@ -46,6 +59,11 @@ pub enum SecretRef<Text = Template> {
         id: Text,
         key: Option<Text>,
     },
+    /// One of the session's own `secrets`. `given` is empty until a session supplies it.
+    Session {
+        name: Segment,
+        given: Option<Box<GivenSecret>>,
+    },
 }
 
 impl SecretRef {
@@ -53,7 +71,7 @@ impl SecretRef {
     pub fn parse(text: &str, base: &Path) -> Result<Self, Invalid> {
         let forms = || {
             Invalid::new(
-                "a secret is given as a reference: env:NAME, file:PATH, vault:MOUNT/PATH#KEY or aws:SECRET_ID[#KEY]",
+                "a secret is given as a reference: env:NAME, file:PATH, session:NAME, vault:MOUNT/PATH#KEY or aws:SECRET_ID[#KEY]",
             )
         };
         let part = |part: &str| match part.trim() {
@@ -64,6 +82,11 @@ impl SecretRef {
         match (scheme.trim().to_ascii_lowercase().as_str(), rest.rsplit_once('#')) {
             ("env", _) => Ok(Self::Env(part(rest)?)),
             ("file", _) => Ok(Self::File { base: base.into(), path: part(rest)? }),
+            ("session", _) => {
+                let why = "a session's secret is named by letters, digits, `-`, `_` and `.`";
+                let name = rest.trim().parse().map_err(|_| Invalid::new(why))?;
+                Ok(Self::Session { name, given: None })
+            }
             ("vault", Some((path, key))) if path.trim().trim_matches('/').contains('/') => {
                 Ok(Self::Vault { path: part(path.trim().trim_matches('/'))?, key: part(key)? })
             }
@@ -96,15 +119,24 @@ impl SecretRef {
 
     pub fn templates(&self) -> impl Iterator<Item = &Template> {
         let (first, second) = match self {
-            Self::Env(text) | Self::File { path: text, .. } => (text, None),
-            Self::Vault { path, key } => (path, Some(key)),
-            Self::Aws { id, key } => (id, key.as_ref()),
+            Self::Env(text) | Self::File { path: text, .. } => (Some(text), None),
+            Self::Vault { path, key } => (Some(path), Some(key)),
+            Self::Aws { id, key } => (Some(id), key.as_ref()),
+            Self::Session { .. } => (None, None),
         };
-        std::iter::once(first).chain(second)
+        first.into_iter().chain(second)
+    }
+
+    /// The `NAME` of `session:NAME`.
+    pub fn session_name(&self) -> Option<&Segment> {
+        if let Self::Session { name, .. } = self { Some(name) } else { None }
     }
 
     /// For the secrets of Postern itself, which belong to no session.
     pub fn fixed(&self) -> Result<SecretRef<String>, Invalid> {
+        if self.session_name().is_some() {
+            return Err(Invalid::new("no session is here to give this secret"));
+        }
         self.map(|template| match template.names().next() {
             None => Ok(template.to_string()),
             Some(name) => Err(Invalid(format!("no session is here to fill in `{{{name}}}`"))),
@@ -122,6 +154,7 @@ impl SecretRef {
             Self::Aws { id, key } => {
                 SecretRef::Aws { id: text(id)?, key: key.as_ref().map(&text).transpose()? }
             }
+            Self::Session { name, .. } => SecretRef::Session { name: name.clone(), given: None },
         })
     }
 }
@@ -136,6 +169,7 @@ impl<Text: fmt::Display> fmt::Display for SecretRef<Text> {
             Self::Vault { path, key } => write!(f, "vault:{path}#{key}"),
             Self::Aws { id, key: Some(key) } => write!(f, "aws:{id}#{key}"),
             Self::Aws { id, key: None } => write!(f, "aws:{id}"),
+            Self::Session { name, .. } => write!(f, "session:{name}"),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use http::{HeaderName, HeaderValue, Uri};
 use serde::{Deserialize, Serialize};
 
-use super::{Invalid, Origin, SecretRef, Template, Usd};
+use super::{Invalid, OAuth2, OAuthGrant, Origin, SecretRef, Template, Usd};
 
 /// Where in a request a credential travels.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -80,14 +80,8 @@ pub enum Auth {
     Key(SecretRef),
     /// AWS access keys. Without `keys`, the standard credential chain.
     Aws { keys: Option<SecretRef> },
-    /// The OAuth2 client credentials grant.
-    OAuth2 {
-        token_url: Uri,
-        client_id: String,
-        client_secret: SecretRef,
-        scopes: Vec<String>,
-        audience: Option<String>,
-    },
+    /// Access tokens of OAuth 2.
+    OAuth2(Box<OAuth2>),
     /// Installation tokens of a GitHub App.
     GitHubApp {
         api_url: Uri,
@@ -102,19 +96,37 @@ impl Auth {
     /// The stored secret that the credential is, or is made from.
     pub fn secret(&self) -> Option<&SecretRef> {
         match self {
-            Self::Key(secret)
-            | Self::OAuth2 { client_secret: secret, .. }
-            | Self::GitHubApp { private_key: secret, .. } => Some(secret),
+            Self::Key(secret) | Self::GitHubApp { private_key: secret, .. } => Some(secret),
             Self::Aws { keys } => keys.as_ref(),
+            Self::OAuth2(oauth) => oauth.client_secret.as_ref(),
         }
+    }
+
+    /// Every stored secret that the credential needs.
+    pub fn secrets(&self) -> impl Iterator<Item = &SecretRef> {
+        let subject = self.oauth2().and_then(|oauth| match &oauth.grant {
+            OAuthGrant::TokenExchange { subject, .. } => Some(subject),
+            _ => None,
+        });
+        self.secret().into_iter().chain(subject)
+    }
+
+    fn oauth2(&self) -> Option<&OAuth2> {
+        if let Self::OAuth2(oauth) = self { Some(oauth) } else { None }
+    }
+
+    /// The settings and the account, if the credential comes from a stored login.
+    pub fn login(&self) -> Option<(&OAuth2, &Template)> {
+        let oauth = self.oauth2()?;
+        let OAuthGrant::RefreshToken { account } = &oauth.grant else { return None };
+        Some((oauth, account))
     }
 
     pub fn set_secret(&mut self, new: SecretRef) {
         match self {
-            Self::Key(secret)
-            | Self::OAuth2 { client_secret: secret, .. }
-            | Self::GitHubApp { private_key: secret, .. } => *secret = new,
+            Self::Key(secret) | Self::GitHubApp { private_key: secret, .. } => *secret = new,
             Self::Aws { keys } => *keys = Some(new),
+            Self::OAuth2(oauth) => oauth.client_secret = Some(new),
         }
     }
 }

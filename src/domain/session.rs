@@ -9,7 +9,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{ActiveApproval, Grant, Segment, SessionId, Time, Usd, Vars, random_bytes};
+use super::{
+    ActiveApproval, GivenSecret, Grant, Invalid, Sealed, SecretRef, Segment, SessionId, Time, Usd,
+    Vars, random_bytes,
+};
 
 /// One run of one sandbox. Its usage and its last activity are kept beside it, as they change often.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,10 +44,31 @@ pub struct SessionRecord {
     /// A digest of the API call that made it, which tells a retry from a conflicting call.
     pub request_digest: String,
     pub seed: Seed,
+    /// The values of `session:NAME`. Only an active session has any.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<Segment, Sealed>,
     /// Counts rotations of the token.
     pub token_generation: u32,
     /// Until when the token before the current one is honoured.
     pub old_token_until: Option<Time>,
+}
+
+impl SessionRecord {
+    /// What the encrypted value of one of its `secrets` is bound to.
+    pub fn secret_owner(&self, name: &Segment) -> String {
+        format!("session/{}/{}/{name}", self.id, hex::encode(self.seed.0))
+    }
+
+    /// The reference with this session's `vars` filled in, or with the value that it was given.
+    pub fn resolve(&self, reference: &SecretRef) -> Result<SecretRef<String>, Invalid> {
+        let Some(name) = reference.session_name() else {
+            return reference.fill(&self.id, &self.vars);
+        };
+        let given = |sealed: &Sealed| {
+            Box::new(GivenSecret { sealed: sealed.clone(), owner: self.secret_owner(name) })
+        };
+        Ok(SecretRef::Session { name: name.clone(), given: self.secrets.get(name).map(given) })
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
@@ -157,6 +181,7 @@ impl SessionRecord {
             deadline: None,
             request_digest: String::new(),
             seed: Seed::random(),
+            secrets: BTreeMap::new(),
             token_generation: 0,
             old_token_until: None,
         }

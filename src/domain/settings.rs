@@ -49,6 +49,9 @@ pub struct Fleet {
     pub store: Option<SecretRef<String>>,
     /// Without one, a key made in the state folder.
     pub token_key: Option<SecretRef<String>>,
+    /// The first encrypts stored secrets, and any decrypts them. Without one, `token_key` if that is
+    /// set, or else a key made in the state folder.
+    pub secret_keys: Vec<SecretRef<String>>,
     /// The scope of source addresses on this node.
     pub network: String,
     /// How long a node that cannot reach the store goes on serving the sessions that it knows.

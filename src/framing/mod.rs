@@ -1,5 +1,6 @@
 //! Finds the boundaries in a byte stream that arrives in chunks of any size.
 
+pub mod challenge;
 pub mod chunked;
 mod events;
 pub mod head;

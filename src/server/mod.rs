@@ -25,7 +25,7 @@ use crate::config::Config;
 use listeners::Listeners;
 pub use node::{Embedded, Node, upstream_and_vault};
 pub use reload::needs_prices;
-pub use runs::{RunStore, RunsAdmin};
+pub use runs::{RunStore, RunsAdmin, local_user};
 
 /// Runs until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
 pub async fn serve(config: Option<&Path>) -> anyhow::Result<()> {

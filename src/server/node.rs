@@ -17,7 +17,7 @@ use super::runs::local_user;
 use super::workers::Workers;
 use super::{RunStore, control, limits, recovery, reload, state};
 use crate::config::Config;
-use crate::credential::TokenKey;
+use crate::credential::{SealingKeys, TokenKey};
 use crate::domain::{Actor, Secret};
 use crate::exchange::ProxyState;
 use crate::ingress::{self, ListenerState, Stop};
@@ -61,6 +61,7 @@ struct NodeOptions {
     is_embedded: bool,
     ca: Arc<Ca>,
     token_key: Secret,
+    sealing: Arc<SealingKeys>,
     backend: Backend,
     audit: AuditSink,
     price_folder: Option<PathBuf>,
@@ -93,6 +94,7 @@ impl Node {
             ca: Arc::new(reload::open_ca(&config, &vault).await?),
             token_key: state::key(&vault, fleet.token_key.as_ref(), &folder.join("token.key"))
                 .await?,
+            sealing: state::sealing_keys(&vault, fleet, folder).await?,
             backend,
             price_folder: Some(folder.clone()),
             stamps,
@@ -104,6 +106,7 @@ impl Node {
         state::publish_ca(folder, &options.ca)?;
         let [proxy_tls, admin_tls] = reload::listener_tls(&config, &vault).await?;
         let node = Arc::new(Self::assemble(config, options, upstream, vault, addresses).await?);
+        state::reseal(&node).await?;
         node.proxy_tls.store(proxy_tls);
         node.admin_tls.store(admin_tls);
         let active = node.proxy().sessions.config().clone();
@@ -124,6 +127,7 @@ impl Node {
         let options = NodeOptions {
             ca,
             token_key,
+            sealing: runs.sealing_keys(&vault).await?,
             is_embedded: true,
             backend: Backend::Sqlite(runs.database()),
             audit,
@@ -158,6 +162,9 @@ impl Node {
         self.shared.pending.abort_everything();
         self.drain(FLUSH_TIMEOUT).await;
         proxy.sessions.report_all().await;
+        if let Ok(logins) = proxy.vault.logins() {
+            logins.finish().await;
+        }
         tokio::join!(proxy.store.flush(), proxy.telemetry.flush(), self.webhooks.stop());
     }
 
@@ -171,6 +178,7 @@ impl Node {
         let NodeOptions {
             ca,
             token_key,
+            sealing,
             backend,
             audit,
             price_folder,
@@ -200,8 +208,10 @@ impl Node {
             Pricing::open(&config.prices, reload::needs_prices(&config), price_folder.as_deref());
         let refreshing = pricing.clone().keep_current(upstream.clone(), !is_embedded);
         let active = ActiveConfig { config, ca };
+        vault.unlock(store.clone(), sealing.clone());
         let sessions =
-            Sessions::open(store.clone(), telemetry.clone(), active, key, network, lease).await?;
+            Sessions::open(store.clone(), telemetry.clone(), active, key, sealing, network, lease)
+                .await?;
         let tasks = TaskTracker::new();
         let history = Default::default();
         let proxy = Arc::new(ProxyState {

@@ -9,14 +9,16 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
-use super::Node;
 use super::listeners::Listeners;
+use super::{Node, state};
 use crate::config::{Config, RunFlags};
+use crate::credential::SealingKeys;
 use crate::domain::{Actor, Secret, Segment, SessionId};
 use crate::policy::{Permissions, ServiceGlob, glob};
 use crate::session::Sessions;
-use crate::store::StoreError;
+use crate::store::{Backend, Retention, Store, StoreError};
 use crate::tls::create_private_dir;
+use crate::vault::{Logins, Vault};
 
 /// A node that serves nothing but the admin API.
 const ADMIN_ONLY: &str = r#"
@@ -121,11 +123,27 @@ impl RunStore {
         Ok(())
     }
 
-    pub async fn admin(&self) -> anyhow::Result<RunsAdmin> {
+    /// The first start makes the keys and tokens, so two commands must not both be the first.
+    fn lock(&self) -> io::Result<File> {
         create_private_dir(&self.folder)?;
-        // The first start makes the tokens, so two commands must not both be the first.
         let starting = File::create(self.folder.join("admin.lock"))?;
-        starting.lock()?;
+        starting.lock().map(|()| starting)
+    }
+
+    pub(super) async fn sealing_keys(&self, vault: &Vault) -> anyhow::Result<Arc<SealingKeys>> {
+        let file = self.folder.join("secret.key");
+        let _starting = (!file.exists()).then(|| self.lock()).transpose()?;
+        Ok(Arc::new(SealingKeys::new(&state::key(vault, None, &file).await?, &[])))
+    }
+
+    pub async fn logins(&self, vault: &Vault) -> anyhow::Result<Logins> {
+        let keys = self.sealing_keys(vault).await?;
+        let store = Store::open(Backend::Sqlite(self.database()), Retention::default()).await?;
+        Ok(Logins::new(store, keys))
+    }
+
+    pub async fn admin(&self) -> anyhow::Result<RunsAdmin> {
+        let _starting = self.lock()?;
         let config = Config::from_toml(ADMIN_ONLY, &self.folder.join("postern.toml"))?;
         // It then has the profile that every run has.
         let config = config.with_flags(&RunFlags::default())?;
@@ -139,7 +157,7 @@ impl RunStore {
 }
 
 /// The runs' store is private, so whoever acts on it is the user who runs this process.
-pub(super) fn local_user() -> Actor {
+pub fn local_user() -> Actor {
     let id = nix::unistd::geteuid();
     let name = nix::unistd::User::from_uid(id).ok().flatten().map(|user| user.name);
     Actor::User { name: name.unwrap_or_else(|| id.to_string()) }

@@ -4,11 +4,13 @@ use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Context;
 
 use super::Node;
-use crate::domain::{Secret, SecretRef, random_bytes};
+use crate::credential::SealingKeys;
+use crate::domain::{Fleet, Secret, SecretRef, random_bytes};
 use crate::tls::{Ca, write_private};
 use crate::vault::Vault;
 
@@ -44,6 +46,36 @@ pub async fn key(
         "{place} holds fewer than {MIN_KEY} characters; `openssl rand -hex 32` makes a good key"
     );
     Ok(key)
+}
+
+/// The keys of the secrets in the store. A fleet shares its token key already, so that will do.
+pub async fn sealing_keys(
+    vault: &Vault,
+    fleet: &Fleet,
+    folder: &Path,
+) -> anyhow::Result<Arc<SealingKeys>> {
+    let (file, mut others) = (folder.join("secret.key"), Vec::new());
+    let first = fleet.secret_keys.first().or(fleet.token_key.as_ref());
+    let current = key(vault, first, &file).await.context("cannot read `secret_key`")?;
+    for named in fleet.secret_keys.iter().skip(1) {
+        others.push(key(vault, Some(named), &file).await.context("cannot read `secret_key`")?);
+    }
+    Ok(Arc::new(SealingKeys::new(&current, &others)))
+}
+
+/// Moves what is stored to the first `secret_key`, so that the others can be dropped.
+pub async fn reseal(node: &Node) -> anyhow::Result<()> {
+    let failed = "cannot encrypt the stored secrets with the first `secret_key`";
+    let of_sessions = node.proxy().sessions.reseal().await.context(failed)?;
+    let of_logins = node.proxy().vault.logins()?.reseal().await.context(failed)?;
+    let (moved, unreadable) = (of_sessions.0 + of_logins.0, of_sessions.1 + of_logins.1);
+    if moved > 0 {
+        tracing::info!("stored secrets that are now under the first `secret_key`: {moved}");
+    }
+    if unreadable > 0 {
+        tracing::warn!("stored secrets that no `secret_key` decrypts: {unreadable}");
+    }
+    Ok(())
 }
 
 pub fn random_key() -> Secret {

@@ -125,7 +125,7 @@ impl Sessions {
         policy: Option<&Arc<Policy>>,
         record: &Arc<SessionRecord>,
     ) {
-        match policy.and_then(|policy| self.make_snapshot(policy, record)) {
+        match policy.and_then(|policy| self.make_snapshot(policy, record, session.snapshot())) {
             Some(snapshot) => session.update(snapshot),
             None => session.revoke(),
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use aws_lc_rs::digest::SHA256;
 
 use super::grants::add_checked;
+use super::secrets::{self, SecretChanges};
 use super::snapshot::EffectiveLimits;
 use super::{Session, SessionSnapshot, Sessions};
 use crate::domain::{
@@ -41,25 +42,30 @@ pub struct NewSession {
     pub is_confined: bool,
     pub idle_timeout: Option<Duration>,
     pub max_lifetime: Option<Duration>,
+    #[serde(skip)]
+    pub secrets: SecretChanges,
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct Update {
     pub profile: Option<String>,
     pub budget: Option<Usd>,
+    pub secrets: SecretChanges,
 }
 
 impl Sessions {
     /// Also says whether this call started it, rather than repeating one that did.
     pub async fn create(
         &self,
-        new: NewSession,
+        mut new: NewSession,
         actor: &Actor,
     ) -> Result<(Arc<SessionSnapshot>, bool), StoreError> {
         let is_confined = new.is_confined;
         let grants = new.permissions.iter().cloned().map(Into::into).collect();
+        let (policy, secrets) = (self.policy(), std::mem::take(&mut new.secrets));
+        secrets.check(&policy).map_err(invalid)?;
         let mut record = new.into_record(&self.network);
-        let policy = self.policy();
+        self.give_secrets(&mut record, &secrets);
         check(&record, &policy).map_err(invalid)?;
         policy.check_vars(&record.vars).map_err(invalid)?;
         if let (Some(services), Some(profile)) = (&record.services, policy.profile(&record.profile))
@@ -99,7 +105,10 @@ impl Sessions {
         update: Update,
         actor: &Actor,
     ) -> Result<Arc<SessionSnapshot>, StoreError> {
+        update.secrets.check(&self.policy()).map_err(invalid)?;
+        let keys = self.sealing.clone();
         let change = move |record: &mut SessionRecord| {
+            update.secrets.apply(record, &keys);
             if let Some(profile) = &update.profile {
                 record.profile.clone_from(profile);
             }
@@ -204,6 +213,7 @@ impl NewSession {
             created_at,
             deadline: self.max_lifetime.map(|lifetime| created_at + lifetime),
             seed: Seed::random(),
+            secrets: BTreeMap::new(),
             token_generation: 0,
             old_token_until: None,
         }
@@ -212,6 +222,7 @@ impl NewSession {
 
 fn check(record: &SessionRecord, policy: &Arc<Policy>) -> Result<(), Invalid> {
     let services = record.services.as_ref().map_or(0, Vec::len);
+    secrets::check_size(record)?;
     if record.sources.len() > MAX_SOURCES {
         return Err(Invalid(format!("a session has at most {MAX_SOURCES} sources")));
     }
@@ -244,7 +255,11 @@ pub(super) fn check_secrets(
     permissions: &Permissions,
 ) -> Result<(), Invalid> {
     for service in permissions.services() {
-        if let Some(secret) = service.auth.as_ref().and_then(Auth::secret) {
+        if let Some((_, account)) = service.auth.as_ref().and_then(Auth::login) {
+            (account.fill(&record.id, &record.vars))
+                .map_err(|why| Invalid(format!("the account of `{}`: {why}", service.name)))?;
+        }
+        for secret in service.auth.iter().flat_map(Auth::secrets) {
             (secret.fill(&record.id, &record.vars))
                 .map_err(|why| Invalid(format!("the secret of `{}`: {why}", service.name)))?;
         }

@@ -13,6 +13,7 @@ mod links;
 mod manage;
 mod pending;
 mod refusals;
+mod secrets;
 mod snapshot;
 mod stream;
 mod upkeep;
@@ -27,7 +28,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::{Mutex, RwLock};
 
 use crate::config::Config;
-use crate::credential::TokenKey;
+use crate::credential::{SealingKeys, TokenKey};
 use crate::domain::{SessionId, SessionRecord, Time};
 use crate::policy::Policy;
 use crate::resources::ResourceQuota;
@@ -40,6 +41,7 @@ pub use identify::Caller;
 pub use limits::RateLimit;
 pub use manage::{NewSession, Update};
 pub use pending::{PendingConnections, PendingSlot};
+pub use secrets::{MAX_SECRET, MAX_SECRETS, SecretChanges};
 pub use snapshot::{ServiceCredential, SessionSnapshot};
 pub use stream::{Stream, StreamHandle};
 
@@ -47,6 +49,7 @@ pub struct Sessions {
     store: Store,
     telemetry: Arc<Telemetry>,
     key: Arc<TokenKey>,
+    sealing: Arc<SealingKeys>,
     /// The scope of the source addresses that this node sees.
     network: String,
     /// Set where other nodes share the store.
@@ -85,6 +88,7 @@ impl Sessions {
         telemetry: Arc<Telemetry>,
         config: ActiveConfig,
         key: TokenKey,
+        sealing: Arc<SealingKeys>,
         network: String,
         lease: Option<Duration>,
     ) -> Result<Self, StoreError> {
@@ -92,6 +96,7 @@ impl Sessions {
             store,
             telemetry,
             key: Arc::new(key),
+            sealing,
             network,
             lease,
             confirmed: AtomicI64::new(0),
@@ -156,9 +161,15 @@ impl Sessions {
         &self,
         policy: &Arc<Policy>,
         record: &Arc<SessionRecord>,
+        before: Option<Arc<SessionSnapshot>>,
     ) -> Option<Arc<SessionSnapshot>> {
         let permissions = policy.permissions(record, Time::now())?;
         let account = self.telemetry.account(record);
-        Some(Arc::new(SessionSnapshot::new(record.clone(), permissions, account, self.key.clone())))
+        let mut snapshot =
+            SessionSnapshot::new(record.clone(), permissions, account, self.key.clone());
+        if let Some(before) = before {
+            snapshot.own = before.own.clone();
+        }
+        Some(Arc::new(snapshot))
     }
 }

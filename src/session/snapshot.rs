@@ -10,13 +10,15 @@ use crate::credential::TokenKey;
 use crate::domain::{Grant, Permission, Place, Secret, SessionRecord, Time, Usd};
 use crate::policy::{Intent, Permissions, Profile, Service, Verdict};
 use crate::telemetry::SessionTelemetry;
-use crate::vault::{CredentialHandle, Vault};
+use crate::vault::{CredentialHandle, OwnCredentials, Vault};
 
 pub struct SessionSnapshot {
     pub record: Arc<SessionRecord>,
     pub permissions: Permissions,
     pub account: Arc<SessionTelemetry>,
     key: Arc<TokenKey>,
+    /// Passed on from each snapshot of a session to the next.
+    pub(super) own: Arc<OwnCredentials>,
     // The rest is derived on first use, so that a reload costs little for each session.
     token: OnceLock<Secret>,
     credentials: Mutex<HashMap<usize, Arc<ServiceCredential>>>,
@@ -43,8 +45,8 @@ impl SessionSnapshot {
         account: Arc<SessionTelemetry>,
         key: Arc<TokenKey>,
     ) -> Self {
-        let (token, credentials, granted) = Default::default();
-        Self { record, permissions, account, key, token, credentials, granted }
+        let (own, token, credentials, granted) = Default::default();
+        Self { record, permissions, account, key, own, token, credentials, granted }
     }
 
     pub fn token(&self) -> &Secret {
@@ -144,7 +146,7 @@ impl SessionSnapshot {
         using: &[Arc<Grant>],
     ) -> CredentialHandle {
         let repos = self.permissions.repo_lists(using);
-        vault.slot(service, &self.record, repos.as_deref())
+        vault.slot(service, &self.record, &self.own, repos.as_deref())
     }
 
     /// Ties presigned URLs to this session.

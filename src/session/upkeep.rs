@@ -70,7 +70,8 @@ impl Sessions {
             let record = state.record.clone();
             if state.next_expiry.is_some_and(|end| end <= now)
                 && let Some(old) = &state.snapshot
-                && let Some(snapshot) = self.make_snapshot(&old.permissions.policy, &old.record)
+                && let Some(snapshot) =
+                    self.make_snapshot(&old.permissions.policy, &old.record, state.snapshot.clone())
             {
                 state.put_in_force(snapshot);
             }

@@ -9,7 +9,7 @@
 //! - SQL: `error`, `sql`, `sqlite`, `postgres`, `schema`, `rows`, `approval_rows`
 //! - Writing: `transaction`, `job`, `thresholds`, `holds`, `queue`, `detector`, `sweep`, `writer`
 //! - The API: `handle`, `open`, `listing`, `labels`, `sessions`, `pools`, `events`, `webhooks`,
-//!   `report`, `recovery`, `tokens`, `approvals`
+//!   `report`, `recovery`, `tokens`, `approvals`, `logins`
 
 mod approval_rows;
 mod approvals;
@@ -22,6 +22,7 @@ mod holds;
 mod job;
 mod labels;
 mod listing;
+mod logins;
 mod open;
 mod pools;
 mod postgres;

@@ -1,13 +1,15 @@
 //! A session's life: made, changed, expired, resumed, ended.
 
+use std::collections::BTreeMap;
+
 use super::error::StoreError;
 use super::handle::Store;
 use super::rows::{Stored, state_of};
 use super::transaction::{RowKey, Transaction};
 use super::{labels, thresholds};
 use crate::domain::{
-    Actor, Change, SessionFilter, SessionId, SessionRecord, SessionSettings, SessionState, Subject,
-    Time, Traffic,
+    Actor, Change, Sealed, Segment, SessionFilter, SessionId, SessionRecord, SessionSettings,
+    SessionState, Subject, Time, Traffic,
 };
 
 /// Labels and networks are indexed, and PostgreSQL takes about 2,700 bytes in an index entry.
@@ -76,6 +78,24 @@ impl Store {
         let (id, actor) = (id.clone(), actor.clone());
         let keys = vec![RowKey::Session(id.clone())];
         self.queue.write(keys, move |transaction| update(transaction, &id, &actor, &change)).await
+    }
+
+    /// For a change that is no event, as it leaves an active session's meaning as it is.
+    pub async fn rewrite_session(
+        &self,
+        id: SessionId,
+        change: impl Fn(&mut SessionRecord) + Send + 'static,
+    ) -> Result<(), StoreError> {
+        let keys = vec![RowKey::Session(id.clone())];
+        let rewrite = move |transaction: &mut Transaction| {
+            let record = transaction.session(&id).map(|stored| stored.record.clone());
+            if let Some(mut record) = record.filter(|it| it.state == SessionState::Active) {
+                change(&mut record);
+                transaction.put(record);
+            }
+            Ok(())
+        };
+        self.queue.write(keys, rewrite).await
     }
 
     pub async fn end_session(&self, id: &SessionId, actor: &Actor) -> Result<Stored, StoreError> {
@@ -194,6 +214,7 @@ fn create(
     let Some(past_labels) = past_labels else {
         transaction.emit(actor, Subject::session(record), Change::SessionCreated(record.into()));
         transaction.emit_grants(record, &record.grants, actor);
+        emit_secrets(transaction, actor, &BTreeMap::new(), record);
         return Ok(Created::New(transaction.start(record.clone())));
     };
     // It may be past its deadline with no node having said so.
@@ -201,6 +222,7 @@ fn create(
     labels::keep_past(transaction, &past_labels, record);
     transaction.emit(actor, Subject::session(record), Change::SessionResumed(record.into()));
     transaction.emit_grants(record, &record.grants, actor);
+    emit_secrets(transaction, actor, &BTreeMap::new(), record);
     Ok(Created::Resumed(transaction.start(record.clone())))
 }
 
@@ -247,6 +269,7 @@ pub(super) fn update(
             "a session's id, sources, labels and pool cannot be changed".into(),
         ));
     }
+    let old_secrets = old.secrets.clone();
     let (before, after) = (SessionSettings::from(old), SessionSettings::from(&new));
     let new_budget = new.budget.filter(|_| new.budget != old.budget);
     if let Some(old_token_until) =
@@ -258,6 +281,7 @@ pub(super) fn update(
         let change = Change::SessionChanged { old: before.into(), new: after.into() };
         transaction.emit(actor, Subject::session(&new), change);
     }
+    emit_secrets(transaction, actor, &old_secrets, &new);
     if new_budget.is_some() {
         thresholds::set_session_budget(transaction, id, new_budget);
         thresholds::check_session(transaction, actor, id, false);
@@ -265,7 +289,21 @@ pub(super) fn update(
     Ok(transaction.put(new))
 }
 
-/// Whether that changed anything. An ended session stays ended.
+fn emit_secrets(
+    transaction: &mut Transaction,
+    actor: &Actor,
+    old: &BTreeMap<Segment, Sealed>,
+    record: &SessionRecord,
+) {
+    let new = &record.secrets;
+    if old != new {
+        let set = new.keys().filter(|name| old.get(*name) != new.get(*name)).cloned().collect();
+        let removed = old.keys().filter(|name| !new.contains_key(*name)).cloned().collect();
+        transaction.emit(actor, Subject::session(record), Change::SecretsChanged { set, removed });
+    }
+}
+
+/// Erases its secrets, and says whether that changed anything. An ended session stays ended.
 fn set_state(
     transaction: &mut Transaction,
     id: &SessionId,
@@ -277,7 +315,8 @@ fn set_state(
     else {
         return false;
     };
-    let Stored { record, usage, .. } = transaction.put(SessionRecord { state, ..record.clone() });
+    let record = SessionRecord { state, secrets: BTreeMap::new(), ..record.clone() };
+    let Stored { record, usage, .. } = transaction.put(record);
     let change = match state {
         SessionState::Ended => Change::SessionEnded { cost_usd: usage.cost_usd },
         _ => Change::SessionExpired { cost_usd: usage.cost_usd },

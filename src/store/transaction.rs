@@ -13,8 +13,8 @@ use super::rows::{
 use super::schema::Sequences;
 use super::sql::{Database, SqlParams, SqlValue, Statement, Step, texts, values};
 use crate::domain::{
-    Actor, AdminToken, ApprovalClosed, ApprovalState, Change, Event, LedgerEntry, RequestId,
-    Segment, SessionId, SessionRecord, SessionState, Subject, Time, Traffic,
+    Actor, AdminToken, ApprovalClosed, ApprovalState, Change, Event, LedgerEntry, LoginRecord,
+    RequestId, Segment, SessionId, SessionRecord, SessionState, Subject, Time, Traffic,
 };
 
 /// A row that a change needs.
@@ -32,6 +32,7 @@ pub enum RowKey {
     Token(Segment),
     RefusedHosts(SessionId),
     Webhook(Segment),
+    Login(String),
 }
 
 /// A session, what it used, and when it was last active.
@@ -65,6 +66,7 @@ pub struct Transaction {
     pub approvals: ApprovalChanges,
     refused_hosts: HashMap<SessionId, Vec<String>>,
     webhooks: HashMap<Segment, WebhookRow>,
+    logins: HashMap<String, LoginRecord>,
     /// For rows that no change reads.
     statements: Vec<Statement>,
     changed: Changed,
@@ -83,6 +85,7 @@ struct Changed {
     tokens: BTreeSet<Segment>,
     refused_hosts: BTreeSet<SessionId>,
     webhooks: BTreeSet<Segment>,
+    logins: BTreeSet<String>,
 }
 
 const ADD_TRAFFIC: &str = "UPDATE usage SET
@@ -104,6 +107,7 @@ impl Transaction {
             [const { vec![] }; 6];
         let mut tokens = Vec::new();
         let [mut refused_hosts, mut webhooks] = [const { vec![] }; 2];
+        let mut logins = Vec::new();
         for key in keys.collect::<BTreeSet<_>>() {
             match key {
                 RowKey::Session(id) => sessions.push(values![id]),
@@ -114,6 +118,7 @@ impl Transaction {
                 RowKey::Hold(id) => holds.push(values![id.to_string()]),
                 RowKey::Response(id) => responses.push(values![&**id]),
                 RowKey::RefusedHosts(id) => refused_hosts.push(values![id]),
+                RowKey::Login(name) => logins.push(values![&**name]),
                 RowKey::Webhook(name) => webhooks.push(values![name]),
             }
         }
@@ -151,6 +156,7 @@ impl Transaction {
                 || format!("SELECT name, {WEBHOOK_COLUMNS} FROM webhooks WHERE name = {{keys}}"),
                 webhooks,
             ),
+            Statement::each("SELECT name, record FROM logins WHERE name = {keys}", logins),
         ];
         let loaded = database.run(Step::Begin, &loads)?.try_into();
         let [
@@ -167,7 +173,8 @@ impl Transaction {
             responses,
             refused_hosts,
             webhooks,
-        ]: [_; 13] = loaded.map_err(|_| anyhow!("the database returned too few results"))?;
+            logins,
+        ]: [_; 14] = loaded.map_err(|_| anyhow!("the database returned too few results"))?;
 
         let sequences = Sequences::read(sequences)?;
         let now = Time::now();
@@ -200,6 +207,9 @@ impl Transaction {
                 .map(|mut row| Ok((row.text()?, row.json()?)))
                 .collect::<Result<_>>()?,
             webhooks: webhooks.into_iter().map(WebhookRow::read).collect::<Result<_>>()?,
+            logins: (logins.into_iter())
+                .map(|mut row| Ok((row.text()?, row.json()?)))
+                .collect::<Result<_>>()?,
             statements: Vec::new(),
         };
         for (name, pool) in &mut transaction.pools {
@@ -328,6 +338,17 @@ impl Transaction {
         self.refused_hosts.entry(id.clone()).or_default().push(host);
     }
 
+    pub fn login(&self, name: &str) -> Option<&LoginRecord> {
+        self.logins.get(name)
+    }
+
+    /// `None` deletes it.
+    pub fn set_login(&mut self, name: &str, login: Option<LoginRecord>) {
+        self.changed.logins.insert(name.to_owned());
+        self.logins.remove(name);
+        self.logins.extend(login.map(|login| (name.to_owned(), login)));
+    }
+
     pub fn webhook(&self, name: &Segment) -> Option<&WebhookRow> {
         self.webhooks.get(name)
     }
@@ -371,8 +392,17 @@ impl Transaction {
 
     /// The statements that save what has changed: none if nothing has.
     pub fn changes(&self, node: &Segment) -> Vec<Statement> {
-        let Changed { started, resumed, records, usage, pools, tokens, refused_hosts, webhooks } =
-            &self.changed;
+        let Changed {
+            logins,
+            started,
+            resumed,
+            records,
+            usage,
+            pools,
+            tokens,
+            refused_hosts,
+            webhooks,
+        } = &self.changed;
         let ids = || resumed.iter().map(|id| values![id]);
         let sources = self.sources.iter().filter(|((network, address), id)| {
             started.contains(*id) && self.session_at(network, *address).is_some()
@@ -441,6 +471,16 @@ impl Transaction {
                 "name",
                 WEBHOOK_COLUMNS,
                 webhooks.iter().filter_map(|name| Some(self.webhook(name)?.row(name))),
+            ),
+            Statement::each(
+                "DELETE FROM logins WHERE name = {keys}",
+                logins.iter().map(|name| values![&**name]),
+            ),
+            Statement::insert(
+                "logins",
+                "name, record",
+                (logins.iter())
+                    .filter_map(|name| Some(values![&**name, SqlValue::json(self.login(name)?)])),
             ),
         ];
         writes.extend(self.statements.iter().cloned());

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -67,6 +67,16 @@ impl<'a> Purpose<'a> {
             Self::Requests(denied) | Self::Tunnel(denied) => denied,
             Self::Internal => DeniedAddresses::NONE,
         }
+    }
+}
+
+/// In the extensions of one of Postern's own requests, it tells whether the server may have seen it.
+#[derive(Clone, Default)]
+pub struct WasSent(Arc<AtomicBool>);
+
+impl WasSent {
+    pub fn get(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
     }
 }
 
@@ -177,6 +187,7 @@ impl Dialer {
         else {
             return Err(unreachable(&to, "it chose HTTP/2, which was not offered"));
         };
+        head.extensions.get().inspect(|sent: &&WasSent| sent.0.store(true, Ordering::Relaxed));
         let response = http1.send(Request::from_parts(head, RequestBody::Whole(body))).await;
         let response = response.map_err(|error| match error {
             SendError::Lost(why) => no_response(&origin, &*why),

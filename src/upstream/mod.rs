@@ -36,7 +36,7 @@ pub use backlog::{Backlogged, compact};
 use body::BodyKind;
 pub use body::{BoxError, Polled, RequestBody, ResponseBody, with_guard};
 use dial::Purpose;
-pub use dial::{Dialer, IssuerSource};
+pub use dial::{Dialer, IssuerSource, WasSent};
 pub use failure::{bypass_advice, describe};
 use failure::{no_response, unreachable};
 pub use flow::{Flow, MAX_CLIENT_STREAMS};

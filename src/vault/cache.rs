@@ -1,7 +1,7 @@
 //! One task for each credential in use fetches it, renews it and withdraws it.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -15,9 +15,11 @@ use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 use super::source::{FetchedSecret, SecretSource, SecretSources};
 use super::{Material, Unavailable};
 use crate::credential::Scrubber;
-use crate::domain::{Secret, VaultSettings};
+use crate::domain::{Secret, Time, VaultSettings};
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a new session waits to hear whether a cached value has been rotated.
+const RECHECK_TIMEOUT: Duration = Duration::from_secs(3);
 /// A failing source is retried no more often than this, however many requests need the secret.
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
@@ -52,9 +54,16 @@ pub struct CacheEntry {
     current: ArcSwapOption<Current>,
     /// It outlasts a value that is withdrawn, which the service may still echo.
     pub scrubber: ArcSwapOption<Scrubber>,
+    /// The values so far, the newest last.
+    known: Mutex<Vec<Secret>>,
+    /// When the last fetch that worked began, in milliseconds.
+    read_at: AtomicI64,
+    /// The latest time since which a request wants it read.
+    wanted_since: AtomicI64,
     /// Whether the last fetch failed a moment ago. It is sent after every fetch.
     backing_off: watch::Sender<bool>,
     failing: AtomicBool,
+    needs_login: AtomicBool,
     wanted: Notify,
     /// Nothing is fetched until a request first needs the value.
     started: AtomicBool,
@@ -90,19 +99,53 @@ impl Cache {
         let mut entries = self.entries.lock();
         let entry = entries.entry(source).or_insert_with_key(|source| {
             let entry = Arc::<CacheEntry>::default();
-            let refresher = Refresher {
-                cache: Arc::downgrade(self),
-                sources: sources.clone(),
-                source: source.clone(),
-                entry: entry.clone(),
-                known: Vec::new(),
-                last_error: None,
-            };
-            self.runtime.spawn(refresher.run());
+            self.runtime.spawn(self.refresher(source.clone(), sources, &entry).run());
             entry
         });
         *entry.taken.lock() = Some(Instant::now());
         (entry.clone(), entry.users.token())
+    }
+
+    /// An entry that only one session uses, and that is dropped with its last token. It also
+    /// scrubs the values of the entry that it `replaces`.
+    pub fn private_entry(
+        self: &Arc<Self>,
+        source: SecretSource,
+        sources: &Arc<SecretSources>,
+        replaces: Option<&CacheEntry>,
+    ) -> EntryHandle {
+        let entry = Arc::<CacheEntry>::default();
+        if let Some(old) = replaces {
+            entry.known.lock().clone_from(&old.known.lock());
+            entry.scrubber.store(old.scrubber.load_full());
+        }
+        let (token, users) = (entry.users.token(), entry.users.clone());
+        users.close();
+        let refresher = self.refresher(source, sources, &entry);
+        self.runtime.spawn(async move {
+            tokio::select! {
+                () = users.wait() => {}
+                () = refresher.run() => {}
+            }
+        });
+        (entry, token)
+    }
+
+    fn refresher(
+        self: &Arc<Self>,
+        source: SecretSource,
+        sources: &Arc<SecretSources>,
+        entry: &Arc<CacheEntry>,
+    ) -> Refresher {
+        let (cache, sources, entry) = (Arc::downgrade(self), sources.clone(), entry.clone());
+        Refresher { cache, sources, source, entry, last_error: None }
+    }
+
+    pub fn forget(&self, matches: impl Fn(&SecretSource) -> bool) {
+        for (_, entry) in self.entries.lock().iter().filter(|(source, _)| matches(source)) {
+            entry.current.store(None);
+            entry.backing_off.send_replace(false);
+        }
     }
 
     pub fn health(&self) -> Health {
@@ -128,13 +171,34 @@ impl CacheEntry {
         is_good.then(|| current.material.clone())
     }
 
-    /// Waits for the next fetch, unless one has only just failed.
-    pub async fn fetched(&self) -> Option<Arc<Material>> {
+    pub fn needs_login(&self) -> bool {
+        self.needs_login.load(Ordering::Relaxed)
+    }
+
+    pub fn was_read_since(&self, time: Time) -> bool {
+        self.read_at.load(Ordering::Acquire) >= time.millis()
+    }
+
+    /// Waits for a fetch that began at `since` or later, unless one has only just failed. In an
+    /// outage, the last value will do.
+    pub async fn fetched(&self, since: Time) -> Option<Arc<Material>> {
         let mut backing_off = self.backing_off.subscribe();
-        if !*backing_off.borrow_and_update() && self.current().is_none() {
+        let has_value = self.current().is_some();
+        let is_settled = self.was_read_since(since) || self.failing.load(Ordering::Relaxed);
+        if !(*backing_off.borrow_and_update() || (has_value && is_settled)) {
             self.started.store(true, Ordering::Release);
+            self.wanted_since.fetch_max(since.millis(), Ordering::AcqRel);
             self.wanted.notify_one();
-            timeout(FETCH_TIMEOUT + MIN_BACKOFF, backing_off.changed()).await.ok()?.ok()?;
+            let fetch = async {
+                while backing_off.changed().await.is_ok() {
+                    let is_done = self.was_read_since(since) && self.current().is_some();
+                    if *backing_off.borrow_and_update() || is_done {
+                        break;
+                    }
+                }
+            };
+            let limit = if has_value { RECHECK_TIMEOUT } else { FETCH_TIMEOUT + MIN_BACKOFF };
+            let _ = timeout(limit, fetch).await;
         }
         self.current()
     }
@@ -145,8 +209,6 @@ struct Refresher {
     sources: Arc<SecretSources>,
     source: SecretSource,
     entry: Arc<CacheEntry>,
-    /// The values so far, the newest last.
-    known: Vec<Secret>,
     /// The last failure that was logged.
     last_error: Option<String>,
 }
@@ -163,12 +225,15 @@ impl Refresher {
             if !self.entry.started.load(Ordering::Acquire) {
                 continue;
             }
+            // The wanted time counts too, in case the clock has been set back.
+            let began = Time::now().millis().max(self.entry.wanted_since.load(Ordering::Acquire));
             let fetched = timeout(FETCH_TIMEOUT, self.sources.fetch(&self.source)).await;
             let late = || Unavailable::Outage("a secret's source did not respond in time".into());
             match fetched.unwrap_or_else(|_| Err(late())) {
                 Ok(fetched) => {
                     (wait, retry) = (fetched.renew_in.unwrap_or(cache.refresh), MIN_BACKOFF);
                     self.publish(fetched);
+                    self.entry.read_at.fetch_max(began, Ordering::AcqRel);
                     self.entry.backing_off.send_replace(false);
                 }
                 Err(why) => {
@@ -187,7 +252,8 @@ impl Refresher {
     async fn wanted(&self) {
         loop {
             self.entry.wanted.notified().await;
-            if self.entry.current().is_none() {
+            let since = Time::from_millis(self.entry.wanted_since.load(Ordering::Acquire));
+            if self.entry.current().is_none() || !self.entry.was_read_since(since) {
                 return;
             }
         }
@@ -201,31 +267,36 @@ impl Refresher {
     }
 
     fn publish(&mut self, FetchedSecret { key, secrets, expires, .. }: FetchedSecret) {
-        let mut is_new = false;
+        let (mut is_new, mut known) = (false, self.entry.known.lock());
         for secret in secrets {
-            let before = self.known.len();
-            self.known.retain(|known| !known.is(secret.expose().as_bytes()));
-            is_new |= self.known.len() == before;
-            self.known.push(secret);
+            let before = known.len();
+            known.retain(|known| !known.is(secret.expose().as_bytes()));
+            is_new |= known.len() == before;
+            known.push(secret);
         }
-        self.known.drain(..self.known.len().saturating_sub(MAX_SCRUBBED_VALUES));
+        let surplus = known.len().saturating_sub(MAX_SCRUBBED_VALUES);
+        known.drain(..surplus);
         let scrubber = self.entry.scrubber.load_full().filter(|_| !is_new);
-        let scrubber = scrubber.unwrap_or_else(|| Arc::new(Scrubber::new(&self.known)));
+        let scrubber = scrubber.unwrap_or_else(|| Arc::new(Scrubber::new(&known)));
         self.entry.scrubber.store(Some(scrubber.clone()));
         let material = Arc::new(Material { key, scrubber });
         self.entry.current.store(Some(Arc::new(Current { material, until: expires })));
         self.entry.failing.store(false, Ordering::Relaxed);
+        self.entry.needs_login.store(false, Ordering::Relaxed);
         if let Some(last_error) = self.last_error.take() {
             tracing::info!("a secret can be read again (it was: {last_error})");
         }
     }
 
     fn fail(&mut self, cache: &Cache, why: &Unavailable) {
-        cache.failures.fetch_add(1, Ordering::Relaxed);
-        self.entry.failing.store(true, Ordering::Relaxed);
+        // A user who has not logged in is no fault of the node's.
+        let needs_login = matches!(why, Unavailable::NeedsLogin(_));
+        cache.failures.fetch_add(u64::from(!needs_login), Ordering::Relaxed);
+        self.entry.failing.store(!needs_login, Ordering::Relaxed);
+        self.entry.needs_login.store(needs_login, Ordering::Relaxed);
         // In an outage, a token that has its own expiry is used until then.
         let kept = self.entry.current.load_full().and_then(|current| match why {
-            Unavailable::Withheld(_) => None,
+            Unavailable::Withheld(_) | Unavailable::NeedsLogin(_) => None,
             Unavailable::Outage(_) => Some(Arc::new(Current {
                 material: current.material.clone(),
                 until: current.until.or(SystemTime::now().checked_add(cache.outage_grace)),

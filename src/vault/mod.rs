@@ -5,24 +5,32 @@ mod cache;
 mod github;
 mod hashicorp;
 mod local;
-mod oauth2;
+mod logins;
+pub mod oauth2;
 mod source;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
+use parking_lot::Mutex;
 use rustls::ClientConfig;
 use serde::de::DeserializeOwned;
 
-use crate::credential::Scrubber;
 use crate::credential::sigv4::AwsKeys;
-use crate::domain::{Code, Refusal, Secret, SecretRef, SessionRecord, VaultSettings};
+use crate::credential::{Scrubber, SealingKeys};
+use crate::domain::{
+    Auth, Code, LoginName, Refusal, Secret, SecretRef, SessionRecord, Time, VaultSettings,
+};
 use crate::policy::{Policy, Service};
+use crate::store::{Store, StoreError};
 use crate::upstream::Upstream;
 pub use cache::Health;
 use cache::{Cache, EntryHandle};
+pub use local::{decode, read as read_local};
+pub use logins::{LoginSecrets, Logins};
 use source::{SecretSource, SecretSources};
 
 pub struct Vault {
@@ -34,8 +42,16 @@ pub struct Vault {
 #[derive(Clone)]
 pub struct CredentialHandle {
     service: Arc<str>,
-    entry: Result<EntryHandle, Refusal>,
+    entry: Option<EntryHandle>,
+    /// Set if there can be no value. The entry may still know earlier ones.
+    refusal: Option<Box<Refusal>>,
+    /// A value that was read before this may have been rotated before the session was made.
+    since: Time,
 }
+
+/// By service, the credentials that are made from one session's own secrets. They are dropped with it.
+#[derive(Default)]
+pub struct OwnCredentials(Mutex<BTreeMap<Arc<str>, (SecretSource, EntryHandle)>>);
 
 pub struct Material {
     pub key: Key,
@@ -57,6 +73,9 @@ pub enum Unavailable {
     /// The source says that Postern cannot have it, so the last value is withdrawn.
     #[error("{0}")]
     Withheld(String),
+    /// Like `Withheld`, and only its user can mend that.
+    #[error("{0}")]
+    NeedsLogin(String),
 }
 
 impl Vault {
@@ -68,10 +87,25 @@ impl Vault {
 
     /// Logs in to Vault now if `policy` needs it, so that an idle proxy's token does not lapse.
     pub fn prepare(&self, policy: &Policy) {
-        let mut secrets = policy.services().iter().filter_map(|it| it.auth.as_ref()?.secret());
+        let mut secrets = policy.services().iter().flat_map(|it| &it.auth).flat_map(Auth::secrets);
         if secrets.any(|secret| matches!(secret, SecretRef::Vault { .. })) {
             self.sources.hashicorp.stay_logged_in();
         }
+    }
+
+    /// Takes the store, and the keys that decrypt what it keeps.
+    pub fn unlock(&self, store: Store, keys: Arc<SealingKeys>) {
+        self.sources.logins.get_or_init(|| Logins::new(store, keys.clone()));
+        self.sources.keys.get_or_init(|| keys);
+    }
+
+    pub fn logins(&self) -> Result<&Logins, StoreError> {
+        self.sources.logins()
+    }
+
+    /// Has the next request read a login that was just changed.
+    pub fn forget(&self, login: &LoginName) {
+        self.cache.forget(|source| matches!(source, SecretSource::Login(name, _) if name == login));
     }
 
     /// Reads one of Postern's own secrets. Nothing is cached.
@@ -84,17 +118,60 @@ impl Vault {
         &self,
         service: &Service,
         session: &SessionRecord,
+        own: &OwnCredentials,
         repos: Option<&[Vec<String>]>,
     ) -> CredentialHandle {
         let source = match &service.auth {
-            Some(auth) => SecretSource::new(auth, session, repos).map_err(|invalid| invalid.0),
+            Some(auth) => {
+                SecretSource::new(&service.name, auth, session, repos).map_err(|invalid| invalid.0)
+            }
             None => Err("it has no `secret` in the config".to_owned()),
         };
-        let entry = source.map(|source| self.cache.entry(source, &self.sources)).map_err(|why| {
-            let message = format!("service `{}` has no credential: {why}", service.name);
-            Refusal::new(Code::SecretUnavailable, message)
+        let name = &service.name;
+        let handle = |entry, refusal: Option<Refusal>, since| CredentialHandle {
+            service: name.clone(),
+            entry,
+            refusal: refusal.map(Box::new),
+            since,
+        };
+        let source = match source {
+            Ok(source) => source,
+            Err(why) => {
+                let message = format!("service `{name}` has no credential: {why}");
+                let refusal = Refusal::new(Code::SecretUnavailable, message);
+                return handle(None, Some(refusal), Time::default());
+            }
+        };
+        let given =
+            || service.auth.iter().flat_map(Auth::secrets).flat_map(SecretRef::session_name);
+        if given().next().is_none() {
+            // The session may come from a node whose clock is ahead.
+            let made = source.can_be_rotated().then(|| session.created_at.min(Time::now()));
+            let entry = self.cache.entry(source, &self.sources);
+            return handle(Some(entry), None, made.unwrap_or_default());
+        }
+        let refusal = given().any(|name| !session.secrets.contains_key(name)).then(|| {
+            let message = format!("this session was given no credential for service `{name}`");
+            Refusal::new(Code::NoCredential, message)
+                .fix("ask whoever started the session to add one to its `secrets`")
         });
-        CredentialHandle { service: service.name.clone(), entry }
+        handle(Some(self.own_entry(name, source, own)), refusal, Time::default())
+    }
+
+    fn own_entry(
+        &self,
+        service: &Arc<str>,
+        source: SecretSource,
+        own: &OwnCredentials,
+    ) -> EntryHandle {
+        let mut own = own.0.lock();
+        let replaced = match own.get(service) {
+            Some((same, entry)) if *same == source => return entry.clone(),
+            other => other.map(|(_, (entry, _))| &**entry),
+        };
+        let entry = self.cache.private_entry(source.clone(), &self.sources, replaced);
+        own.insert(service.clone(), (source, entry.clone()));
+        entry
     }
 
     pub fn health(&self) -> Health {
@@ -105,19 +182,33 @@ impl Vault {
 impl CredentialHandle {
     /// Matches every value seen so far, even if none is available now. Nothing is fetched.
     pub fn last_scrubber(&self) -> Option<Arc<Scrubber>> {
-        self.entry.as_ref().ok()?.0.scrubber.load_full()
+        self.entry.as_ref()?.0.scrubber.load_full()
     }
 
     pub async fn get(&self) -> Result<Arc<Material>, Refusal> {
-        let (entry, _) = self.entry.as_ref().map_err(Refusal::clone)?;
-        if let Some(material) = entry.current() {
+        let (Some((entry, _)), None) = (&self.entry, &self.refusal) else {
+            return Err(self.refusal());
+        };
+        if entry.was_read_since(self.since)
+            && let Some(material) = entry.current()
+        {
             return Ok(material);
         }
-        Box::pin(entry.fetched()).await.ok_or_else(|| {
-            let message = format!("the credential of service `{}` is unavailable", self.service);
-            Refusal::new(Code::SecretUnavailable, message)
-                .fix("try again shortly; Postern's log tells its operator the cause")
-        })
+        Box::pin(entry.fetched(self.since)).await.ok_or_else(|| self.refusal())
+    }
+
+    fn refusal(&self) -> Refusal {
+        if let Some(refusal) = &self.refusal {
+            return (**refusal).clone();
+        }
+        if self.entry.as_ref().is_some_and(|(entry, _)| entry.needs_login()) {
+            let message = format!("service `{}` needs its user to log in", self.service);
+            return Refusal::new(Code::LoginRequired, message)
+                .fix("ask the user to log in, outside the sandbox; Postern's log has the cause");
+        }
+        let message = format!("the credential of service `{}` is unavailable", self.service);
+        Refusal::new(Code::SecretUnavailable, message)
+            .fix("try again shortly; Postern's log tells its operator the cause")
     }
 }
 
@@ -133,6 +224,7 @@ impl Unavailable {
         match self {
             Self::Outage(why) => Self::Outage(format!("{subject}: {why}")),
             Self::Withheld(why) => Self::Withheld(format!("{subject}: {why}")),
+            Self::NeedsLogin(why) => Self::NeedsLogin(format!("{subject}: {why}")),
         }
     }
 }

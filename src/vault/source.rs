@@ -1,13 +1,20 @@
 //! What a credential is made from, and the making of it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use rustls::ClientConfig;
 
-use super::{Key, Unavailable, aws, github, hashicorp, local, oauth2};
+use super::logins::Logins;
+use super::oauth2::{OAuthClient, TokenError};
+use super::{Key, Unavailable, aws, github, hashicorp, local};
+use crate::credential::SealingKeys;
 use crate::credential::sigv4::AwsKeys;
-use crate::domain::{Auth, Invalid, Secret, SecretRef, SessionRecord, VaultSettings};
+use crate::domain::{
+    Auth, GivenSecret, Invalid, LoginName, OAuth2, OAuthGrant, Secret, SecretRef, SessionRecord,
+    VaultSettings,
+};
+use crate::store::StoreError;
 use crate::upstream::Upstream;
 
 /// An [`Auth`] with a session's names filled in. Sessions with equal sources share a credential.
@@ -16,7 +23,8 @@ pub enum SecretSource {
     Key(SecretRef<String>),
     AwsKeys(SecretRef<String>),
     AwsChain,
-    OAuth2(oauth2::OAuthClient),
+    OAuth2(Box<OAuth2<String>>),
+    Login(LoginName, Box<OAuth2<String>>),
     GitHubApp(github::Installation),
 }
 
@@ -31,30 +39,34 @@ pub struct FetchedSecret {
 
 pub struct SecretSources {
     pub hashicorp: hashicorp::VaultClient,
+    /// Set once they are read, as they may come from another source.
+    pub keys: OnceLock<Arc<SealingKeys>>,
+    pub logins: OnceLock<Logins>,
     aws: aws::AwsAccount,
     upstream: Arc<Upstream>,
 }
 
 impl SecretSource {
     pub fn new(
+        service: &str,
         auth: &Auth,
         session: &SessionRecord,
         repos: Option<&[Vec<String>]>,
     ) -> Result<Self, Invalid> {
-        let fill = |reference: &SecretRef| reference.fill(&session.id, &session.vars);
+        let fill = |reference: &SecretRef| session.resolve(reference);
         Ok(match auth.clone() {
             Auth::Key(secret) => Self::Key(fill(&secret)?),
             Auth::Aws { keys: Some(keys) } => Self::AwsKeys(fill(&keys)?),
             Auth::Aws { keys: None } => Self::AwsChain,
-            Auth::OAuth2 { token_url, client_id, client_secret, scopes, audience } => {
-                let secret = fill(&client_secret)?;
-                Self::OAuth2(oauth2::OAuthClient {
-                    token_url,
-                    id: client_id,
-                    secret,
-                    scopes,
-                    audience,
-                })
+            Auth::OAuth2(oauth) => {
+                let oauth = Box::new(oauth.resolve(session)?);
+                let OAuthGrant::RefreshToken { account } = &oauth.grant else {
+                    return Ok(Self::OAuth2(oauth));
+                };
+                Self::Login(
+                    LoginName { service: service.parse()?, account: account.parse()? },
+                    oauth,
+                )
             }
             Auth::GitHubApp { api_url, app_id, installation_id, private_key, permissions } => {
                 Self::GitHubApp(github::Installation {
@@ -68,12 +80,63 @@ impl SecretSource {
             }
         })
     }
+
+    /// Whether it is a stored value that its owner can replace at any time.
+    pub fn can_be_rotated(&self) -> bool {
+        let (Self::Key(reference) | Self::AwsKeys(reference)) = self else {
+            return matches!(self, Self::Login(..));
+        };
+        matches!(
+            reference,
+            SecretRef::File { .. } | SecretRef::Vault { .. } | SecretRef::Aws { .. }
+        )
+    }
 }
 
 impl SecretSources {
     pub fn new(settings: VaultSettings, tls: ClientConfig, upstream: Arc<Upstream>) -> Self {
         let aws = aws::AwsAccount::new(settings.refresh);
-        Self { hashicorp: hashicorp::VaultClient::new(settings, tls), aws, upstream }
+        let hashicorp = hashicorp::VaultClient::new(settings, tls);
+        Self { hashicorp, keys: OnceLock::new(), logins: OnceLock::new(), aws, upstream }
+    }
+
+    pub fn logins(&self) -> Result<&Logins, StoreError> {
+        self.logins.get().ok_or_else(|| StoreError::Unavailable("it is not open yet".into()))
+    }
+
+    async fn client_secret(&self, oauth: &OAuth2<String>) -> Result<Option<Secret>, Unavailable> {
+        let Some(reference) = &oauth.client_secret else { return Ok(None) };
+        self.read(reference).await.map(Some)
+    }
+
+    async fn oauth2_token(&self, oauth: &OAuth2<String>) -> Result<FetchedSecret, Unavailable> {
+        let client = OAuthClient::of(&oauth.client, self.client_secret(oauth).await?);
+        let client = client.ok_or_else(|| Unavailable::Withheld("it has no `token_url`".into()))?;
+        let (subject, is_users) = match &oauth.grant {
+            OAuthGrant::TokenExchange { subject, subject_type } => (
+                Some((self.read(subject).await?, &**subject_type)),
+                matches!(subject, SecretRef::Session { .. }),
+            ),
+            _ => (None, false),
+        };
+        let subject = subject.as_ref().map(|(token, kind)| (token, *kind));
+        client.access_token(&self.upstream, &oauth.client, subject).await.map_err(|error| {
+            // RFC 8693, section 2.2.2, has `invalid_request` for a token that is no good.
+            let is_refused = error.is_of_the_grant()
+                || matches!(error, TokenError::Refused { error: "invalid_request", .. });
+            match is_users && is_refused {
+                true => Unavailable::NeedsLogin(error.to_string()),
+                false => error.into(),
+            }
+            .about(&client.token_url)
+        })
+    }
+
+    fn open(&self, given: Option<&GivenSecret>) -> Result<Secret, Unavailable> {
+        let Some((given, keys)) = given.zip(self.keys.get()) else {
+            return Err(Unavailable::Withheld("the session was not given it".into()));
+        };
+        keys.open(&given.sealed, &given.owner).map_err(|why| Unavailable::Withheld(why.0))
     }
 
     pub async fn read(&self, reference: &SecretRef<String>) -> Result<Secret, Unavailable> {
@@ -81,6 +144,7 @@ impl SecretSources {
             SecretRef::Env(_) | SecretRef::File { .. } => return local::read(reference).await,
             SecretRef::Vault { path, key } => self.hashicorp.read(path, key).await,
             SecretRef::Aws { id, key } => self.aws.secret(&self.upstream, id, key.as_deref()).await,
+            SecretRef::Session { given, .. } => self.open(given.as_deref()),
         }
         .map_err(|why| why.about(reference))
     }
@@ -98,10 +162,12 @@ impl SecretSources {
                 })
             }
             SecretSource::AwsChain => Ok(self.aws.keys().await?.into()),
-            SecretSource::OAuth2(client) => {
-                let secret = self.read(&client.secret).await?;
-                let token = client.token(&self.upstream, secret).await;
-                token.map_err(|why| why.about(&client.token_url))
+            SecretSource::OAuth2(oauth) => self.oauth2_token(oauth).await,
+            SecretSource::Login(name, oauth) => {
+                let (settings, secret) = (&oauth.client, self.client_secret(oauth));
+                let token =
+                    self.logins()?.access_token(&self.upstream, name, settings, secret).await;
+                token.map_err(|why| why.about(format_args!("the login {name}")))
             }
             SecretSource::GitHubApp(installation) => {
                 let key = self.read(&installation.private_key).await?;

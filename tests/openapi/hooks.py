@@ -11,13 +11,14 @@ from schemathesis.openapi.checks import RejectedPositiveData, UseAfterFree
 # A call that fits the document can still be refused for these reasons, which no schema can state.
 REASONS = {
     # They depend on the config or the store.
-    "createSession": "there is no (profile|pool)|names no operation|at most 256 grants",
-    "updateSession": "there is no profile|above the profile's `max_budget_usd`",
+    "createSession": "there is no (profile|pool)|names no operation|at most 256 grants|the secret `",
+    "updateSession": "there is no profile|above the profile's `max_budget_usd`|the secret `",
     "decideApproval": "an amount goes only with the approval of more budget",
     # They follow a grammar that is too large for a pattern.
     "createGrant": "`(allow|service|repo|push)` cannot be",
     "followAudit": "host name|host pattern|names below it|not a range|IPv6 address",
     "listEvents": "no type of event matches|^cursor_lost",
+    "putLogin": "give a `refresh_token`|a token is one line|is an https URL",
     # They relate one parameter to another.
     "listSessions": "`after` goes only with the order `id`|is given twice",
     "endSessions": "give a filter|is given twice",

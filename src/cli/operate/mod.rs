@@ -7,10 +7,12 @@ mod doctor;
 mod events;
 mod grants;
 mod ledger;
+mod login;
 mod output;
 mod pool;
 mod prices;
 mod recent;
+mod secret_flag;
 mod session;
 mod tail;
 mod token;
@@ -36,6 +38,10 @@ pub enum Command {
     Pool(Targeted<pool::Args>),
     /// Make, list and revoke named tokens for the admin API
     Token(token::Args),
+    /// Log in to a service, for sandboxes to use that login without holding it
+    Login(Targeted<login::Args>),
+    /// Erase a login
+    Logout(Targeted<login::LogoutArgs>),
     /// Report what model calls have cost
     Usage(Targeted<usage::Args>),
     /// Export every charged call, with its session's labels
@@ -98,6 +104,8 @@ impl Command {
                     pool::run(it.admin(global, it.args.makes_a_pool()).await?, it.args).await
                 }
                 Self::Token(args) => token::run(AdminClient::find(global).await?, args).await,
+                Self::Login(it) => login::log_in(global, it.runs(global, true)?, it.args).await,
+                Self::Logout(it) => login::log_out(global, it.runs(global, true)?, it.args).await,
                 Self::Usage(it) => usage::run(it.admin(global, false).await?, it.args).await,
                 Self::Ledger(it) => ledger::run(it.admin(global, false).await?, it.args).await,
                 Self::Events(it) => events::run(it.admin(global, false).await?, it.args).await,

@@ -10,8 +10,9 @@ use serde_json::json;
 use super::client::{AdminClient, query};
 use super::grants;
 use super::output::{self, or_dash, row};
+use super::secret_flag::session_secrets;
 use crate::admin::credentials::{Credentials, Setting};
-use crate::admin::sessions::{Change, Ended, Filter, MAX_PAGE, Paging, Session, Sessions};
+use crate::admin::sessions::{Ended, Filter, MAX_PAGE, Paging, Session, Sessions};
 use crate::cli::{CommandResult, pairs};
 use crate::domain::{Segment, SessionState, Usd};
 use crate::session::env::{as_dotenv, as_shell};
@@ -44,7 +45,7 @@ enum Action {
         #[command(flatten)]
         variables: Variables,
     },
-    /// Change a session's profile or budget
+    /// Change a session's profile, budget or secrets
     Update {
         id: Segment,
         #[command(flatten)]
@@ -117,6 +118,27 @@ struct New {
     /// It expires after this long in any case, such as 8h
     #[arg(long, value_name = "TIME")]
     max_lifetime: Option<String>,
+    /// The value of session:NAME, read from env:VAR, file:PATH or - (standard input); may be repeated
+    #[arg(long = "secret", value_name = "NAME=FROM")]
+    #[serde(skip)]
+    secrets: Vec<String>,
+}
+
+#[derive(clap::Args)]
+#[group(required = true)]
+struct Change {
+    /// Its new profile
+    #[arg(long)]
+    profile: Option<String>,
+    /// Its whole new budget in dollars, with what it has spent
+    #[arg(long, value_name = "USD")]
+    budget: Option<Usd>,
+    /// A new value of session:NAME, read from env:VAR, file:PATH or - (standard input); may be repeated
+    #[arg(long, value_name = "NAME=FROM")]
+    secret: Vec<String>,
+    /// Erase one of its secrets; may be repeated
+    #[arg(long, value_name = "NAME")]
+    remove_secret: Vec<Segment>,
 }
 
 #[derive(clap::Args)]
@@ -164,6 +186,7 @@ pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResu
         Action::Create { new, variables } => {
             let mut body = json!(new);
             (body["vars"], body["labels"]) = (json!(pairs(&new.vars)?), json!(pairs(&new.labels)?));
+            body["secrets"] = session_secrets(&new.secrets, &[]).await?;
             print_variables(Method::POST, "sessions".into(), body, variables).await
         }
         Action::Env { id, variables } => {
@@ -175,7 +198,11 @@ pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResu
         }
         Action::Grants(action) => grants::run(&admin, action, json).await,
         Action::Show { id } => show(Method::GET, id.to_string(), None).await,
-        Action::Update { id, change } => show(Method::PATCH, id.to_string(), Some(change)).await,
+        Action::Update { id, change: Change { profile, budget, secret, remove_secret } } => {
+            let secrets = session_secrets(&secret, &remove_secret).await?;
+            let body = json!({ "profile": profile, "budget_usd": budget, "secrets": secrets });
+            show(Method::PATCH, id.to_string(), Some(body)).await
+        }
         Action::Keepalive { id } => show(Method::POST, format!("{id}/keepalive"), None).await,
         Action::End { id: Some(id), .. } => show(Method::DELETE, id.to_string(), None).await,
         Action::End { id: None, filter } => {
@@ -247,6 +274,7 @@ fn details(session: &Session) -> Vec<Vec<String>> {
         row!["pool", or_dash(session.pool.as_ref())],
         row!["labels", listed(session.labels.iter().map(|(key, it)| format!("{key}={it}")))],
         row!["vars", listed(session.vars.iter().map(|(key, it)| format!("{key}={it}")))],
+        row!["secrets", listed(&session.secrets)],
         row!["created", session.created_at],
         row!["last active", session.last_active],
         row!["expires", or_dash(session.expires_at)],

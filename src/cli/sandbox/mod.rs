@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use super::{CommandResult, Global};
 use crate::sandbox::confine::{MONITOR_COMMAND, monitor};
+pub use run::load_run_config;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -74,3 +74,9 @@ CREATE INDEX approvals_by_state ON approvals (state, seq);
 CREATE INDEX approvals_by_session ON approvals (session, seq);
 CREATE INDEX approvals_by_pool ON approvals (pool, seq) WHERE pool IS NOT NULL;
 CREATE INDEX approvals_by_change ON approvals (changed);
+
+-- The logins of services, named SERVICE/ACCOUNT. The tokens in a record are encrypted.
+CREATE TABLE logins (
+    name TEXT PRIMARY KEY,
+    record TEXT NOT NULL
+);

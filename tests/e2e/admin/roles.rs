@@ -76,6 +76,9 @@ const TABLE: &[Row] = &[
     ("listTokens", "GET /v1/tokens?limit=1000", ADMIN, 200, Filtered),
     ("listTokens", "GET /v1/tokens?pool=acme", ADMIN, 200, Others(403)),
     ("revokeToken", "DELETE /v1/tokens/TOKEN", ADMIN, 200, Others(404)),
+    ("putLogin", r#"PUT /v1/logins/mail/NAME {"refresh_token":"t"}"#, MANAGERS, 200, Refused),
+    ("listLogins", "GET /v1/logins", ALL, 200, Refused),
+    ("deleteLogin", "DELETE /v1/logins/mail/ACCOUNT", MANAGERS, 200, Refused),
     ("whoami", "GET /v1/whoami", ALL, 200, Others(200)),
 ];
 
@@ -84,8 +87,14 @@ pub fn config() -> String {
         grantable = { allow = ["**.extra.test", "**.customer.example"], services = ["anthropic"], repos = ["acme/*"] }
         ask = { allow = ["**.ask.test"] }
         ask_timeout = "0s""#;
-    Office::CONFIG.replace("[profile.default]", ceilings)
+    Office::CONFIG.replace("[profile.default]", ceilings) + MAIL
 }
+
+const MAIL: &str = r#"
+    [service.mail]
+    hosts = ["mail.test"]
+    oauth2 = { grant = "refresh_token", token_url = "https://mail.test/token", client_id = "app" }
+"#;
 
 struct Caller {
     token: String,
@@ -151,6 +160,10 @@ async fn prepare(postern: &Postern, line: &str, name: &str) -> String {
         let grant = json!({ "id": name, "allow": "b.extra.test" });
         postern.admin("POST", &format!("/v1/sessions/{name}/grants"), grant).await.expect(201);
     }
+    if line.contains("ACCOUNT") {
+        let path = format!("/v1/logins/mail/{name}");
+        postern.admin("PUT", &path, json!({ "refresh_token": "t" })).await.expect(200);
+    }
     if line.contains("TOKEN") {
         issue(postern, json!({ "name": name, "role": "viewer", "pool": "acme" })).await;
     }
@@ -160,7 +173,7 @@ async fn prepare(postern: &Postern, line: &str, name: &str) -> String {
             .await
             .expect(200);
     }
-    ["SESSION", "GRANT", "POOL", "TOKEN", "NAME"]
+    ["SESSION", "ACCOUNT", "GRANT", "POOL", "TOKEN", "NAME"]
         .iter()
         .fold(line, |line, word| line.replace(word, name))
 }

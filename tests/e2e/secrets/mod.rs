@@ -2,7 +2,9 @@
 
 mod aws;
 mod files;
+mod given;
 mod hashicorp;
+mod logins;
 mod tokens;
 
 use crate::support::*;

@@ -68,6 +68,12 @@ impl Database {
         || self.0.log().matches("LOG:  execute").count()
     }
 
+    /// All that it holds, as text.
+    pub async fn dump(world: &World) -> String {
+        let url = fs::read_to_string(world.dir.join("database.url")).unwrap();
+        world.command("pg_dump").arg(url.trim()).ok().await
+    }
+
     pub fn id(&self) -> u32 {
         self.0.id()
     }

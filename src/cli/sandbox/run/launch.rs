@@ -17,7 +17,7 @@ use super::view::View;
 use super::{asking, loopback};
 use crate::cli::user_files::UserFiles;
 use crate::config::{Agent, Config, RunFlags};
-use crate::domain::{Auth, Authority, SessionState};
+use crate::domain::{Auth, Authority, Code, SessionState};
 use crate::sandbox::confine::nofollow::path_of;
 use crate::sandbox::confine::{CA_BUNDLE, Confined, Listeners, Plan, Setup, TrustPlan};
 use crate::server::{Embedded, Node, RunStore, harden};
@@ -200,6 +200,17 @@ async fn read_keys(snapshot: &SessionSnapshot, vault: &Arc<Vault>) -> anyhow::Re
                  Put it there, or say where it is with --secret {name}=env:NAME or {name}=file:PATH"
             )
         };
+        if let Some(Auth::OAuth2(oauth)) =
+            auth.filter(|it| it.login().is_some() || it.secret().is_none())
+        {
+            let refusal = snapshot.slot(vault, &issued).get().await.err();
+            if refusal.is_some_and(|it| it.code == Code::LoginRequired) {
+                anyhow::bail!("`{name}` needs a login: run `postern login --runs {name}`");
+            }
+            if oauth.client_secret.is_none() {
+                continue;
+            }
+        }
         let Some(reference) = auth.and_then(Auth::secret) else {
             // AWS's files are read now, before the command could write a `credential_process` there.
             let found = snapshot.slot(vault, &issued).get().await;

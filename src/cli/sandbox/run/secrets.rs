@@ -55,14 +55,15 @@ impl Secrets {
         // The folder may be a project's own `state`, or hold the current one.
         match state.join("ca.key").exists() || state.join("admin.token").exists() {
             true if env::current_dir().is_ok_and(|here| here.starts_with(state)) => {
-                let names = ["ca.key", "admin.token", "admin-read.token", "token.key"];
+                let names =
+                    ["ca.key", "admin.token", "admin-read.token", "token.key", "secret.key"];
                 self.paths.extend(names.map(|name| state.join(name)));
             }
             true => self.paths.push(state.clone()),
             false => {}
         }
         let auths = config.policy.services().iter().filter_map(|it| it.auth.as_ref());
-        auths.filter_map(|auth| auth.secret()).for_each(|secret| self.note(secret));
+        auths.flat_map(|auth| auth.secrets()).for_each(|secret| self.note(secret));
 
         let Config { ca, fleet, listen, upstream, vault, .. } = config;
         let pairs = [&listen.proxy_tls, &listen.admin_tls].into_iter();
@@ -81,6 +82,7 @@ impl Secrets {
             }),
         ];
         config.webhooks.iter().flat_map(|it| &it.secrets).for_each(|it| self.note(it));
+        fleet.secret_keys.iter().for_each(|key| self.note(key));
         own.into_iter().flatten().chain(pairs.map(|pair| &pair.key)).for_each(|it| self.note(it));
     }
 
@@ -96,7 +98,7 @@ impl Secrets {
                 let found = glob::glob(&pattern.to_string_lossy());
                 self.paths.extend(found.into_iter().flatten().flatten());
             }
-            SecretRef::Vault { .. } | SecretRef::Aws { .. } => {}
+            SecretRef::Vault { .. } | SecretRef::Aws { .. } | SecretRef::Session { .. } => {}
         }
     }
 }

@@ -1,0 +1,54 @@
+"""What a user's credential costs once it is cached, beside a fixed key."""
+
+from collections.abc import Collection
+from statistics import median
+
+from .h2load import Load
+from .lab import KEY, PLACEHOLDER
+from .postern import Postern
+from .table import Table
+from .turns import POSTERN, Bench, LoadTurn, paired_ratio
+
+MOST = 1.1
+FIXED = 'secret = "file:../../key"'
+CLIENT = 'token_url = "https://token.names.test/", client_id = "bench"'
+# The row's name, its title, and the keys of its service.
+KINDS = {
+    "session-secret": ("Given with the session", 'secret = "session:user"'),
+    "token-exchange": (
+        "Exchanged token",
+        f'oauth2 = {{ grant = "token_exchange", subject_token = "session:user", {CLIENT} }}',
+    ),
+    "refresh-token": ("Login", f'oauth2 = {{ grant = "refresh_token", {CLIENT} }}'),
+}
+
+
+def configure(postern: Postern) -> None:
+    services = {"fixed": FIXED} | {name: keys for name, (_, keys) in KINDS.items()}
+    config = f"[profile.logins]\nservices = {list(services)}\nrequests_per_second = 10000000\n"
+    config += "max_connections = 4096\n"
+    for name, keys in services.items():
+        config += f'[service.{name}]\nhosts = ["{name}.names.test"]\n'
+        config += f'placeholder = "{PLACEHOLDER}"\n{keys}\n'
+    (postern.folder / "extra/logins.toml").write_text(config)
+    postern.admin("POST", "/v1/reload")
+    postern.admin("PUT", "/v1/logins/refresh-token/default", {"refresh_token": KEY[::-1]})
+    change = {"profile": "logins", "secrets": {"user": KEY}}
+    postern.admin("PATCH", f"/v1/sessions/{postern.session['id']}", change)
+
+
+def measure(bench: Bench, chosen: Collection[str]) -> int:
+    if not chosen:
+        return 0
+    table = Table("A user's credential (µs)", "Kind", "It", "A fixed key", "Ratio", "Target")
+    with Postern(bench.lab, bench.options.binaries[POSTERN]) as postern:
+        configure(postern)
+        for name in chosen:
+            loads = {it: Load(url=f"https://{it}.names.test/small") for it in (name, "fixed")}
+            seconds = bench.options.seconds
+            samples = bench.alternate({it: LoadTurn(postern, loads[it], seconds) for it in loads})
+            own, fixed = samples[name], samples["fixed"]
+            ratio = paired_ratio(own, fixed)
+            cells = KINDS[name][0], median(own), median(fixed), ratio
+            table.row(*cells, f"{MOST}: {table.verdict(met=ratio <= MOST)}")
+    return table.missed
