@@ -1,16 +1,19 @@
 //! Users' logins to services.
 
 use axum::Json;
-use axum::extract::FromRequestParts;
+use axum::extract::{FromRequestParts, Path};
 use http::request::Parts;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::caller::Caller;
-use super::input::{Body, Params, Span, page_size, path_names};
+use super::input::{Body, Params, Span, page_size};
 use super::secrets::TokenText;
-use super::{Api, ApiResult, Problem};
-use crate::domain::{LoginLoss, LoginName, LoginRecord, Origin, Role, Segment, Time, TokenScope};
+use super::{Api, ApiResult, Failure, Problem};
+use crate::domain::{
+    ConfiguredHosts, LoginLoss, LoginName, LoginRecord, Origin, Role, Segment, Time, TokenScope,
+    VarValue,
+};
 use crate::vault::LoginSecrets;
 use crate::vault::oauth2::{OAuthClient, Tokens};
 
@@ -41,7 +44,7 @@ pub struct LoginClient {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Login {
     pub service: Segment,
-    pub account: Segment,
+    pub account: VarValue,
     pub created_at: Time,
     /// When its access token ends.
     #[schema(required)]
@@ -79,10 +82,9 @@ impl<S: Sync> FromRequestParts<S> for NamedLogin {
         if Caller::from_request_parts(parts, state).await?.scope != TokenScope::default() {
             return Err(Problem::forbidden("this token is held to some profiles or vars"));
         }
-        let names = path_names(parts).await?.try_into();
-        let [service, account] =
-            names.map_err(|_| Problem::not_found("the path names no login"))?;
-        Ok(Self(LoginName { service, account }))
+        let names = Path::<(String, String)>::from_request_parts(parts, &()).await;
+        let Path((service, account)) = names.map_err(Problem::bad_request)?;
+        Ok(Self(LoginName { service: service.parse()?, account: account.parse()? }))
     }
 }
 
@@ -90,8 +92,9 @@ impl<S: Sync> FromRequestParts<S> for NamedLogin {
 ///
 /// It replaces the account's last one. A repeat with the same token changes nothing.
 #[utoipa::path(put, path = "/v1/logins/{service}/{account}", operation_id = "putLogin",
-    params(("service" = Segment, Path), ("account" = Segment, Path)), request_body = NewLogin,
-    responses((status = 200, body = Login)))]
+    params(("service" = Segment, Path), ("account" = VarValue, Path)), request_body = NewLogin,
+    responses((status = 200, body = Login),
+        (status = 409, body = Failure, description = "The token was given before, and may be spent.")))]
 pub(super) async fn put(
     api: Api,
     caller: Caller,
@@ -123,7 +126,7 @@ pub(super) async fn put(
 ///
 /// The service is not told.
 #[utoipa::path(delete, path = "/v1/logins/{service}/{account}", operation_id = "deleteLogin",
-    params(("service" = Segment, Path), ("account" = Segment, Path)),
+    params(("service" = Segment, Path), ("account" = VarValue, Path)),
     responses((status = 200, body = Login)))]
 pub(super) async fn delete(
     api: Api,
@@ -172,6 +175,7 @@ impl TryFrom<LoginClient> for OAuthClient {
         let token_url = token_url.parse().ok().filter(is_safe);
         let token_url =
             token_url.ok_or_else(|| Problem::bad_request("`token_url` is an https URL"))?;
-        Ok(Self { token_url, id, secret: secret.map(|it| it.0), resource })
+        let configured = ConfiguredHosts::default();
+        Ok(Self { token_url, id, secret: secret.map(|it| it.0), resource, configured })
     }
 }

@@ -3,7 +3,7 @@
 use http::Uri;
 
 use super::value::{Table, Value};
-use crate::domain::{OAuth2, OAuthGrant, OAuthSettings, Origin, Segment, Template};
+use crate::domain::{OAuth2, OAuthGrant, OAuthSettings, Origin, Template, VarValue};
 
 const ACCESS_TOKEN: &str = "urn:ietf:params:oauth:token-type:access_token";
 const GRANTS: &[&str] = &["client_credentials", "refresh_token", "token_exchange"];
@@ -79,7 +79,7 @@ pub fn read(service: &Table<'_>, whole: Value<'_>) -> Option<OAuth2> {
 
 fn account(value: Value<'_>) -> Option<Template> {
     let template: Template = value.parsed()?;
-    value.accept(template.as_str().replace(['{', '}'], "x").parse::<Segment>())?;
+    value.accept(template.as_str().replace(['{', '}'], "x").parse::<VarValue>())?;
     Some(template)
 }
 

@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::{
     AdminToken, Approval, ApprovalClosed, ApprovalDecided, GrantView, LoginLoss, LoginName, Period,
-    Segment, SessionId, SessionRecord, Time, Usd,
+    Segment, SessionId, SessionRecord, Time, Usd, VarValue,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -129,7 +129,7 @@ pub enum Change {
     #[serde(rename = "login.removed")]
     LoginRemoved(LoginName),
     #[serde(rename = "login.lost")]
-    LoginLost { service: Segment, account: Segment, reason: LoginLoss },
+    LoginLost { service: Segment, account: VarValue, reason: LoginLoss },
     #[serde(rename = "token.created")]
     TokenCreated(AdminToken),
     #[serde(rename = "token.revoked")]

@@ -36,7 +36,9 @@ pub use grant_view::GrantView;
 pub use host::{Authority, Host, HostName, Origin};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
 pub use money::{Usd, UsdInput};
-pub use oauth::{LoginLoss, LoginName, LoginRecord, OAuth2, OAuthGrant, OAuthSettings};
+pub use oauth::{
+    ConfiguredHosts, LoginLoss, LoginName, LoginRecord, OAuth2, OAuthGrant, OAuthSettings,
+};
 pub use refusal::{Code, Refusal};
 pub use secret::{GivenSecret, Sealed, Secret, SecretRef};
 pub use service::{

@@ -5,7 +5,9 @@ use http::Uri;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Invalid, Sealed, SecretRef, Segment, SessionRecord, Template, Time};
+use super::{
+    Host, Invalid, Origin, Sealed, SecretRef, Segment, SessionRecord, Template, Time, VarValue,
+};
 
 /// In the config it may hold `{names}`; `OAuth2<String>` has them filled in.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -62,7 +64,23 @@ impl OAuth2 {
     }
 }
 
+/// The hosts that the config names for a login. In the extensions of one of Postern's own requests,
+/// it holds any other host, which a server has named, to a public address unless one of these is private.
+#[derive(Debug, Clone, Default)]
+pub struct ConfiguredHosts(pub Vec<Host>);
+
 impl OAuthSettings {
+    /// Where discovery begins, if there is any.
+    pub fn discovery_url(&self) -> Option<&String> {
+        self.issuer.as_ref().or(self.resource.as_ref().filter(|_| self.token_url.is_none()))
+    }
+
+    pub fn hosts(&self) -> ConfiguredHosts {
+        let start = self.discovery_url().and_then(|url| url.parse().ok());
+        let urls = [&start, &self.token_url, &self.device_url].into_iter().flatten();
+        ConfiguredHosts(urls.flat_map(Origin::of_url).map(|origin| origin.host).collect())
+    }
+
     /// Differs for another server or client, which a login must not be sent to.
     pub fn digest(&self) -> String {
         let token_url = self.token_url.as_ref().map(Uri::to_string);
@@ -74,7 +92,7 @@ impl OAuthSettings {
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
 pub struct LoginName {
     pub service: Segment,
-    pub account: Segment,
+    pub account: VarValue,
 }
 
 impl std::fmt::Display for LoginName {
@@ -90,6 +108,8 @@ pub struct LoginRecord {
     pub settings: String,
     /// The SHA-256 of its first token. That is spent, so a repeated call must not bring it back.
     pub first_token: String,
+    /// The same of the last few logins that it replaced, the newest first.
+    pub earlier_tokens: Vec<String>,
     pub created_at: Time,
     /// Gone once the server has refused them.
     pub tokens: Option<Sealed>,

@@ -142,6 +142,8 @@ pub async fn secrets(permit: &Permit) -> Result<InjectedSecrets, Refusal> {
         let material = match auth {
             _ if is_swapped => Some(slot.get().await?),
             Auth::Key(_) => slot.get().await.ok(),
+            // Another node may have sent a login's token.
+            _ if auth.login().is_some() => slot.get().await.ok(),
             // A token is not minted only so that it can be scrubbed.
             _ => None,
         };

@@ -57,8 +57,12 @@ pub async fn sealing_keys(
     let (file, mut others) = (folder.join("secret.key"), Vec::new());
     let first = fleet.secret_keys.first().or(fleet.token_key.as_ref());
     let current = key(vault, first, &file).await.context("cannot read `secret_key`")?;
-    for named in fleet.secret_keys.iter().skip(1) {
+    for named in fleet.secret_keys.iter().chain(&fleet.token_key).skip(1) {
         others.push(key(vault, Some(named), &file).await.context("cannot read `secret_key`")?);
+    }
+    // What was stored under a default must still open once a key is named.
+    if first.is_some() && file.exists() {
+        others.push(key(vault, None, &file).await?);
     }
     Ok(Arc::new(SealingKeys::new(&current, &others)))
 }

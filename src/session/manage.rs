@@ -13,7 +13,7 @@ use super::snapshot::EffectiveLimits;
 use super::{Session, SessionSnapshot, Sessions};
 use crate::domain::{
     Actor, Auth, Invalid, Permission, Seed, Segment, SessionFilter, SessionId, SessionRecord,
-    SessionState, Time, Usd, Vars,
+    SessionState, Time, Usd, VarValue, Vars,
 };
 use crate::policy::{Permissions, Policy};
 use crate::store::{Created, StoreError, Stored};
@@ -256,7 +256,7 @@ pub(super) fn check_secrets(
 ) -> Result<(), Invalid> {
     for service in permissions.services() {
         if let Some((_, account)) = service.auth.as_ref().and_then(Auth::login) {
-            (account.fill(&record.id, &record.vars))
+            (account.fill(&record.id, &record.vars).and_then(|it| it.parse::<VarValue>()))
                 .map_err(|why| Invalid(format!("the account of `{}`: {why}", service.name)))?;
         }
         for secret in service.auth.iter().flat_map(Auth::secrets) {

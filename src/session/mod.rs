@@ -168,6 +168,7 @@ impl Sessions {
         let mut snapshot =
             SessionSnapshot::new(record.clone(), permissions, account, self.key.clone());
         if let Some(before) = before {
+            before.own.follow(record, policy);
             snapshot.own = before.own.clone();
         }
         Some(Arc::new(snapshot))

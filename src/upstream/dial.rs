@@ -25,7 +25,7 @@ use super::pool::Connection;
 use super::resolve::{Addresses, Resolver};
 use super::{CorporateProxy, RequestBody, SendError, UpstreamSettings, corporate, http1, http2};
 use crate::credential::Scrubber;
-use crate::domain::{Authority, Code, Host, Origin, Refusal, Secret};
+use crate::domain::{Authority, Code, ConfiguredHosts, Host, Origin, Refusal, Secret};
 use crate::policy::DeniedAddresses;
 use crate::resources::{Allocation, Fill};
 use crate::socket::{self, Socket, Tcp};
@@ -183,8 +183,15 @@ impl Dialer {
         let host = HeaderValue::try_from(origin.host_header());
         head.headers.insert(HOST, host.map_err(|why| unreachable(&to, why))?);
         head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
-        let Connection::Http1(http1) = self.open(&origin, false, Purpose::Internal, None).await?
-        else {
+        let purpose = match head.extensions.get() {
+            Some(ConfiguredHosts(hosts))
+                if !hosts.iter().any(|it| *it == to.host || self.is_private(it)) =>
+            {
+                Purpose::Requests(DeniedAddresses::NONE)
+            }
+            _ => Purpose::Internal,
+        };
+        let Connection::Http1(http1) = self.open(&origin, false, purpose, None).await? else {
             return Err(unreachable(&to, "it chose HTTP/2, which was not offered"));
         };
         head.extensions.get().inspect(|sent: &&WasSent| sent.0.store(true, Ordering::Relaxed));
@@ -232,6 +239,15 @@ impl Dialer {
             }
         }
         outcome
+    }
+
+    /// By the config alone, as whoever owns a name chooses what it resolves to.
+    fn is_private(&self, host: &Host) -> bool {
+        self.settings.private_hosts.contains(host)
+            || match host {
+                Host::Ip(address) => classify(*address) == AddressClass::Private,
+                Host::Name(name) => name.as_str() == "localhost",
+            }
     }
 
     fn proxy_for(&self, to: &Authority) -> Option<&CorporateProxy> {

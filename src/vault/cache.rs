@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
 use super::source::{FetchedSecret, SecretSource, SecretSources};
@@ -67,6 +68,8 @@ pub struct CacheEntry {
     wanted: Notify,
     /// Nothing is fetched until a request first needs the value.
     started: AtomicBool,
+    /// Ends the refresher of a private entry, which keeps the values that it has.
+    pub stopped: CancellationToken,
     /// Counts the slots that refer to this entry.
     users: TaskTracker,
     /// When the latest of those slots was made.
@@ -122,11 +125,16 @@ impl Cache {
         let (token, users) = (entry.users.token(), entry.users.clone());
         users.close();
         let refresher = self.refresher(source, sources, &entry);
+        let own = entry.clone();
         self.runtime.spawn(async move {
             tokio::select! {
+                biased;
+                () = own.stopped.cancelled() => {}
                 () = users.wait() => {}
                 () = refresher.run() => {}
             }
+            // No request is to wait for a fetch.
+            own.backing_off.send_replace(true);
         });
         (entry, token)
     }

@@ -51,7 +51,14 @@ pub struct CredentialHandle {
 
 /// By service, the credentials that are made from one session's own secrets. They are dropped with it.
 #[derive(Default)]
-pub struct OwnCredentials(Mutex<BTreeMap<Arc<str>, (SecretSource, EntryHandle)>>);
+pub struct OwnCredentials(Mutex<OwnEntries>);
+
+#[derive(Default)]
+struct OwnEntries {
+    by_service: BTreeMap<Arc<str>, (SecretSource, EntryHandle)>,
+    /// Set once the session has changed, so that an older snapshot brings no removed secret back.
+    latest: Option<Arc<SessionRecord>>,
+}
 
 pub struct Material {
     pub key: Key,
@@ -121,6 +128,11 @@ impl Vault {
         own: &OwnCredentials,
         repos: Option<&[Vec<String>]>,
     ) -> CredentialHandle {
+        let given =
+            || service.auth.iter().flat_map(Auth::secrets).flat_map(SecretRef::session_name);
+        let own = given().next().map(|_| own.0.lock());
+        let latest = own.as_ref().and_then(|own| own.latest.clone());
+        let session = latest.as_deref().unwrap_or(session);
         let source = match &service.auth {
             Some(auth) => {
                 SecretSource::new(&service.name, auth, session, repos).map_err(|invalid| invalid.0)
@@ -142,31 +154,30 @@ impl Vault {
                 return handle(None, Some(refusal), Time::default());
             }
         };
-        let given =
-            || service.auth.iter().flat_map(Auth::secrets).flat_map(SecretRef::session_name);
-        if given().next().is_none() {
+        let Some(mut own) = own else {
             // The session may come from a node whose clock is ahead.
             let made = source.can_be_rotated().then(|| session.created_at.min(Time::now()));
             let entry = self.cache.entry(source, &self.sources);
             return handle(Some(entry), None, made.unwrap_or_default());
-        }
+        };
         let refusal = given().any(|name| !session.secrets.contains_key(name)).then(|| {
             let message = format!("this session was given no credential for service `{name}`");
             Refusal::new(Code::NoCredential, message)
                 .fix("ask whoever started the session to add one to its `secrets`")
         });
-        handle(Some(self.own_entry(name, source, own)), refusal, Time::default())
+        handle(Some(self.own_entry(name, source, &mut own)), refusal, Time::default())
     }
 
     fn own_entry(
         &self,
         service: &Arc<str>,
         source: SecretSource,
-        own: &OwnCredentials,
+        OwnEntries { by_service: own, .. }: &mut OwnEntries,
     ) -> EntryHandle {
-        let mut own = own.0.lock();
         let replaced = match own.get(service) {
-            Some((same, entry)) if *same == source => return entry.clone(),
+            Some((same, entry)) if *same == source && !entry.0.stopped.is_cancelled() => {
+                return entry.clone();
+            }
             other => other.map(|(_, (entry, _))| &**entry),
         };
         let entry = self.cache.private_entry(source.clone(), &self.sources, replaced);
@@ -176,6 +187,25 @@ impl Vault {
 
     pub fn health(&self) -> Health {
         self.cache.health()
+    }
+}
+
+impl OwnCredentials {
+    /// Stops renewing what the session's secrets or its policy no longer give. It is still scrubbed.
+    pub fn follow(&self, session: &Arc<SessionRecord>, policy: &Policy) {
+        let mut own = self.0.lock();
+        own.latest = Some(session.clone());
+        for (name, (source, (entry, _))) in &own.by_service {
+            let repos = match source {
+                SecretSource::GitHubApp(installation) => installation.repos.as_deref(),
+                _ => None,
+            };
+            let auth = policy.service(name).and_then(|service| service.auth.as_ref());
+            let now = auth.and_then(|auth| SecretSource::new(name, auth, session, repos).ok());
+            if now.as_ref() != Some(source) {
+                entry.stopped.cancel();
+            }
+        }
     }
 }
 

@@ -11,14 +11,14 @@ use serde_json::Value;
 
 use super::source::FetchedSecret;
 use super::{Unavailable, json};
-use crate::domain::{OAuthSettings, Secret};
+use crate::domain::{ConfiguredHosts, OAuthSettings, Secret};
 use crate::upstream::{Upstream, WasSent};
 
 /// For a token that does not say how long it lasts.
 pub const ASSUMED_LIFETIME: Duration = Duration::from_secs(600);
 const TOKEN_EXCHANGE: &str = "urn:ietf:params:oauth:grant-type:token-exchange";
 /// Only the errors of these three lists are logged: free text from a server may quote a secret.
-const OF_THE_REQUEST: [&str; 7] = [
+const OF_THE_REQUEST: [&str; 8] = [
     "invalid_request",
     "invalid_client",
     "unauthorized_client",
@@ -26,11 +26,16 @@ const OF_THE_REQUEST: [&str; 7] = [
     "invalid_scope",
     "invalid_target",
     "temporarily_unavailable",
+    // GitHub's word for `invalid_client`.
+    "incorrect_client_credentials",
 ];
 /// The standard's word, then GitHub's and Slack's.
 const OF_THE_GRANT: [&str; 3] = ["invalid_grant", "bad_refresh_token", "invalid_refresh_token"];
 const OF_A_DEVICE_CODE: [&str; 4] =
     ["authorization_pending", "slow_down", "access_denied", "expired_token"];
+/// Stands for any other error.
+const UNRECOGNISED: &str = "with an unrecognised error";
+const REFRESH: (&str, &str) = ("grant_type", "refresh_token");
 
 #[derive(Debug, Clone)]
 pub struct OAuthClient {
@@ -39,6 +44,7 @@ pub struct OAuthClient {
     pub secret: Option<Secret>,
     /// Named in each request.
     pub resource: Option<String>,
+    pub configured: ConfiguredHosts,
 }
 
 /// What a token endpoint gave.
@@ -71,7 +77,8 @@ impl OAuthClient {
     /// `None` if the settings leave the endpoint to discovery.
     pub fn of(settings: &OAuthSettings, secret: Option<Secret>) -> Option<Self> {
         let (id, resource) = (settings.client_id.clone(), settings.resource.clone());
-        Some(Self { token_url: settings.token_url.clone()?, id, secret, resource })
+        let (token_url, configured) = (settings.token_url.clone()?, settings.hosts());
+        Some(Self { token_url, id, secret, resource, configured })
     }
 
     /// As JSON, with its secret in clear.
@@ -108,6 +115,25 @@ impl OAuthClient {
         Ok(fetched.lasting(requested_at, lifetime.unwrap_or(ASSUMED_LIFETIME)))
     }
 
+    /// `Refused` only where the server is known not to have spent the token, or never to take it.
+    pub(super) async fn refresh(
+        &self,
+        upstream: &Upstream,
+        token: &str,
+    ) -> Result<Tokens, TokenError> {
+        let outcome = self.tokens(upstream, &[REFRESH, ("refresh_token", token)]).await;
+        outcome.map_err(|failure| match failure {
+            TokenError::Refused { status, error }
+                if status != StatusCode::TOO_MANY_REQUESTS
+                    && !OF_THE_REQUEST.contains(&error)
+                    && !failure.is_of_the_grant() =>
+            {
+                TokenError::Unknown(failure.to_string())
+            }
+            _ => failure,
+        })
+    }
+
     pub async fn tokens(
         &self,
         upstream: &Upstream,
@@ -132,12 +158,18 @@ impl OAuthClient {
         url: &Uri,
         form: &[(&str, &str)],
     ) -> Result<Value, TokenError> {
+        let may_resend = |status, error| match error {
+            _ if OF_THE_REQUEST.contains(&error) => true,
+            // Any other response may have spent a refresh token.
+            _ if form.contains(&REFRESH) => status == StatusCode::UNAUTHORIZED && error.is_empty(),
+            _ => matches!(error, "" | UNRECOGNISED),
+        };
         if self.secret.is_some() {
             match send(upstream, self.request(url, form, ClientAuth::Basic)).await {
                 // The standard obliges servers to take Basic, but many read only the body.
                 Err(TokenError::Refused { status, error })
                     if matches!(status.as_u16(), 200 | 400 | 401 | 403)
-                        && (error.is_empty() || OF_THE_REQUEST.contains(&error)) => {}
+                        && may_resend(status, error) => {}
                 outcome => return outcome,
             }
         }
@@ -154,6 +186,7 @@ impl OAuthClient {
         let secret = self.secret.as_ref().map_or("", Secret::expose);
         let mut fields = [fields, &[("resource", self.resource.as_deref().unwrap_or(""))]].concat();
         let mut request = Request::post(url)
+            .extension(self.configured.clone())
             .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
             .header(ACCEPT, "application/json");
         match login {
@@ -194,7 +227,8 @@ async fn send(
     })?;
     let (status, body) = (response.status(), json::<Value>(&response).unwrap_or_default());
     let mut known = OF_THE_REQUEST.into_iter().chain(OF_THE_GRANT).chain(OF_A_DEVICE_CODE);
-    let error = known.find(|known| body["error"] == *known).unwrap_or("");
+    let other = if body["error"].is_null() { "" } else { UNRECOGNISED };
+    let error = known.find(|known| body["error"] == *known).unwrap_or(other);
     // A gateway's error says nothing of what the server behind it did.
     let says_later = error == "temporarily_unavailable"
         || (status == StatusCode::SERVICE_UNAVAILABLE

@@ -70,9 +70,13 @@ impl AdminClient {
     pub fn has_server(global: &Global) -> bool {
         let has_served =
             |it: Config| it.state_dir.join("listeners.json").try_exists().unwrap_or(true);
-        std::env::var(URL_VARIABLE).is_ok_and(|url| !url.trim().is_empty())
+        Self::is_in_environment()
             || global.config.is_some()
             || Config::despite_mistakes(None).is_ok_and(has_served)
+    }
+
+    pub fn is_in_environment() -> bool {
+        std::env::var(URL_VARIABLE).is_ok_and(|url| !url.trim().is_empty())
     }
 
     pub fn is_of_runs(&self) -> bool {

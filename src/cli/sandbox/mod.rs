@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use super::{CommandResult, Global};
 use crate::sandbox::confine::{MONITOR_COMMAND, monitor};
-pub use run::load_run_config;
+pub use run::{is_trusted_here, load_run_config};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

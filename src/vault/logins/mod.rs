@@ -12,10 +12,14 @@ use tokio_util::task::TaskTracker;
 use super::oauth2::{ASSUMED_LIFETIME, OAuthClient, Tokens};
 use super::renewal;
 use crate::credential::SealingKeys;
-use crate::domain::{Actor, Invalid, LoginName, LoginRecord, OAuthSettings, Secret, Segment, Time};
+use crate::domain::{
+    Actor, ConfiguredHosts, Invalid, LoginName, LoginRecord, OAuthSettings, Secret, Segment, Time,
+};
 use crate::store::{Store, StoreError};
 
 const RESEALED_AT_ONCE: usize = 500;
+/// How many replaced logins of an account are remembered by their first token.
+const EARLIER_TOKENS: usize = 8;
 
 #[derive(Clone)]
 pub struct Logins {
@@ -38,7 +42,7 @@ impl Logins {
         Self { store, keys, refreshes: TaskTracker::new() }
     }
 
-    /// Replaces any login of that name, unless that began with the same token.
+    /// Replaces any login of that name, but never with a token that was given before.
     pub async fn save(
         &self,
         name: &LoginName,
@@ -56,6 +60,7 @@ impl Logins {
             name: name.clone(),
             settings: settings.digest(),
             first_token: hex::encode(digest(&SHA256, first.expose().as_bytes())),
+            earlier_tokens: Vec::new(),
             created_at: Time::now(),
             tokens: None,
             expires_at: None,
@@ -67,12 +72,22 @@ impl Logins {
         };
         self.put_tokens(&mut new, secrets, Time::now());
         let save = move |login: &mut Option<LoginRecord>| {
-            login.take_if(|old| {
-                (&old.first_token, &old.settings) != (&new.first_token, &new.settings)
-            });
-            login.get_or_insert_with(|| new.clone()).clone()
+            let mut new = new.clone();
+            if let Some(old) = login {
+                if (&old.first_token, &old.settings) == (&new.first_token, &new.settings) {
+                    return Ok(old.clone());
+                }
+                let given = || std::iter::once(&old.first_token).chain(&old.earlier_tokens);
+                if given().any(|token| *token == new.first_token) {
+                    let why = "that token was given before, and may be spent: give a new one, \
+                               or erase the login first";
+                    return Err(StoreError::Conflict(why.into()));
+                }
+                new.earlier_tokens = given().take(EARLIER_TOKENS).cloned().collect();
+            }
+            Ok(login.insert(new).clone())
         };
-        self.store.change_login(name, actor, save).await
+        self.store.change_login(name, actor, save).await?
     }
 
     pub async fn remove(
@@ -141,6 +156,7 @@ impl Logins {
                 id: text("id"),
                 secret: secret(&all["client"]["secret"]),
                 resource: text("resource"),
+                configured: ConfiguredHosts::default(),
             });
         let (access, refresh) = (secret(&all["access"]), secret(&all["refresh"]));
         Ok(Some(LoginSecrets { tokens: Tokens { access, refresh, lifetime: None }, client }))

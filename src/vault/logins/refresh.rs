@@ -37,6 +37,8 @@ impl Logins {
     ) -> Result<FetchedSecret, Unavailable> {
         let needs_login = |why: &str| Unavailable::NeedsLogin(why.into());
         let (mut client_secret, mut failure) = (Some(client_secret), None);
+        // A refresh may replace a token that other nodes have sent, and that is still good.
+        let mut first_access = None;
         loop {
             let login =
                 self.store.login(name).await?.ok_or_else(|| needs_login("there is none"))?;
@@ -45,6 +47,7 @@ impl Logins {
             }
             let secrets = self.secrets(&login).map_err(|why| Unavailable::Withheld(why.0))?;
             let secrets = secrets.ok_or_else(|| needs_login("the server has revoked it"))?;
+            first_access = first_access.or_else(|| secrets.tokens.access.clone());
             let now = Time::now();
             let is_due = login.lost.is_none() && login.renew_at.is_some_and(|due| due <= now);
             match login.refreshing_since {
@@ -62,7 +65,8 @@ impl Logins {
                 }
                 _ => {}
             }
-            if let Some(fetched) = usable(&login, &secrets, now) {
+            if let Some(mut fetched) = usable(&login, &secrets, now) {
+                fetched.secrets.splice(..0, first_access);
                 failure.inspect(|why| tracing::warn!("cannot refresh the login {name}: {why}"));
                 return Ok(fetched);
             }
@@ -98,7 +102,7 @@ impl Logins {
         let Some(mut client) = client.filter(|_| !self.refreshes.is_closed()) else {
             return Err(Unavailable::Outage("this node cannot refresh it now".into()));
         };
-        client.secret = client.secret.or(client_secret);
+        (client.secret, client.configured) = (client.secret.or(client_secret), settings.hosts());
         let (this, upstream, login) = (self.clone(), upstream.clone(), login.clone());
         let attempt = async move { this.attempt(&upstream, &client, login, secrets).await };
         self.refreshes.spawn(attempt).await.map_err(|why| Unavailable::Outage(why.to_string()))?
@@ -120,9 +124,8 @@ impl Logins {
         };
         let (spent, asked) = (secrets.tokens.refresh.clone(), Time::now());
         let token = spent.as_ref().map_or("", Secret::expose);
-        let form = [("grant_type", "refresh_token"), ("refresh_token", token)];
         let outcome = match self.change_if(&name, login.revision.clone(), record).await {
-            Ok(true) => client.tokens(upstream, &form).await,
+            Ok(true) => client.refresh(upstream, token).await,
             Ok(false) => return Ok(()),
             // The attempt may be on record all the same, and is then withdrawn below.
             Err(error) => Err(TokenError::NotSent(error.to_string())),

@@ -188,6 +188,8 @@ fn a_node_that_stops_in_a_refresh_stores_its_outcome_under_a_key_that_can_change
         for keys in ["['file:../new.key', 'file:state/secret.key']", "'file:../new.key'"] {
             rig.postern.write_config(&config(&format!("{LOGIN}[fleet]\nsecret_key = {keys}")));
             rig.postern.restart().await;
+            // It would still decrypt, and hide a login that was not moved.
+            let _ = std::fs::remove_file(rig.postern.dir.join("state/secret.key"));
             assert_eq!(rig.key().await.unwrap(), "canary-access-1");
         }
         rig.assert_scrubbed("canary-refresh-1").await;
@@ -238,5 +240,182 @@ fn a_sessions_token_is_exchanged_until_the_session_ends() {
         sleep(Duration::from_secs(5)).await;
         assert_eq!(provider.lock().seen.len(), exchanges);
         rig.assert_hidden(&["canary"]).await;
+    });
+}
+
+#[test]
+fn a_folders_config_and_server_get_a_login_only_if_they_are_trusted() {
+    in_world(async |world| {
+        let rig = Rig::start(world, LOGIN, &[]).await;
+        let run = async |args: &str| {
+            let mut command = world.command(POSTERN);
+            command.current_dir(&rig.postern.dir).env("TOKEN", "canary-a");
+            command.args(args.split(' ')).run().await
+        };
+        let log_in = "login api --account acme --refresh-token env:TOKEN";
+        let assert_refused = async || {
+            for args in [log_in, "logout api --account acme"] {
+                let output = run(args).await;
+                assert!(
+                    output.code != 0 && output.stderr.contains("`postern trust`"),
+                    "{output:?}"
+                );
+            }
+        };
+        assert_refused().await;
+        assert_eq!(rig.postern.read("/v1/logins").await["logins"], json!([]));
+        run("trust").await.ok();
+        run(log_in).await.ok();
+        rig.postern.write_config(&config(&LOGIN.replace("/token", "/other")));
+        assert_refused().await;
+        run("logout api --account acme --config postern.toml").await.ok();
+        std::fs::remove_file(rig.postern.config_path()).unwrap();
+        assert_refused().await;
+    });
+}
+
+#[test]
+fn an_unrecognised_error_never_resends_a_refresh_token() {
+    in_world_for(Duration::from_secs(120), async |world| {
+        let (provider, service) = (provider(world, 3600).await, format!("{LOGIN}secret = 'env:S'"));
+        let rig = Rig::start(world, &service, &[("S", "canary-client")]).await;
+        let uses = |token: &str| provider.lock().seen.iter().filter(|it| *it == token).count();
+        for failure in [(200, "internal_error"), (400, "server_error"), (401, "invalid_token")] {
+            provider.lock().fails_once = Some(failure);
+            log_in(&rig.postern, failure.1).await;
+            until_login_is_required(&rig.postern, &rig.session).await;
+            assert_eq!(uses(failure.1), 1, "{failure:?}");
+        }
+        assert_eq!(losses(&rig.postern).await, ["interrupted"; 3]);
+
+        // A server that does not read Basic is still asked again at once.
+        provider.lock().fails_once = Some((401, "invalid_client"));
+        log_in(&rig.postern, "canary-a").await;
+        assert_eq!(rig.key().await.unwrap(), "canary-access-5");
+        assert_eq!(uses("canary-a"), 2);
+    });
+}
+
+#[test]
+fn a_secret_that_is_replaced_or_removed_is_exchanged_no_more() {
+    in_world(async |world| {
+        let service = r#"oauth2 = { grant = "token_exchange", token_url = "https://login.test/token", subject_token = "session:user" }"#;
+        let (provider, rig) = (provider(world, 2).await, Rig::start(world, service, &[]).await);
+        let path = format!("/v1/sessions/{}", rig.session.id);
+        let give = async |value: Option<&str>| {
+            let change = json!({ "secrets": { "user": value } });
+            rig.postern.admin("PATCH", &path, change).await.expect(200);
+        };
+        give(Some("canary-older")).await;
+        for next in [Some("canary-newer"), None] {
+            rig.key().await.unwrap();
+            give(next).await;
+            sleep(Duration::from_millis(500)).await;
+            let exchanges = provider.lock().seen.len();
+            sleep(Duration::from_millis(2500)).await;
+            assert_eq!(provider.lock().seen.len(), exchanges, "{next:?}");
+        }
+        give(Some("canary-last")).await;
+        rig.assert_scrubbed("canary-newer").await;
+    });
+}
+
+#[test]
+fn a_logins_token_is_masked_by_a_node_that_has_not_sent_it() {
+    in_world(async |world| {
+        let (_provider, rig) = (provider(world, 3600).await, Rig::start(world, LOGIN, &[]).await);
+        let open = format!("profile.default.allow = ['api.test']\n{}", config(LOGIN));
+        rig.postern.reload(&open).await.expect(200);
+        // The second is due, so the node replaces it on the first reading.
+        for (account, lifetime) in [("acme", 3600), ("globex", 1)] {
+            let token = format!("canary-{account}-Zq7wK2mVd9XbR4tL");
+            let login = json!({ "access_token": token, "refresh_token": "canary-a", "expires_in": lifetime });
+            rig.postern.admin("PUT", &format!("/v1/logins/api/{account}"), login).await.expect(200);
+            sleep(Duration::from_millis(600)).await;
+            let session = json!({ "profile": "default", "vars": { "tenant": account } });
+            let session = rig.postern.session(session).await;
+            let call = request("POST https://api.test/", &[], token.clone());
+            let reply = rig.postern.client(Way::Connect).session(&session).send(call).await;
+            assert_eq!(reply.expect(200).json()["body"], "*".repeat(token.len()));
+            assert_eq!(rig.origin.last().header("authorization"), None);
+        }
+    });
+}
+
+#[test]
+fn an_account_is_any_value_of_a_var() {
+    in_world(async |world| {
+        let (_provider, rig) = (provider(world, 3600).await, Rig::start(world, LOGIN, &[]).await);
+        for account in ["o'neil+ci@example.com", "auth0|5f7c"] {
+            let session = json!({ "profile": "default", "vars": { "tenant": account } });
+            let session = rig.postern.session(session).await;
+            let args = ["login", "api", "--account", account, "--refresh-token", "env:TOKEN"];
+            rig.postern.command().args(args).env("TOKEN", "canary-a").ok().await;
+            assert!(rig.key_of(&session).await.unwrap().starts_with("canary-access-"));
+            rig.postern.cli(&["logout", "api", "--account", account]).await.ok();
+            rig.send_as(&session, "").await.expect_refusal("login_required");
+        }
+    });
+}
+
+#[test]
+fn a_token_that_was_given_before_does_not_come_back() {
+    in_world(async |world| {
+        let (provider, rig) = (provider(world, 3600).await, Rig::start(world, LOGIN, &[]).await);
+        let assert_refused = async |token: &str| {
+            let body = json!({ "refresh_token": token });
+            rig.postern.admin("PUT", "/v1/logins/api/acme", body).await.expect(409);
+        };
+        for token in ["canary-a", "canary-b", "canary-c"] {
+            log_in(&rig.postern, token).await;
+            rig.key().await.unwrap();
+        }
+        assert_refused("canary-a").await;
+        assert_eq!(rig.key().await.unwrap(), "canary-access-3");
+        rig.postern.reload(&config(&LOGIN.replace("/token", "/other"))).await.expect(200);
+        assert_refused("canary-c").await;
+        assert_eq!(provider.lock().seen.len(), 3);
+    });
+}
+
+#[test]
+fn a_login_still_opens_once_a_key_is_named() {
+    in_world(async |world| {
+        let mut rig = Rig::start(world, LOGIN, &[]).await;
+        let login = json!({ "access_token": "canary-0" });
+        rig.postern.admin("PUT", "/v1/logins/api/acme", login).await.expect(200);
+        world.write("new.key", "fedcba9876543210");
+        for more in ["", "secret_key = 'file:../new.key'"] {
+            let fleet = format!("{LOGIN}[fleet]\ntoken_key = 'file:state/token.key'\n{more}");
+            rig.postern.write_config(&config(&fleet));
+            rig.postern.restart().await;
+            assert_eq!(rig.key().await.unwrap(), "canary-0");
+        }
+    });
+}
+
+#[test]
+fn a_discovered_url_is_private_only_if_the_config_allows_it() {
+    in_world(async |world| {
+        let metadata = json!({
+            "issuer": "https://login.test",
+            "token_endpoint": "https://inner.test/token",
+            "device_authorization_endpoint": "https://inner.test/device",
+        });
+        world.origin(&["login.test"], move |_| respond(200, &[], metadata.to_string())).await;
+        world.dns.set("inner.test", &[[127, 0, 0, 1].into()]);
+        let service = r#"oauth2 = { grant = "refresh_token", issuer = "https://login.test", client_id = "app" }"#;
+        let rig = Rig::start(world, service, &[]).await;
+        let args = ["login", "api", "--refresh-token", "env:TOKEN"];
+        rig.postern.command().args(args).env("TOKEN", "canary-a").ok().await;
+        assert_eq!(rig.key().await, None);
+        rig.until_logged("inner.test:443 is at a private address").await;
+        for (hosts, is_refused) in [("[]", true), ("['login.test']", false)] {
+            rig.postern
+                .write_config(&config(&format!("{service}\n[upstream]\nprivate_hosts = {hosts}")));
+            let error = rig.postern.cli(&["login", "api", "--device"]).await.stderr;
+            assert!(error.contains("inner.test:443"), "{error}");
+            assert_eq!(error.contains("a private address"), is_refused, "{error}");
+        }
     });
 }

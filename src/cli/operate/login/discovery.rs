@@ -9,13 +9,14 @@ use serde_json::{Value, json};
 
 use super::device::GRANT_TYPE as DEVICE_CODE;
 use crate::cli::terminal::printable;
-use crate::domain::{OAuthSettings, Origin, Secret};
+use crate::domain::{ConfiguredHosts, OAuthSettings, Origin, Secret};
 use crate::framing::challenge;
 use crate::upstream::Upstream;
 
 /// The config's settings, with what they left out.
 pub struct Discovered {
     pub settings: OAuthSettings,
+    pub configured: ConfiguredHosts,
     registration_url: Option<Uri>,
     /// The server says that it names itself when the browser returns (RFC 9207).
     pub sends_issuer: bool,
@@ -41,10 +42,14 @@ struct ServerMetadata {
 }
 
 pub async fn discover(upstream: &Upstream, given: &OAuthSettings) -> Result<Discovered> {
-    let mut settings = given.clone();
-    let start = match (&given.issuer, &given.token_url, &given.resource) {
-        (Some(start), ..) | (None, None, Some(start)) => start,
-        _ => return Ok(Discovered { settings, registration_url: None, sends_issuer: false }),
+    let (mut settings, configured) = (given.clone(), given.hosts());
+    let Some(start) = given.discovery_url() else {
+        return Ok(Discovered {
+            settings,
+            configured,
+            registration_url: None,
+            sends_issuer: false,
+        });
     };
     // A remote server must not be able to point Postern at this machine's own ports.
     let needs_tls = Origin::of_url(&start.parse()?)?.tls;
@@ -55,7 +60,7 @@ pub async fn discover(upstream: &Upstream, given: &OAuthSettings) -> Result<Disc
     };
     let issuer = match &given.issuer {
         Some(issuer) => issuer.clone(),
-        None => issuer_of(upstream, &url(start)?, &url, &mut settings).await?,
+        None => issuer_of(upstream, &configured, &url(start)?, &url, &mut settings).await?,
     };
     let (origin, path) = split(&url(&issuer)?);
     let mut places = vec![
@@ -64,7 +69,7 @@ pub async fn discover(upstream: &Upstream, given: &OAuthSettings) -> Result<Disc
         format!("{origin}{path}/.well-known/openid-configuration"),
     ];
     places.dedup();
-    let server: ServerMetadata = first_document(upstream, &places)
+    let server: ServerMetadata = first_document(upstream, &configured, &places)
         .await?
         .with_context(|| format!("{issuer:?} publishes no metadata: put its URLs in `oauth2`"))?;
     ensure!(
@@ -91,6 +96,7 @@ pub async fn discover(upstream: &Upstream, given: &OAuthSettings) -> Result<Disc
     let sends_issuer = server.authorization_response_iss_parameter_supported == Some(true);
     Ok(Discovered {
         settings,
+        configured,
         registration_url: found(server.registration_endpoint)?,
         sends_issuer,
     })
@@ -99,6 +105,7 @@ pub async fn discover(upstream: &Upstream, given: &OAuthSettings) -> Result<Disc
 /// Asks an MCP server for its authorization server, and for its own name and scopes.
 async fn issuer_of(
     upstream: &Upstream,
+    configured: &ConfiguredHosts,
     resource: &Uri,
     url: &impl Fn(&str) -> Result<Uri>,
     settings: &mut OAuthSettings,
@@ -112,7 +119,8 @@ async fn issuer_of(
     let named = parameter("resource_metadata").as_deref().map(url).transpose()?;
     let usual = [&*path, ""].map(|it| format!("{origin}/.well-known/oauth-protected-resource{it}"));
     let places: Vec<_> = named.iter().map(Uri::to_string).chain(usual).collect();
-    let Some(metadata) = first_document::<ResourceMetadata>(upstream, &places).await? else {
+    let Some(metadata) = first_document::<ResourceMetadata>(upstream, configured, &places).await?
+    else {
         // Before its revision of June 2025, MCP had the server be its own issuer.
         return Ok(origin);
     };
@@ -140,10 +148,12 @@ fn split(url: &Uri) -> (String, String) {
 
 async fn first_document<T: serde::de::DeserializeOwned>(
     upstream: &Upstream,
+    configured: &ConfiguredHosts,
     places: &[String],
 ) -> Result<Option<T>> {
     for place in places {
-        let request = Request::get(place).header(ACCEPT, "application/json").body(Bytes::new())?;
+        let request = Request::get(place).header(ACCEPT, "application/json");
+        let request = request.extension(configured.clone()).body(Bytes::new())?;
         let response = upstream.fetch(request).await?;
         if response.status().is_success()
             && let Ok(document) = serde_json::from_slice(response.body())
@@ -176,7 +186,9 @@ impl Discovered {
         if !self.settings.scopes.is_empty() {
             client["scope"] = self.settings.scopes.join(" ").into();
         }
-        let request = Request::post(url).header(CONTENT_TYPE, "application/json");
+        let request = Request::post(url)
+            .extension(self.configured.clone())
+            .header(CONTENT_TYPE, "application/json");
         let response = upstream.fetch(request.body(client.to_string().into())?).await?;
         let body: Value = serde_json::from_slice(response.body()).unwrap_or_default();
         let Some(id) = body["client_id"].as_str().filter(|_| response.status().is_success()) else {

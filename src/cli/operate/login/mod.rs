@@ -17,7 +17,7 @@ use crate::admin::logins::{Login, LoginPaging, Logins as Page, MAX_PAGE};
 use crate::cli::user_files::UserFiles;
 use crate::cli::{CommandResult, Global, NO, sandbox};
 use crate::config::Config;
-use crate::domain::{LoginName, OAuth2, OAuthSettings, Secret, Segment};
+use crate::domain::{LoginName, OAuth2, OAuthSettings, Secret, Segment, VarValue};
 use crate::server::{RunStore, local_user, upstream_and_vault};
 use crate::upstream::Upstream;
 use crate::vault::oauth2::{OAuthClient, Tokens};
@@ -30,7 +30,7 @@ pub struct Args {
     service: Option<Segment>,
     /// Whose login it is, if the service's `account` has a {var}
     #[arg(long, value_name = "NAME", requires = "service")]
-    account: Option<Segment>,
+    account: Option<VarValue>,
     /// Log in with a code on another device
     #[arg(long, requires = "service")]
     device: bool,
@@ -47,7 +47,7 @@ pub struct LogoutArgs {
     service: Segment,
     /// Whose login it is, if the service's `account` has a {var}
     #[arg(long, value_name = "NAME")]
-    account: Option<Segment>,
+    account: Option<VarValue>,
 }
 
 /// Where the logins are kept.
@@ -86,7 +86,7 @@ pub async fn log_out(global: &Global, runs: Option<RunStore>, args: LogoutArgs) 
     let (_, vault) = upstream_and_vault(&config, &BTreeMap::new()).await?;
     match Keeper::find(global, runs, &vault).await? {
         Keeper::Server(admin) => {
-            admin.call::<Login>(Method::DELETE, &format!("logins/{name}"), &()).await?;
+            admin.call::<Login>(Method::DELETE, &path(&name), &()).await?;
         }
         Keeper::Runs(logins) => {
             if logins.remove(&name, &local_user()).await?.is_none() {
@@ -99,20 +99,37 @@ pub async fn log_out(global: &Global, runs: Option<RunStore>, args: LogoutArgs) 
 }
 
 fn config(global: &Global, is_for_runs: bool) -> Result<Config> {
-    match is_for_runs {
-        true => sandbox::load_run_config(global, None, &UserFiles::find()?),
-        false => Config::despite_mistakes(global.config.as_deref())
-            .map_err(|problems| anyhow::anyhow!("{problems}")),
+    if is_for_runs {
+        return sandbox::load_run_config(global, None, &UserFiles::find()?);
     }
+    // The folder may have come with untrusted code, and would choose where the tokens go.
+    let is_chosen = match Config::locate(None) {
+        _ if global.config.is_some() => true,
+        Some(path) => path.is_absolute() || sandbox::is_trusted_here(&UserFiles::find()?)?,
+        None => AdminClient::is_in_environment(),
+    };
+    ensure!(
+        is_chosen,
+        "this folder's postern.toml and its server are not trusted with logins.\n\
+         Read the file, and then run `postern trust` or give it with --config. \
+         For your own runs, add --runs"
+    );
+    Config::despite_mistakes(global.config.as_deref())
+        .map_err(|problems| anyhow::anyhow!("{problems}"))
 }
 
-fn name(config: &Config, service: &Segment, account: Option<Segment>) -> Result<LoginName> {
+fn name(config: &Config, service: &Segment, account: Option<VarValue>) -> Result<LoginName> {
     let login = config.policy.service(service.as_str()).and_then(|it| it.auth.as_ref()?.login());
     let usual = login.map_or("default", |(_, account)| account.as_str());
     let Some(account) = account.or_else(|| usual.parse().ok()) else {
         bail!("each session fills in the account {usual}: say whose login this is with --account");
     };
     Ok(LoginName { service: service.clone(), account })
+}
+
+fn path(LoginName { service, account }: &LoginName) -> String {
+    let account: String = form_urlencoded::byte_serialize(account.as_str().as_bytes()).collect();
+    format!("logins/{service}/{account}")
 }
 
 async fn obtain(
@@ -124,6 +141,7 @@ async fn obtain(
     let found = discovery::discover(upstream, &oauth.client).await?;
     let settings = &found.settings;
     let mut client = OAuthClient::of(settings, None).context("it has no `token_url`")?;
+    client.configured = found.configured.clone();
     // The config's own secret is read anew for each refresh, so it is not stored.
     let with_secret = async |client: &OAuthClient| {
         let Some(reference) = &oauth.client_secret else { return anyhow::Ok(client.clone()) };
@@ -210,6 +228,6 @@ impl Keeper {
             "expires_in": lifetime.map(|time| time.as_secs().clamp(1, 1 << 30)),
             "client": client,
         });
-        admin.call(Method::PUT, &format!("logins/{name}"), &body).await
+        admin.call(Method::PUT, &path(name), &body).await
     }
 }

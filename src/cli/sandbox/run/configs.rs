@@ -65,6 +65,13 @@ pub fn load(global: &Global, profile: Option<&str>, user: &UserFiles) -> anyhow:
     Ok(Config::load_or_empty(None)?.under(own))
 }
 
+/// Whether the current folder's `postern.toml` is trusted as it is now.
+pub fn is_trusted_here(user: &UserFiles) -> anyhow::Result<bool> {
+    let path = current_folder()?.join(DEFAULT_PATHS[0]);
+    let Ok(trusted) = fs::read_to_string(user.trust_record(&path)) else { return Ok(false) };
+    Ok(trusted == fingerprint(&load_whole(Some(&path))?))
+}
+
 /// Half a file may lack its `deny` rules or its budget.
 fn load_whole(path: Option<&Path>) -> anyhow::Result<Config> {
     Config::load_whole(path, &[], Duration::MAX)

@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-pub use configs::{TrustArgs, load as load_run_config, trust};
+pub use configs::{TrustArgs, is_trusted_here, load as load_run_config, trust};
 pub use launch::{Launch, launch};
 
 use crate::cli::user_files::UserFiles;
