@@ -11,7 +11,7 @@ from schemathesis.openapi.checks import RejectedPositiveData, UseAfterFree
 # A call that fits the document can still be refused for these reasons, which no schema can state.
 REASONS = {
     # They depend on the config or the store.
-    "createSession": "there is no (profile|pool)|names no operation|at most 256 grants|the secret `",
+    "createSession": "there is no (profile|pool)|names no operation|most 256 grants|the secret `",
     "updateSession": "there is no profile|above the profile's `max_budget_usd`|the secret `",
     "decideApproval": "an amount goes only with the approval of more budget",
     # They follow a grammar that is too large for a pattern.

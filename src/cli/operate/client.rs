@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -169,6 +169,10 @@ fn local_url(config: &Config) -> Result<String> {
     if at.ip().is_unspecified() {
         at.set_ip(Ipv4Addr::LOCALHOST.into());
     }
+    // The folder may have come with untrusted code, and must not send tokens and secrets elsewhere.
+    UdpSocket::bind((at.ip(), 0)).with_context(|| {
+        format!("listeners.json names {at}, which is not this machine: set {URL_VARIABLE}")
+    })?;
     Ok(format!("{}://{at}", if config.listen.admin_tls.is_some() { "https" } else { "http" }))
 }
 

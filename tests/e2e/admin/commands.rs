@@ -10,6 +10,17 @@ async fn json_of(postern: &Postern, words: &str) -> Value {
 }
 
 #[test]
+fn a_state_folder_does_not_send_a_command_to_another_machine() {
+    in_world(async |world| {
+        let postern = world.postern("").await;
+        let planted = json!({ "admin": "203.0.113.5:80" }).to_string();
+        std::fs::write(postern.dir.join("state/listeners.json"), planted).unwrap();
+        let output = run(&postern, "session list").await;
+        assert!(output.code == 2 && output.stderr.contains("not this machine"), "{output:?}");
+    });
+}
+
+#[test]
 fn a_shell_gets_a_working_session_and_can_manage_it() {
     in_world(async |world| {
         let (_office, postern) = start(world).await;
