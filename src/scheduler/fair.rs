@@ -22,8 +22,8 @@ const WAKE_BATCH: usize = 256;
 thread_local!(static SHARES: RefCell<HashMap<Owner, Weak<TimeShare>>> = RefCell::default());
 thread_local!(static IDLE_EPOCH: Cell<u64> = const { Cell::new(0) });
 
-/// Call it when the worker has no task ready. Nobody is waiting, so all time spent is forgotten.
-pub fn on_worker_idle() {
+/// Nobody is waiting, so all time spent is forgotten.
+pub(super) fn on_worker_idle() {
     IDLE_EPOCH.set(IDLE_EPOCH.get() + 1);
 }
 

@@ -1,6 +1,7 @@
 //! The tasks that serve sandboxes. Each can be aborted from outside, which drops its sockets and so
 //! resets them, and each is charged to its owner's share of the worker's time.
 
+mod defer;
 mod fair;
 
 use std::cell::{Cell, RefCell};
@@ -14,8 +15,9 @@ pub use futures_util::future::AbortHandle;
 use futures_util::future::Abortable;
 
 use crate::resources;
+pub use defer::Deferral;
+pub use fair::Owner;
 use fair::TimeShare;
-pub use fair::{Owner, on_worker_idle};
 
 tokio::task_local!(static CURRENT: Task);
 
@@ -23,6 +25,12 @@ struct Task {
     abort_handle: AbortHandle,
     share: RefCell<Option<Arc<TimeShare>>>,
     client_may_have_left: Cell<bool>,
+}
+
+/// Call it when the worker has no task ready.
+pub fn on_worker_idle() {
+    fair::on_worker_idle();
+    defer::on_worker_idle();
 }
 
 /// Wraps the whole of a connection's task.
@@ -104,6 +112,7 @@ impl<F: Future> Future for Timed<F> {
         if std::mem::replace(this.was_polled, true) {
             ready!(poll_slice(this.ticket, cx));
         }
+        defer::on_poll();
         let start = Instant::now();
         let polled = this.work.poll(cx);
         CURRENT.with(|task| task.share.borrow().as_ref().map(|share| share.spend(start.elapsed())));

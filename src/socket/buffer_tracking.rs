@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::resources::SMALL_BUFFER;
+use crate::scheduler::Deferral;
 
 /// The most that hyper reads ahead on an HTTP/1 connection, or queues for a slow peer.
 pub const HTTP1_BUFFER: usize = 256 << 10;
@@ -21,6 +22,8 @@ pub struct BufferTracking<S, F> {
 #[derive(Default)]
 pub struct BufferState {
     unflushed: AtomicBool,
+    /// Of the first write of each request or response.
+    deferral: Deferral,
     largest_read: AtomicUsize,
     read_since_head_began: AtomicUsize,
 }
@@ -38,6 +41,7 @@ impl BufferState {
 
     pub fn begin_head(&self) {
         self.read_since_head_began.store(0, Relaxed);
+        self.deferral.reset();
     }
 
     /// What the read buffer takes beyond what a request is counted as. hyper doubles it after each
@@ -78,6 +82,7 @@ impl<S: AsyncWrite + Unpin, F: Deref<Target = BufferState> + Unpin> AsyncWrite
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         self.state.unflushed.store(true, Relaxed);
+        ready!(self.state.deferral.poll(cx));
         Pin::new(&mut self.socket).poll_write_vectored(cx, bufs)
     }
 

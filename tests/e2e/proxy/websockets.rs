@@ -184,7 +184,7 @@ fn a_graphql_endpoint_whose_mutations_are_limited_takes_no_websocket() {
         let postern = world.postern_with(config, &[("KEY", SECRET)]).await;
         let session = postern.session(json!({ "profile": "default" })).await;
         let upgrade = [("connection", "upgrade"), ("upgrade", "websocket")];
-        let upgrade = request("GET https://graph.test/graphql", &upgrade, r#"{"query": "{a}"}"#);
+        let upgrade = request("GET https://graph.test/graphql?query=%7Ba%7D", &upgrade, "");
         let reply = postern.client(Way::Connect).session(&session).send(upgrade).await;
         reply.expect_refusal("not_allowed");
         assert_eq!(origin.connections(), 0);
