@@ -94,7 +94,7 @@ const PAIR: Keys = keys! {
 const LISTEN: Keys = keys! {
     transparent: TEXT_OR_OFF, "Where the firewall rules send TCP";
     dns: TEXT_OR_OFF, "Where the firewall rules send DNS";
-    proxy: TEXT_OR_OFF, "CONNECT, absolute URLs, /gateway and /api";
+    proxy: TEXT_OR_OFF, "CONNECT, SOCKS5, absolute URLs, /gateway and /api";
     admin: TEXT_OR_OFF, "The admin API and the console";
     metrics: TEXT_OR_OFF, "/metrics, /healthz and /readyz";
     public_url: Text, "How sandboxes reach the proxy listener";

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    ActiveApproval, GivenSecret, Grant, Invalid, Sealed, SecretRef, Segment, SessionId, Time, Usd,
-    Vars, random_bytes,
+    ActiveApproval, Authority, GivenSecret, Grant, Invalid, Sealed, SecretRef, Segment, SessionId,
+    Time, Usd, Vars, random_bytes,
 };
 
 /// One run of one sandbox. Its usage and its last activity are kept beside it, as they change often.
@@ -152,10 +152,19 @@ pub enum Via {
     Transparent,
     /// CONNECT, or an absolute URL sent to the proxy listener.
     Connect,
+    Socks,
     Gateway,
     /// `POST /api/proxy` and the rest of the sandbox's API.
     Call,
     Dns,
+}
+
+impl Via {
+    /// Whether `dialled` may be what the client resolved a name to. The name is then taken from the
+    /// SNI or the `Host`.
+    pub fn hides_name(self, dialled: &Authority) -> bool {
+        matches!(self, Self::Transparent | Self::Socks) && dialled.host.name().is_none()
+    }
 }
 
 #[cfg(test)]

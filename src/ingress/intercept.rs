@@ -25,7 +25,7 @@ use crate::upstream::describe;
 /// A client that sends nothing for this long is taken to use a server-first protocol.
 const DETECTION_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// `dialled` is the address that the firewall saw, or the target of a CONNECT that is no tunnel.
+/// `dialled` is the address that the firewall saw, or a target of CONNECT or SOCKS5 that is no tunnel.
 pub async fn serve(peer: Arc<Peer>, socket: Socket, via: Via, dialled: Authority) {
     if let Some((route, socket)) = Box::pin(open(peer, socket, via, dialled)).await {
         http::serve(route, socket).await;
@@ -66,7 +66,7 @@ pub async fn open(
         server_name.clone().map(|name| Authority { host: Host::Name(name), port: dialled.port });
     let to_tunnel = match (&protocol, &named) {
         (Protocol::Other, _) => by_address.or_else(|| Some(last_name_at(&caller, &dialled))),
-        _ if via == Via::Connect => None,
+        _ if !via.hides_name(&dialled) => None,
         (_, Some(named)) if caller.as_ref().is_ok_and(|caller| is_tunnel(caller, named)) => {
             Some(named.clone())
         }

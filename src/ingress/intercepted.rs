@@ -62,7 +62,7 @@ impl Intercepted {
     fn check(&self, named: &[u8]) -> Result<Origin, Refusal> {
         let named = Authority::parse(&String::from_utf8_lossy(named), Some(self.dialled.port))?;
         // For a name, the address that the sandbox dialled is never used, so it need not match.
-        let ignores_address = self.via == Via::Transparent && named.host.name().is_some();
+        let ignores_address = self.via.hides_name(&self.dialled) && named.host.name().is_some();
         let other = match &self.server_name {
             Some(name) if named.host.name() != Some(name) => name.to_string(),
             _ if named.port != self.dialled.port
@@ -77,7 +77,7 @@ impl Intercepted {
     }
 
     fn default_origin(&self) -> Origin {
-        let named = self.server_name.clone().filter(|_| self.via == Via::Transparent);
+        let named = self.server_name.clone().filter(|_| self.via.hides_name(&self.dialled));
         let host = named.map_or_else(|| self.dialled.host.clone(), Host::Name);
         Origin { host, port: self.dialled.port, tls: self.tls }
     }

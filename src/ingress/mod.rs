@@ -2,6 +2,7 @@
 
 mod api;
 mod balancer;
+mod connect;
 pub mod dns;
 mod gateway;
 mod http;
@@ -10,6 +11,7 @@ mod intercepted;
 mod peer;
 mod protocol;
 mod proxy;
+mod socks;
 mod state;
 mod stop;
 mod target;

@@ -95,9 +95,24 @@ impl Peer {
         bind: bool,
     ) -> Result<Caller, Refusal> {
         let caller = self.identify(token).await?;
-        self.count_connection(&caller, bind)
-            .inspect_err(|_| record.attribute_to(&caller.session))?;
+        self.count_request(record, &caller, bind)?;
         Ok(caller)
+    }
+
+    /// The same, for a request that has been identified.
+    pub fn count_request(
+        &self,
+        record: &mut RequestRecord,
+        caller: &Caller,
+        bind: bool,
+    ) -> Result<(), Refusal> {
+        self.count_connection(caller, bind).inspect_err(|_| record.attribute_to(&caller.session))
+    }
+
+    /// After a refused CONNECT, the connection's next request may be another session's.
+    pub fn unbind(&self) {
+        let slot = self.shared.pending.enter(self.source, self.abort_handle.clone());
+        *self.identity.lock() = Identity::Unauthenticated(slot);
     }
 
     pub fn count_connection(&self, caller: &Caller, bind: bool) -> Result<(), Refusal> {

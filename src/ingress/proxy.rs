@@ -1,8 +1,7 @@
-//! The proxy listener: CONNECT, absolute URLs, and Postern's own paths.
+//! The proxy listener: CONNECT, SOCKS5, absolute URLs, and Postern's own paths.
 
 use std::sync::Arc;
 
-use futures_util::FutureExt;
 use http::request::Parts;
 use http::{Method, Request, Response, Version};
 use rustls::ServerConfig;
@@ -11,11 +10,10 @@ use tokio::time::timeout;
 use super::http::Route;
 use super::peer::{PROXY_LOGIN, Peer, token_in};
 use super::protocol::READ_TIMEOUT;
-use super::{api, intercept, target};
+use super::{api, connect, socks, target};
 use crate::domain::{Authority, Origin, Refusal, Via};
-use crate::exchange::{
-    self, DownstreamBody, RecordSubject, Refused, RequestRecord, Upgrade, tunnel,
-};
+use crate::exchange::{self, DownstreamBody, RecordSubject, Refused, RequestRecord};
+use crate::framing;
 use crate::socket::{self, Socket};
 use crate::upstream::RequestBody;
 
@@ -27,7 +25,14 @@ pub async fn serve(peer: Arc<Peer>, mut socket: Socket, tls: Option<Arc<ServerCo
         let Ok(Ok(secured)) = handshake.await else { return };
         socket = secured;
     }
-    super::http::serve(Arc::new(Proxy(peer)), socket).await;
+    if Box::pin(super::http::first_bytes(&peer.shared, &mut socket, 1)).await.is_none() {
+        Box::pin(socket.close()).await;
+    } else if socket.peeked().starts_with(&[framing::socks::VERSION]) {
+        let Some((serve, socket)) = Box::pin(socks::accept(peer, socket)).await else { return };
+        serve(socket).await;
+    } else {
+        super::http::serve(Arc::new(Proxy(peer)), socket).await;
+    }
 }
 
 impl Route for Proxy {
@@ -66,8 +71,6 @@ impl Route for Proxy {
 }
 
 impl Proxy {
-    /// Any session may connect anywhere: few clients show the reason for a refused CONNECT, and
-    /// nothing is looked up or dialled until a request inside it has been allowed.
     async fn connect(
         &self,
         mut record: Box<RequestRecord>,
@@ -85,22 +88,13 @@ impl Proxy {
             Err(why) => return refuse(record, Refusal::from(why)),
         };
         record.subject = RecordSubject::Tunnel(to.clone());
-        let caller = match self.0.caller(&mut record, token, true).await {
+        let caller = match self.0.identify(token).await {
             Ok(caller) => caller,
             Err(refusal) => return refuse(record, refusal),
         };
-        let upgrade: Upgrade = if intercept::is_tunnel(&caller, &to) {
-            match tunnel::open(proxy, record, Ok(caller), &to).await {
-                Ok((permit, upstream)) => Box::new(|client| {
-                    intercept::relay_checked(permit, client, upstream, to).boxed()
-                }),
-                Err(refused) => return refused.respond(proxy),
-            }
-        } else {
-            record.discard();
-            let peer = self.0.clone();
-            Box::new(|client| intercept::serve(peer, client, Via::Connect, to).boxed())
-        };
-        Response::new(DownstreamBody::Upgrade(upgrade))
+        match connect::open(&self.0, record, caller, to).await {
+            Ok(upgrade) => Response::new(DownstreamBody::Upgrade(upgrade)),
+            Err(refused) => refused.respond(proxy),
+        }
     }
 }

@@ -133,7 +133,8 @@ pub fn evaluate(
     // the rules.
     let evaluate = |intent| permissions.evaluate_among(&intent, false, &|_| true);
     let may_tunnel = line.kind == Kind::Tunnel
-        || (permissions.has_tunnels() && matches!(line.via, Via::Transparent | Via::Connect));
+        || (permissions.has_tunnels()
+            && matches!(line.via, Via::Transparent | Via::Connect | Via::Socks));
     let was_approved = line.kind == Kind::Tunnel && !line.grants.is_empty();
     let is_tunnel = |to: &_| was_approved || (may_tunnel && permissions.tunnels_to(to));
     if let Some(to) = line.authority().filter(is_tunnel) {

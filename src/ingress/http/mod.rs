@@ -19,7 +19,11 @@ const HTTP2_PREFACE: &[u8] = b"PRI ";
 
 /// Each part is boxed, as it would otherwise take memory for the whole life of the connection.
 pub async fn serve(route: Arc<impl Route>, mut socket: Socket) {
-    if Box::pin(first_bytes(&route.peer().shared, &mut socket)).await.is_none() {
+    if socket.peeked().len() < HTTP2_PREFACE.len()
+        && Box::pin(first_bytes(&route.peer().shared, &mut socket, HTTP2_PREFACE.len()))
+            .await
+            .is_none()
+    {
         Box::pin(socket.close()).await;
     } else if socket.peeked().starts_with(HTTP2_PREFACE) {
         Box::pin(v2::serve(route, socket)).await;
@@ -28,9 +32,10 @@ pub async fn serve(route: Arc<impl Route>, mut socket: Socket) {
     }
 }
 
-async fn first_bytes(shared: &ListenerState, socket: &mut Socket) -> Option<()> {
+/// Waits until there are `count` bytes to peek at. `None` if the connection is to be closed.
+pub async fn first_bytes(shared: &ListenerState, socket: &mut Socket, count: usize) -> Option<()> {
     let first_bytes = async {
-        while socket.peeked().len() < HTTP2_PREFACE.len() {
+        while socket.peeked().len() < count {
             socket.peek_more().await.ok()?;
         }
         Some(())

@@ -47,7 +47,8 @@ fn one_table_of_guards_holds_on_every_way() {
         ];
         for (line, headers, code) in table {
             let at_gateway = line.contains("https://api.test/");
-            for client in scene.clients(if at_gateway { &EVERY_WAY } else { &INTERCEPTING }) {
+            let ways = if at_gateway { &EVERY_WAY[..] } else { &INTERCEPTING };
+            for client in scene.clients(&[ways, &[Way::Socks]].concat()) {
                 let reply = client.send(request(line, headers, "")).await;
                 assert_eq!(reply.refusal(), Some(code), "{line} {headers:?}: {reply:?}");
                 let body = reply.json();

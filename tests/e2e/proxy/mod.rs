@@ -11,6 +11,7 @@ mod saving;
 mod scrub;
 mod semantics;
 mod sessions;
+mod socks;
 mod streams;
 mod swap;
 mod tunnels;

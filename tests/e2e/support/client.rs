@@ -9,7 +9,7 @@ use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio_tungstenite::WebSocketStream;
 use tungstenite::protocol::Role;
 
@@ -26,6 +26,8 @@ pub enum Way {
     Transparent,
     /// CONNECT for `https` and for HTTP/2; absolute URLs for plain HTTP/1.1.
     Connect,
+    /// SOCKS5, with the URL's host as the target, or the address of [`Client::at`].
+    Socks,
     /// The path goes under `/gateway/SERVICE`, and the session's token stands for its placeholder.
     Gateway(&'static str),
 }
@@ -41,6 +43,7 @@ pub struct Client {
     address: Option<IpAddr>,
     server_name: Option<String>,
     trusted: Option<String>,
+    proxy_trusted: Option<String>,
 }
 
 impl Client {
@@ -54,6 +57,7 @@ impl Client {
             address: None,
             server_name: None,
             trusted: None,
+            proxy_trusted: None,
         }
     }
 
@@ -78,6 +82,11 @@ impl Client {
 
     pub fn trusting(self, pem: &str) -> Self {
         Self { trusted: Some(pem.into()), ..self }
+    }
+
+    /// Reaches the proxy listener over TLS, and trusts this CA there.
+    pub fn proxy_tls(self, pem: &str) -> Self {
+        Self { proxy_trusted: Some(pem.into()), ..self }
     }
 
     pub async fn get(&self, url: &str) -> Reply {
@@ -144,6 +153,7 @@ impl Client {
                 Box::new(self.from.connect(self.locate(bare_host, port).await?).await?)
             }
             Way::Connect => self.tunnel(&format!("{host}:{port}")).await?,
+            Way::Socks => self.socks(bare_host, port).await?,
             Way::Gateway(_) => return self.proxy().await,
         };
         if !tls {
@@ -173,8 +183,38 @@ impl Client {
         Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
     }
 
-    async fn proxy(&self) -> Result<Box<dyn Io>> {
-        Ok(Box::new(self.from.connect(self.node.address("proxy")).await?))
+    async fn socks(&self, host: &str, port: u16) -> Result<Box<dyn Io>> {
+        let counted = |text: &str| [&[text.len() as u8], text.as_bytes()].concat();
+        let target = match self.address.or(host.parse().ok()) {
+            Some(IpAddr::V4(address)) => [&[1], &address.octets()[..]].concat(),
+            Some(IpAddr::V6(address)) => [&[4], &address.octets()[..]].concat(),
+            None => [vec![3], counted(host)].concat(),
+        };
+        let mut steps = match &self.session {
+            Some(session) => vec![
+                (vec![5, 2, 0, 2], vec![5, 2]),
+                ([vec![1], counted("postern"), counted(&session.token)].concat(), vec![1, 0]),
+            ],
+            None => vec![(vec![5, 1, 0], vec![5, 0])],
+        };
+        let request = [&[5, 1, 0], &target[..], &port.to_be_bytes()].concat();
+        steps.push((request, vec![5, 0, 0, 1, 0, 0, 0, 0, 0, 0]));
+        let mut stream = self.proxy().await?;
+        for (message, success) in steps {
+            stream.write_all(&message).await.and(stream.flush().await)?;
+            let mut reply = vec![0; success.len()];
+            stream.read_exact(&mut reply).await?;
+            anyhow::ensure!(reply == success, "SOCKS5 was refused: {:?}", &reply[..2]);
+        }
+        Ok(stream)
+    }
+
+    /// A connection to the proxy listener.
+    pub async fn proxy(&self) -> Result<Box<dyn Io>> {
+        let stream = self.from.connect(self.node.address("proxy")).await?;
+        let Some(trusted) = &self.proxy_trusted else { return Ok(Box::new(stream)) };
+        let name = self.node.address("proxy").ip().into();
+        Ok(Box::new(connector(trusted, "http/1.1").connect(name, stream).await?))
     }
 
     fn authorize(&self, request: &mut Request<Body>) {
