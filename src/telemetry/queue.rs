@@ -8,7 +8,8 @@ use foldhash::HashMap;
 
 use super::encode::{self, Amounts, LineStart};
 use super::sharded::Sharded;
-use super::{Outcome, Record, SessionTelemetry};
+use super::{Outcome, Record, SessionTelemetry, Subject};
+use crate::domain::Refusal;
 
 /// A thread that has queued this much wakes the writer before its next interval.
 const WAKE_AT: usize = 256 << 10;
@@ -20,6 +21,8 @@ const THREAD_QUOTA: usize = 16 << 20;
 const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// This many of a session's refusals each second get a line each. Beyond it, alike ones are merged.
 pub const REFUSALS_PER_SECOND: u64 = 100;
+/// What all clients without a session can have written in a minute. Beyond it, they are only counted.
+pub const UNAUTHENTICATED_QUOTA: u64 = 256 << 10;
 const NOT_WRITING: i64 = -1;
 
 pub struct AuditQueue {
@@ -46,6 +49,7 @@ struct Pending {
 pub struct AuditQuota {
     bytes_this_round: Windowed,
     refusals_this_second: Windowed,
+    bytes_this_minute: Windowed,
 }
 
 impl AuditQueue {
@@ -68,7 +72,9 @@ impl AuditQueue {
     /// Never drops a record, as its request has already happened. True if the writer should wake.
     pub fn push(&self, account: &SessionTelemetry, record: &Record<'_>) -> bool {
         let mut pending = self.shards.local();
-        let added = if self.is_flood(account, record) {
+        let added = if account.fields.is_empty() {
+            pending.add_unauthenticated(account, record)
+        } else if self.is_flood(account, record) {
             pending.merge_line(account, record, !self.has_capacity(&account.quota))
         } else {
             pending.add_line(account, record)
@@ -149,6 +155,20 @@ impl Pending {
         encode::response(&mut self.lines, record);
         Amounts::of(record).close(&mut self.lines);
         self.lines.len() - start
+    }
+
+    /// Anyone who reaches a listener can cause these, so past their quota a line has none of their text.
+    fn add_unauthenticated(&mut self, account: &SessionTelemetry, record: &Record<'_>) -> usize {
+        let (start, minute) = (self.lines.len(), record.time.millis().unsigned_abs() / 60_000);
+        let added = self.add_line(account, record);
+        if account.quota.bytes_this_minute.add(minute, added as u64) <= UNAUTHENTICATED_QUOTA {
+            return added;
+        }
+        self.lines.truncate(start);
+        let message = "clients without a session have used their share of the audit log";
+        let refusal = record.refusal.map(|refusal| Refusal::new(refusal.code, message));
+        let bare = Record { subject: Subject::Unreadable, refusal: refusal.as_ref(), ..*record };
+        self.merge_line(account, &bare, true)
     }
 
     /// Over quota, refusals are merged by session and code alone, which bounds a flood's memory.

@@ -23,7 +23,7 @@ const MAX_LISTED: usize = 50_000;
 pub struct SessionTelemetry {
     pub(super) profile: Arc<str>,
     pub(super) pool: Option<Segment>,
-    /// The session's part of each audit line.
+    /// The session's part of each audit line. Empty for clients that have no session.
     pub(super) fields: Vec<u8>,
     pub(super) quota: Arc<AuditQuota>,
     series: Option<Arc<Series>>,

@@ -2,7 +2,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::queue::{REFUSALS_PER_SECOND, SESSION_QUOTA};
+use super::queue::{REFUSALS_PER_SECOND, SESSION_QUOTA, UNAUTHENTICATED_QUOTA};
 use super::*;
 use crate::domain::{Charge, Origin, RequestId, Time, Tokens, Usd, Via};
 use crate::policy::{Details, Facts, Inspector};
@@ -100,6 +100,25 @@ fn a_flood_of_like_refusals_shares_a_line_and_hides_no_other() {
     assert_eq!(lines.iter().map(|line| line.bytes_sent).sum::<u64>(), 3003);
     assert!(lines.iter().any(|line| line.path.as_deref() == Some("/other")));
     assert!(lines.iter().all(|line| !line.mixed));
+}
+
+#[test]
+fn clients_without_a_session_are_all_counted_and_cannot_fill_the_disk() {
+    let (queue, nobody) = (AuditQueue::new(), SessionTelemetry::default());
+    let (refusal, mut log) = (Refusal::new(Code::NoSession, "no"), Vec::new());
+    for round in 0..10 {
+        for n in 0..100 {
+            let facts = facts("a.test", &format!("/{round}/{n}/{}", "a".repeat(10_000)));
+            queue.push(&nobody, &record(&facts, Some(&refusal).filter(|_| n % 2 == 0)));
+        }
+        log.extend(queue.drain().1);
+    }
+    assert!(log.len() as u64 <= UNAUTHENTICATED_QUOTA + 10_000, "{}", log.len());
+    assert_eq!(parse(&log).iter().map(|line| line.count).sum::<u64>(), 1000);
+
+    let (facts, time) = (facts("a.test", "/later"), Time::from_millis(1_800_000_060_123));
+    queue.push(&nobody, &Record { time, ..record(&facts, Some(&refusal)) });
+    assert_eq!(parse(&queue.drain().1)[0].path.as_deref(), Some("/later"));
 }
 
 #[test]
