@@ -4,6 +4,7 @@ import itertools
 import json
 import socket
 import struct
+import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import closing
@@ -47,6 +48,15 @@ def connect(postern: Postern, load: Load) -> Load:
     command = ["socat", "-b262144", f"TCP-LISTEN:{port},fork,nodelay,backlog=256", onward]
     with lab.inside():
         lab.stack.enter_context(Process(command, lab.folder("socat"))).wait_for_port(port)
+    return replace(load, address=f"127.0.0.1:{port}")
+
+
+def socks(postern: Postern, load: Load) -> Load:
+    lab, port = postern.lab, next(postern.lab.ports)
+    proxy = [GATEWAY, str(postern.ports["proxy"]), postern.session["token"]]
+    command = [sys.executable, "-m", "harness.socks", str(port), HOST, *proxy]
+    with lab.inside():
+        lab.stack.enter_context(Process(command, lab.folder("socks"))).wait_for_port(port)
     return replace(load, address=f"127.0.0.1:{port}")
 
 
@@ -163,6 +173,7 @@ FEATURES: dict[str, tuple[str, str, Feature]] = {
     "transparent": ("Transparent", SIZES, by_load(lambda _, load: load)),
     "text": ("Text", "a MiB of JSON on one line; of source code", text),
     "connect": ("CONNECT", SIZES, by_load(connect)),
+    "socks": ("SOCKS5", SIZES, by_load(socks)),
     "gateway": ("Gateway", SIZES, by_load(gateway)),
     "call": ("`/api/proxy`", SIZES, by_load(call)),
     "tunnel": ("Tunnel", SIZES, by_load(tunnel, tunnel=True)),

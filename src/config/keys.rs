@@ -49,6 +49,7 @@ pub const METERS: &[&str] = &[
 ];
 pub const ERROR_SHAPES: &[&str] = &["plain", "anthropic", "openai", "gemini", "aws", "s3"];
 pub const LOGINS: &[&str] = &["token", "approle", "kubernetes"];
+pub const PLATFORMS: &[&str] = &["daytona", "vercel"];
 pub const MODES: &[&str] = &["enforce", "observe"];
 pub const ALLOW_OR_DENY: &[&str] = &["allow", "deny"];
 pub const BODY_CHECKS: &[&str] = &["github", "slack"];
@@ -70,6 +71,7 @@ pub const TOP: Keys = keys! {
     admin_token: Text, "A reference to the admin API's token, in place of one made on first start";
     admin_read_token: Text, "A reference to the read-only token";
     listen: Table(LISTEN), "Where Postern listens";
+    issuer: List(&Table(ISSUER)), "Hosted platforms whose JWTs name a session";
     ca: Table(CA), "An imported CA, in place of one made on first start";
     fleet: Table(FLEET), "What several nodes share";
     upstream: Table(UPSTREAM), "How upstreams are reached";
@@ -102,6 +104,15 @@ const LISTEN: Keys = keys! {
     admin_tls: Table(PAIR), "TLS for the admin listener";
     admin_in_clear: Flag, "Lets the admin listener go without TLS beyond loopback";
     proxy_protocol_from: TEXTS, "The load balancers that send a PROXY protocol header";
+};
+
+pub const ISSUER: Keys = keys! {
+    platform: Choice(PLATFORMS), "daytona or vercel";
+    url: Text, "The `iss` of its JWTs";
+    keys_url: Text, "Where it publishes its keys, as a JWK Set";
+    audience: Text, "The URL by which the platform reaches the proxy listener";
+    claims: Named(&TEXTS), "The values that claims must have, such as your team's id";
+    session: Text, "The session that a JWT names: a prefix and one claim, such as \"vercel-{sandbox_name}\"";
 };
 
 const CA: Keys = keys! {

@@ -14,6 +14,7 @@ mod case;
 mod diagnostic;
 mod events;
 mod files;
+mod issuer;
 mod keys;
 mod lint;
 mod lint_ceilings;
@@ -44,7 +45,8 @@ pub use keys::schema;
 pub use run::RunFlags;
 
 use crate::domain::{
-    CaSettings, EventRetention, Fleet, Listen, PriceSettings, SecretRef, VaultSettings, Webhook,
+    CaSettings, EventRetention, Fleet, JwtIssuer, Listen, PriceSettings, SecretRef, VaultSettings,
+    Webhook,
 };
 use crate::policy::{Policy, Profile};
 use crate::upstream::UpstreamSettings;
@@ -67,6 +69,7 @@ pub struct Config {
     /// Without one, standard output.
     pub audit: Option<PathBuf>,
     pub listen: Listen,
+    pub issuers: Vec<JwtIssuer>,
     pub ca: Option<CaSettings>,
     pub fleet: Fleet,
     pub vault: VaultSettings,
@@ -164,6 +167,7 @@ impl Config {
             state_dir: top.read("state_dir", Value::path).unwrap_or(source.dir.join("state")),
             audit: top.read("audit", |value| value.path().filter(|path| !path.ends_with("-"))),
             listen: node::listen(&top.table("listen")),
+            issuers: issuer::read(&top),
             ca: node::ca(&top),
             fleet: node::fleet(&top),
             vault: node::vault(&top.table("vault")),

@@ -355,7 +355,7 @@ impl<'a> Table<'a> {
                 .iter()
                 .find(|known| known.name == key)
                 .map(|known| format!("`{key}`: {}", known.about));
-            let is_item = matches!(self.at.key, "test" | "webhook");
+            let is_item = matches!(self.at.key, "test" | "webhook" | "issuer");
             let span = if is_item { self.at.span() } else { self.at.key_span() };
             self.at.report.add(
                 Diagnostic::error(Some(span), format!("`{}` needs `{key}`", self.at.key))

@@ -2,6 +2,7 @@
 
 mod derive;
 mod frames;
+pub mod identity_token;
 mod scrub;
 mod seal;
 pub mod sigv4;

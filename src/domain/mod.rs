@@ -7,6 +7,7 @@ mod grant;
 mod grant_view;
 mod host;
 mod id;
+mod issuer;
 mod money;
 mod oauth;
 mod refusal;
@@ -35,6 +36,7 @@ pub use grant::{Basis, Grant, GrantId, MAX_GRANTS, Permission};
 pub use grant_view::GrantView;
 pub use host::{Authority, Host, HostName, Origin};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
+pub use issuer::{Audience, JwtIssuer, Platform, SessionPattern};
 pub use money::{Usd, UsdInput};
 pub use oauth::{
     ConfiguredHosts, LoginLoss, LoginName, LoginRecord, OAuth2, OAuthGrant, OAuthSettings,

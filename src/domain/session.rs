@@ -153,6 +153,8 @@ pub enum Via {
     /// CONNECT, or an absolute URL sent to the proxy listener.
     Connect,
     Socks,
+    /// By a hosted platform, which has decrypted it.
+    Forwarded,
     Gateway,
     /// `POST /api/proxy` and the rest of the sandbox's API.
     Call,

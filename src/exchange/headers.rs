@@ -9,7 +9,7 @@ use hyper::ext::ReasonPhrase;
 
 use super::{overrides, refusal};
 use crate::credential::ScrubStream;
-use crate::domain::{Code, Refusal};
+use crate::domain::{Code, Platform, Refusal};
 
 const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
 
@@ -228,6 +228,8 @@ fn is_for_one_hop(name: &HeaderName) -> bool {
             | "te"
             | "transfer-encoding"
             | "upgrade"
+            | Platform::DAYTONA_HEADER
+            | Platform::VERCEL_HEADER
     )
 }
 

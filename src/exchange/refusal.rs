@@ -31,6 +31,13 @@ impl Refused {
         respond(proxy, &mut self.record, self.refusal).map(DownstreamBody::Whole)
     }
 
+    /// The client reads `told`, and only the record has the reason.
+    pub fn respond_as(mut self, proxy: &ProxyState, told: Refusal) -> Response<DownstreamBody> {
+        let response = respond(proxy, &mut self.record, told);
+        self.record_only();
+        response.map(DownstreamBody::Whole)
+    }
+
     /// With another status than its code's.
     pub fn respond_with(mut self, proxy: &ProxyState, status: StatusCode) -> Response<Bytes> {
         let mut response = respond(proxy, &mut self.record, self.refusal);

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use super::stop::Stop;
 use crate::exchange::ProxyState;
-use crate::session::{Caller, PendingConnections, RateLimit};
+use crate::session::{Caller, Issuers, PendingConnections, RateLimit};
 
 pub struct ListenerState {
     pub proxy: Arc<ProxyState>,
     pub pending: Arc<PendingConnections>,
+    pub issuers: Issuers,
     pub stop: Stop,
 }
 

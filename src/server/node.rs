@@ -22,7 +22,9 @@ use crate::domain::{Actor, Secret};
 use crate::exchange::ProxyState;
 use crate::ingress::{self, ListenerState, Stop};
 use crate::pricing::{self, Pricing};
-use crate::session::{ActiveConfig, NewSession, PendingConnections, SessionSnapshot, Sessions};
+use crate::session::{
+    ActiveConfig, Issuers, NewSession, PendingConnections, SessionSnapshot, Sessions,
+};
 use crate::store::{Backend, Retention, Store};
 use crate::telemetry::{AuditSink, Telemetry};
 use crate::tls::{self, Ca};
@@ -226,8 +228,13 @@ impl Node {
         });
         limits::set_memory(&proxy.sessions.config().config);
         let pending = PendingConnections::new(limits::set_descriptors(workers)?);
-        let shared =
-            Arc::new(ListenerState { proxy: proxy.clone(), pending, stop: Stop::default() });
+        let issuers = Issuers::new(proxy.upstream.clone());
+        let shared = Arc::new(ListenerState {
+            proxy: proxy.clone(),
+            pending,
+            issuers,
+            stop: Stop::default(),
+        });
         Ok(Self {
             shared,
             addresses,

@@ -50,18 +50,42 @@ impl Sessions {
         let session = self.session(TokenKey::claimed_id(token)?)?;
         let snapshot = session.snapshot()?;
         let generation = snapshot.generation_of(token.as_bytes())?;
-        let from_home = match self.at(source) {
-            Some(resident) if Arc::ptr_eq(&resident.session, &session) => true,
-            // A token takes precedence over a session that `sources` made.
-            Some(resident) if !resident.session.record().implicit => false,
-            _ => snapshot.record.sources.is_empty(),
-        };
-        if !from_home {
+        if !self.is_honoured_from(source, &session, &snapshot.record) {
             let message = format!("this token is not honoured from {source}");
             let fix = "use it from the session's own `source`";
             return Some(Err(Refusal::new(Code::NoSession, message).fix(fix)));
         }
         Some(Ok(Caller { session, token: Some(generation) }))
+    }
+
+    /// The session that a JWT names. Whether to believe the JWT is up to the caller.
+    pub(super) async fn named(&self, source: IpAddr, id: &SessionId) -> Result<Caller, Refusal> {
+        if self.lease.is_some() && self.session(id.as_str()).is_none() {
+            // Another node may have made it a moment ago.
+            Box::pin(self.refresh()).await.map_err(|_| store::unavailable())?;
+        }
+        let why = match self.session(id.as_str()).filter(|it| it.snapshot().is_some()) {
+            Some(session) if self.is_honoured_from(source, &session, &session.record()) => {
+                return Ok(Caller { session, token: None });
+            }
+            Some(_) => format!("is not honoured from {source}"),
+            None => "is not active".into(),
+        };
+        Err(Refusal::new(Code::NoSession, format!("the JWT names the session {id}, which {why}")))
+    }
+
+    fn is_honoured_from(
+        &self,
+        source: IpAddr,
+        session: &Arc<Session>,
+        record: &SessionRecord,
+    ) -> bool {
+        match self.at(source) {
+            Some(resident) if Arc::ptr_eq(&resident.session, session) => true,
+            // A token takes precedence over a session that `sources` made.
+            Some(resident) if !resident.session.record().implicit => false,
+            _ => record.sources.is_empty(),
+        }
     }
 
     async fn look_further(&self, source: IpAddr, token: Option<&str>) -> Result<Caller, Refusal> {

@@ -7,6 +7,7 @@ mod bodies;
 mod decisions;
 mod diagnostics;
 mod grants;
+mod issuers;
 mod lists;
 mod presets;
 mod properties;

@@ -4,6 +4,7 @@ mod api;
 mod compat;
 mod dns;
 mod guards;
+mod issuers;
 mod lifecycle;
 mod limits;
 mod manual;
