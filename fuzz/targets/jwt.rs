@@ -27,7 +27,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let [header, claims, keys, signature] = parts[..] else { return };
     let keys = PublicKey::all_in(keys).unwrap_or_default();
     assert!(keys.len() <= MAX_KEYS);
-    let text = [header, claims, signature].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part)).join(".");
+    let text =
+        [header, claims, signature].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part)).join(".");
     let Ok(token) = IdentityToken::parse(text.as_bytes()) else { return };
     assert!(!keys.iter().any(|key| token.is_signed_by(key)));
     if let Ok(id) = token.claimed_session(&ISSUER, Time::from_millis(1_000_000)) {

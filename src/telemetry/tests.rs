@@ -143,8 +143,8 @@ async fn a_blocked_pipe_refuses_requests_until_it_is_read_and_loses_nothing() {
     let path = folder.path().join("pipe");
     nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
     let telemetry = Telemetry::new(AuditSink::File(path.clone()), true).unwrap();
-    let facts = facts("a.test", "/");
-    (0..1000).for_each(|_| telemetry.record(None, &record(&facts, None)));
+    let (facts, busy) = (facts("a.test", "/"), telemetry.account(&session("busy")));
+    (0..1000).for_each(|_| telemetry.record(Some(&busy), &record(&facts, None)));
     while telemetry.audit_up() {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
