@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use aws_lc_rs::digest::SHA256;
 
+use crate::files::WritableRecord;
 use crate::tls::create_private_dir;
 
 pub struct UserFiles {
@@ -41,8 +42,8 @@ impl UserFiles {
         self.state.join("trusted").join(digest(config.as_os_str().as_bytes()))
     }
 
-    pub fn writable_record(&self) -> PathBuf {
-        self.state.join("writable")
+    pub fn writable_record(&self) -> WritableRecord {
+        WritableRecord::in_state(&self.state)
     }
 
     pub fn folder(&self, name: &str) -> anyhow::Result<PathBuf> {

@@ -149,20 +149,28 @@ impl fmt::Display for Problems {
 
 /// Collects problems, so that reading goes on and all are reported at once.
 #[derive(Default)]
-pub struct Diagnostics(RefCell<Vec<Diagnostic>>);
+pub struct Diagnostics {
+    problems: RefCell<Vec<Diagnostic>>,
+    /// Whether a `command:` reference is no mistake.
+    pub allows_commands: bool,
+}
 
 impl Diagnostics {
+    pub fn new(allows_commands: bool) -> Self {
+        Self { problems: RefCell::default(), allows_commands }
+    }
+
     pub fn add(&self, problem: Diagnostic) {
-        self.0.borrow_mut().push(problem);
+        self.problems.borrow_mut().push(problem);
     }
 
     pub fn count(&self) -> usize {
-        self.0.borrow().len()
+        self.problems.borrow().len()
     }
 
     /// The warnings; or the errors alone, as a mistake gives rise to false warnings.
     pub fn finish(self) -> Result<Problems, Problems> {
-        let mut problems = self.0.into_inner();
+        let mut problems = self.problems.into_inner();
         let has_errors = problems.iter().any(|problem| problem.is_error);
         problems.retain(|problem| problem.is_error == has_errors);
         let place = |problem: &Diagnostic| {

@@ -25,8 +25,18 @@ impl Config {
         timeout: Duration,
     ) -> anyhow::Result<Self> {
         let Some(path) = Self::locate(named) else { return Ok(Self::load(None)?) };
+        Self::load_whole_at(&path, super::is_projects(named, &path), known, timeout)
+    }
+
+    /// The same, for a file that has been located.
+    pub fn load_whole_at(
+        path: &Path,
+        is_projects: bool,
+        known: &[PathBuf],
+        timeout: Duration,
+    ) -> anyhow::Result<Self> {
         let (began, mut has_explained) = (Instant::now(), false);
-        let mut files = [known, std::slice::from_ref(&path)].concat();
+        let mut files = [known, &[path.to_owned()]].concat();
         loop {
             let started = SystemTime::now();
             let unfinished =
@@ -36,8 +46,8 @@ impl Config {
             let is_late = began.elapsed() >= timeout;
             if open.is_none() || is_late {
                 let text =
-                    read(&path).map_err(|why| Problems::from(Diagnostic::error(None, why)))?;
-                let (config, outcome) = Self::compile(&text, &path);
+                    read(path).map_err(|why| Problems::from(Diagnostic::error(None, why)))?;
+                let (config, outcome) = Self::compile(&text, path, is_projects);
                 files.clone_from(&config.watched);
                 open = unfinished(&files);
                 if open.is_none() {

@@ -209,7 +209,7 @@ pub const PRICE: Keys = keys! {
 pub const SERVICE: Keys = keys! {
     preset: Text, "A built-in service, which gives every key that is left out here";
     hosts: TEXTS, "The hosts that the secret may go to, such as [\"api.crm.example\"]";
-    secret: Text, "A reference: env:NAME, file:PATH, vault:MOUNT/PATH#KEY or aws:SECRET_ID[#KEY]";
+    secret: Text, "A reference: env:NAME, file:PATH, command:PROGRAM ARGS, session:NAME, vault:MOUNT/PATH#KEY or aws:SECRET_ID[#KEY]";
     env: TEXTS, "The sandbox's variables that hold the placeholder";
     credential: TEXTS, "Where the credential travels, such as \"X-Api-Key: {}\" or \"?key={}\"";
     placeholder: Text, "One more placeholder, the same for every session";

@@ -42,7 +42,7 @@ pub use case::{Case, DescribedRequest, Explanation};
 pub use diagnostic::{Diagnostic, Problems, suggest};
 pub use events::event_types;
 pub use keys::schema;
-pub use run::RunFlags;
+pub use run::{GH_LOGIN, RunFlags};
 
 use crate::domain::{
     CaSettings, EventRetention, Fleet, JwtIssuer, Listen, PriceSettings, SecretRef, VaultSettings,
@@ -61,6 +61,8 @@ pub const DEFAULT_PATHS: [&str; 2] = ["postern.toml", "/etc/postern/postern.toml
 pub struct Config {
     /// `None` if there is no file: nothing is allowed then.
     pub path: Option<PathBuf>,
+    /// It was not named, and lies in a project. It may have come with untrusted code.
+    pub is_projects: bool,
     /// The files that were read, and the folders in which an included file could appear.
     pub watched: Vec<PathBuf>,
     /// Of the text of its file and of those that it includes.
@@ -106,7 +108,7 @@ impl Config {
         match Self::locate(named) {
             Some(path) => {
                 let text = read(&path).map_err(|why| Diagnostic::error(None, why))?;
-                Self::from_toml(&text, &path)
+                Self::checked(&text, &path, is_projects(named, &path))
             }
             None => Self::empty(),
         }
@@ -119,17 +121,22 @@ impl Config {
     /// A best-effort reading of a file that may have errors. Only for finding a server and its secrets.
     pub fn despite_mistakes(named: Option<&Path>) -> Result<Self, Problems> {
         let Some(path) = Self::locate(named) else { return Self::empty() };
-        Ok(Self::compile(&read(&path).map_err(|why| Diagnostic::error(None, why))?, &path).0)
+        let text = read(&path).map_err(|why| Diagnostic::error(None, why))?;
+        Ok(Self::compile(&text, &path, is_projects(named, &path)).0)
     }
 
     /// `path` is for messages and relative paths. It need not exist.
     pub fn from_toml(text: &str, path: &Path) -> Result<Self, Problems> {
-        let (config, warnings) = Self::compile(text, path);
+        Self::checked(text, path, false)
+    }
+
+    fn checked(text: &str, path: &Path, is_projects: bool) -> Result<Self, Problems> {
+        let (config, warnings) = Self::compile(text, path, is_projects);
         Ok(Self { warnings: warnings?, ..config })
     }
 
-    fn compile(text: &str, path: &Path) -> (Self, Result<Problems, Problems>) {
-        let report = Diagnostics::default();
+    fn compile(text: &str, path: &Path, is_projects: bool) -> (Self, Result<Problems, Problems>) {
+        let report = Diagnostics::new(!is_projects);
         let source = SourceFile::new(path, text);
         let tree = value::parse(&source, &report);
         // What is left of a broken file would give errors that are not there.
@@ -163,6 +170,7 @@ impl Config {
             .flat_map(|file| file.list("test", |test| Case::read(test, &policy, &service_entries)));
         let config = Self {
             path: Some(path.into()),
+            is_projects,
             digest: files::digest([&source].into_iter().chain(&sources)),
             state_dir: top.read("state_dir", Value::path).unwrap_or(source.dir.join("state")),
             audit: top.read("audit", |value| value.path().filter(|path| !path.ends_with("-"))),
@@ -190,6 +198,10 @@ impl Config {
         };
         (config, report.finish())
     }
+}
+
+fn is_projects(named: Option<&Path>, located: &Path) -> bool {
+    named.is_none() && located.is_relative()
 }
 
 /// The error suggests a name that exists.

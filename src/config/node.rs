@@ -138,6 +138,7 @@ fn login(table: &Table<'_>) -> Option<VaultAuth> {
     let mount = table.read("mount", Value::text).unwrap_or(method).trim_matches('/').to_owned();
     let outside = |value: Value<'_>| match value.own_secret()? {
         SecretRef::Vault { .. } => value.error("the vault's own credential cannot be stored in it"),
+        SecretRef::Command(_) => value.error("the vault's own credential is an env: or a file:"),
         secret => Some(secret),
     };
     Some(match method {

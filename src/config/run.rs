@@ -13,6 +13,8 @@ pub use settings::{RunFlags, RunSettings, read};
 
 /// Stands for a file's name in messages and audit lines.
 const FLAGS: &str = "flags";
+/// The key of the `github` preset when none of its variables is set.
+pub const GH_LOGIN: &str = "command:gh auth token --hostname github.com";
 
 impl Config {
     /// The file if one is named, and no other, with the flags laid over it.
@@ -89,7 +91,8 @@ fn compile(
     Ok(Config::from_toml(&file.to_string(), Path::new(FLAGS))?.policy)
 }
 
-/// Without `--secret`, a service made from a preset takes its key from the usual variable.
+/// Without `--secret`, a service made from a preset takes its key from the usual variable,
+/// and GitHub's else from `gh`.
 fn set_secret(service: &mut Service, flags: &RunFlags, in_file: usize) -> Result<(), Invalid> {
     let given = flags.secrets.iter().rfind(|(name, _)| name.eq_ignore_ascii_case(&service.name));
     let of_agents = flags.agents.iter().flat_map(|agent| agent.key_variables(service));
@@ -98,7 +101,8 @@ fn set_secret(service: &mut Service, flags: &RunFlags, in_file: usize) -> Result
     let text = match (given, variable) {
         (Some((_, text)), _) => text.clone(),
         (None, Some(name)) if service.index >= in_file && service.auth.is_none() => {
-            format!("env:{name}")
+            let has_gh_login = &*service.name == "github" && !is_set(&name);
+            if has_gh_login { GH_LOGIN.into() } else { format!("env:{name}") }
         }
         _ => return Ok(()),
     };

@@ -244,7 +244,14 @@ impl<'a> Value<'a> {
     }
 
     pub fn secret(self) -> Option<SecretRef> {
-        self.accept(SecretRef::parse(self.text()?, &self.source.dir))
+        match self.accept(SecretRef::parse(self.text()?, &self.source.dir))? {
+            SecretRef::Command(_) if !self.report.allows_commands => self.error_with(
+                "a config that is found in a project cannot run a command",
+                "move it to your own config or to --secret, or name this file with --config"
+                    .to_owned(),
+            ),
+            secret => Some(secret),
+        }
     }
 
     /// A secret of Postern itself.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 
-use super::{Invalid, Segment, SessionId, Template, Vars};
+use super::{Invalid, SecretCommand, Segment, SessionId, Template, Vars};
 
 /// Text that cannot be printed or serialised by accident, and is wiped when dropped.
 #[derive(Debug, Clone)]
@@ -59,6 +59,7 @@ pub enum SecretRef<Text = Template> {
         id: Text,
         key: Option<Text>,
     },
+    Command(Arc<SecretCommand>),
     /// One of the session's own `secrets`. `given` is empty until a session supplies it.
     Session {
         name: Segment,
@@ -71,7 +72,7 @@ impl SecretRef {
     pub fn parse(text: &str, base: &Path) -> Result<Self, Invalid> {
         let forms = || {
             Invalid::new(
-                "a secret is given as a reference: env:NAME, file:PATH, session:NAME, vault:MOUNT/PATH#KEY or aws:SECRET_ID[#KEY]",
+                "a secret is given as a reference: env:NAME, file:PATH, command:PROGRAM ARGS, session:NAME, vault:MOUNT/PATH#KEY or aws:SECRET_ID[#KEY]",
             )
         };
         let part = |part: &str| match part.trim() {
@@ -82,6 +83,7 @@ impl SecretRef {
         match (scheme.trim().to_ascii_lowercase().as_str(), rest.rsplit_once('#')) {
             ("env", _) => Ok(Self::Env(part(rest)?)),
             ("file", _) => Ok(Self::File { base: base.into(), path: part(rest)? }),
+            ("command", _) => Ok(Self::Command(Arc::new(rest.parse()?))),
             ("session", _) => {
                 let why = "a session's secret is named by letters, digits, `-`, `_` and `.`";
                 let name = rest.trim().parse().map_err(|_| Invalid::new(why))?;
@@ -122,7 +124,7 @@ impl SecretRef {
             Self::Env(text) | Self::File { path: text, .. } => (Some(text), None),
             Self::Vault { path, key } => (Some(path), Some(key)),
             Self::Aws { id, key } => (Some(id), key.as_ref()),
-            Self::Session { .. } => (None, None),
+            Self::Command(_) | Self::Session { .. } => (None, None),
         };
         first.into_iter().chain(second)
     }
@@ -154,6 +156,7 @@ impl SecretRef {
             Self::Aws { id, key } => {
                 SecretRef::Aws { id: text(id)?, key: key.as_ref().map(&text).transpose()? }
             }
+            Self::Command(command) => SecretRef::Command(command.clone()),
             Self::Session { name, .. } => SecretRef::Session { name: name.clone(), given: None },
         })
     }
@@ -169,6 +172,7 @@ impl<Text: fmt::Display> fmt::Display for SecretRef<Text> {
             Self::Vault { path, key } => write!(f, "vault:{path}#{key}"),
             Self::Aws { id, key: Some(key) } => write!(f, "aws:{id}#{key}"),
             Self::Aws { id, key: None } => write!(f, "aws:{id}"),
+            Self::Command(command) => write!(f, "command:{command}"),
             Self::Session { name, .. } => write!(f, "session:{name}"),
         }
     }

@@ -4,12 +4,15 @@
 //! What counts is that the writer has closed the file.
 
 mod lease;
+pub mod nofollow;
+mod user;
 mod watch;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+pub use user::{WritableRecord, user_folder};
 pub use watch::read_events;
 
 /// How long to wait before asking again. It is more than a tick of the clock that stamps files.

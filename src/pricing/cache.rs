@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
@@ -22,12 +22,6 @@ struct Cached<'a> {
     time: Time,
     #[serde(borrow)]
     table: &'a RawValue,
-}
-
-/// The state folder of `postern run`.
-pub fn user_folder() -> Option<PathBuf> {
-    let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
-    Some(named.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("postern"))
 }
 
 pub fn read(path: &Path, source: &PriceSource) -> anyhow::Result<Fetched> {

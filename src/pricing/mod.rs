@@ -18,9 +18,9 @@ use tokio::time::{Instant, timeout};
 use utoipa::ToSchema;
 
 use crate::domain::{PriceSettings, PriceSource, Time};
+pub use crate::files::user_folder;
 use crate::meter::{Fetched, Prices, built_in_date};
 use crate::upstream::Upstream;
-pub use cache::user_folder;
 
 const MAX_TABLE: usize = 16 << 20;
 const REFRESH_INTERVAL: Duration = Duration::from_secs(24 * 3600);

@@ -31,6 +31,7 @@ pub use runs::{RunStore, RunsAdmin, local_user};
 pub async fn serve(config: Option<&Path>) -> anyhow::Result<()> {
     let config = Config::load_whole(config, &[], Duration::MAX)?;
     harden().context("cannot set the process's limits")?;
+    crate::vault::stop_prompting();
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let hangups = signal(SignalKind::hangup())?;

@@ -111,7 +111,11 @@ impl Node {
     async fn replace(&self, old: &ActiveConfig) -> anyhow::Result<()> {
         let (proxy, path) = (self.proxy(), old.config.path.clone());
         let known = old.config.watched.clone();
-        let load = move || Config::load_whole(path.as_deref(), &known, WRITER_TIMEOUT);
+        let is_projects = old.config.is_projects;
+        let load = move || match path {
+            Some(path) => Config::load_whole_at(&path, is_projects, &known, WRITER_TIMEOUT),
+            None => Config::load_whole(None, &known, WRITER_TIMEOUT),
+        };
         let mut config = spawn_blocking(load).await??;
         keep_fixed_settings(&old.config, &mut config);
         let dialer = dialer(&config, &proxy.vault, &self.addresses).await?;

@@ -2,6 +2,7 @@
 
 mod aws;
 mod cache;
+mod command;
 mod github;
 mod hashicorp;
 mod local;
@@ -29,6 +30,7 @@ use crate::store::{Store, StoreError};
 use crate::upstream::Upstream;
 pub use cache::Health;
 use cache::{Cache, EntryHandle};
+pub use command::{CommandOutput, stop_prompting};
 pub use local::{decode, read as read_local};
 pub use logins::{LoginSecrets, Logins};
 use source::{SecretSource, SecretSources};
@@ -93,7 +95,9 @@ impl Vault {
     }
 
     /// Logs in to Vault now if `policy` needs it, so that an idle proxy's token does not lapse.
+    /// Commands will run again, as a reload is how their user says that a value has changed.
     pub fn prepare(&self, policy: &Policy) {
+        self.sources.commands.forget();
         let mut secrets = policy.services().iter().flat_map(|it| &it.auth).flat_map(Auth::secrets);
         if secrets.any(|secret| matches!(secret, SecretRef::Vault { .. })) {
             self.sources.hashicorp.stay_logged_in();
@@ -115,7 +119,7 @@ impl Vault {
         self.cache.forget(|source| matches!(source, SecretSource::Login(name, _) if name == login));
     }
 
-    /// Reads one of Postern's own secrets. Nothing is cached.
+    /// Reads one of Postern's own secrets. Only a command's output is cached.
     pub async fn read(&self, reference: &SecretRef<String>) -> Result<Secret, Unavailable> {
         self.sources.read(reference).await
     }

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use rustls::ClientConfig;
 
+use super::command::Commands;
 use super::logins::Logins;
 use super::oauth2::{OAuthClient, TokenError};
 use super::{Key, Unavailable, aws, github, hashicorp, local};
@@ -42,6 +43,7 @@ pub struct SecretSources {
     /// Set once they are read, as they may come from another source.
     pub keys: OnceLock<Arc<SealingKeys>>,
     pub logins: OnceLock<Logins>,
+    pub commands: Commands,
     aws: aws::AwsAccount,
     upstream: Arc<Upstream>,
 }
@@ -97,7 +99,14 @@ impl SecretSources {
     pub fn new(settings: VaultSettings, tls: ClientConfig, upstream: Arc<Upstream>) -> Self {
         let aws = aws::AwsAccount::new(settings.refresh);
         let hashicorp = hashicorp::VaultClient::new(settings, tls);
-        Self { hashicorp, keys: OnceLock::new(), logins: OnceLock::new(), aws, upstream }
+        Self {
+            hashicorp,
+            keys: OnceLock::new(),
+            logins: OnceLock::new(),
+            commands: Commands::default(),
+            aws,
+            upstream,
+        }
     }
 
     pub fn logins(&self) -> Result<&Logins, StoreError> {
@@ -144,6 +153,7 @@ impl SecretSources {
             SecretRef::Env(_) | SecretRef::File { .. } => return local::read(reference).await,
             SecretRef::Vault { path, key } => self.hashicorp.read(path, key).await,
             SecretRef::Aws { id, key } => self.aws.secret(&self.upstream, id, key.as_deref()).await,
+            SecretRef::Command(command) => self.commands.output(command).await.map(|it| it.secret),
             SecretRef::Session { given, .. } => self.open(given.as_deref()),
         }
         .map_err(|why| why.about(reference))
@@ -151,6 +161,9 @@ impl SecretSources {
 
     pub async fn fetch(&self, source: &SecretSource) -> Result<FetchedSecret, Unavailable> {
         match source {
+            SecretSource::Key(reference @ SecretRef::Command(command)) => {
+                self.commands.key(command).await.map_err(|why| why.about(reference))
+            }
             SecretSource::Key(reference) => FetchedSecret::token(self.read(reference).await?)
                 .map_err(|why| why.about(reference)),
             SecretSource::AwsKeys(reference) => {

@@ -20,7 +20,6 @@ mod inside;
 mod mounts;
 mod nesting;
 mod network;
-pub mod nofollow;
 mod nss;
 mod ports;
 pub mod redact;
@@ -47,6 +46,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{getpgrp, tcgetpgrp, tcsetpgrp};
 use serde::{Deserialize, Serialize};
 
+pub use crate::files::nofollow;
 use channel::{Channel, Report, readable};
 pub use files::{Mount, MountSource};
 pub use guard::{GuardPlan, Notice, linked_folders, real_parent};

@@ -3,6 +3,7 @@
 mod agents;
 mod asking;
 mod bridge;
+mod commands;
 mod files;
 mod firewall;
 mod git;

@@ -42,7 +42,7 @@ pub fn load(global: &Global, profile: Option<&str>, user: &UserFiles) -> anyhow:
     if let Some(path) = &found
         && let Ok(trusted) = fs::read_to_string(user.trust_record(path))
     {
-        let config = load_whole(Some(path))?;
+        let config = load_projects(path)?;
         if trusted != fingerprint(&config) {
             bail!(
                 "{} or a file that it names has changed since you trusted it.\n\
@@ -69,12 +69,17 @@ pub fn load(global: &Global, profile: Option<&str>, user: &UserFiles) -> anyhow:
 pub fn is_trusted_here(user: &UserFiles) -> anyhow::Result<bool> {
     let path = current_folder()?.join(DEFAULT_PATHS[0]);
     let Ok(trusted) = fs::read_to_string(user.trust_record(&path)) else { return Ok(false) };
-    Ok(trusted == fingerprint(&load_whole(Some(&path))?))
+    Ok(trusted == fingerprint(&load_projects(&path)?))
 }
 
 /// Half a file may lack its `deny` rules or its budget.
 fn load_whole(path: Option<&Path>) -> anyhow::Result<Config> {
     Config::load_whole(path, &[], Duration::MAX)
+}
+
+/// Trust lets it choose among the user's keys, and never lets it run a program.
+fn load_projects(path: &Path) -> anyhow::Result<Config> {
+    Config::load_whole_at(path, true, &[], Duration::MAX)
 }
 
 pub fn trust(args: &TrustArgs, global: &Global) -> CommandResult {
@@ -89,7 +94,7 @@ pub fn trust(args: &TrustArgs, global: &Global) -> CommandResult {
         writeln!(out, "`postern run` no longer uses {}", path.display())?;
         return Ok(ExitCode::SUCCESS);
     }
-    let config = load_whole(Some(&path))?;
+    let config = load_projects(&path)?;
     user.folder("trusted")?;
     write_private(&record, fingerprint(&config).as_bytes())?;
     writeln!(out, "`postern run` now uses these, until one of them changes:")?;

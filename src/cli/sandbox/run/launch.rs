@@ -16,15 +16,15 @@ use super::summary::Summary;
 use super::view::View;
 use super::{asking, loopback};
 use crate::cli::user_files::UserFiles;
-use crate::config::{Agent, Config, RunFlags};
-use crate::domain::{Auth, Authority, Code, SessionState};
+use crate::config::{Agent, Config, GH_LOGIN, RunFlags};
+use crate::domain::{Auth, Authority, Code, SecretRef, SessionState};
 use crate::sandbox::confine::nofollow::path_of;
 use crate::sandbox::confine::{CA_BUNDLE, Confined, Listeners, Plan, Setup, TrustPlan};
 use crate::server::{Embedded, Node, RunStore, harden};
 use crate::session::env::{self, Inputs, Way};
 use crate::session::{NewSession, ServiceCredential, SessionSnapshot};
 use crate::telemetry::{AuditSink, init_logging};
-use crate::vault::Vault;
+use crate::vault::{Vault, stop_prompting};
 
 /// In bytes, as the store allows.
 const MAX_LABEL: usize = 1024;
@@ -84,6 +84,8 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
 
     live.list_operations(&snapshot.permissions)
         .context("cannot write to Postern's state folder")?;
+    run_commands(&snapshot, &proxy.vault).await?;
+    stop_prompting();
     let keys = read_keys(&snapshot, &proxy.vault).await?;
     let Prepared { mut variables, withheld, masks } = environment::prepare(
         std::env::vars_os().collect(),
@@ -187,6 +189,21 @@ fn session_variables(snapshot: &SessionSnapshot) -> anyhow::Result<BTreeMap<Stri
         }
     }
     Ok(variables)
+}
+
+/// Runs each `command:` while the terminal is still the user's.
+async fn run_commands(snapshot: &SessionSnapshot, vault: &Vault) -> anyhow::Result<()> {
+    let of_gh = SecretRef::parse(GH_LOGIN, Path::new(""))?;
+    for service in snapshot.placeholders().iter().map(|issued| &issued.service) {
+        let secrets = service.auth.iter().flat_map(Auth::secrets);
+        for secret in secrets.filter(|it| matches!(it, SecretRef::Command(_))) {
+            let advice =
+                if *secret == of_gh { "\nRun `gh auth login`, or set GH_TOKEN" } else { "" };
+            let missing = |why| anyhow!("there is no key for `{}`: {why}{advice}", service.name);
+            vault.read(&secret.fixed()?).await.map_err(missing)?;
+        }
+    }
+    Ok(())
 }
 
 /// Fails now, rather than in the middle of the command's work, if a key is missing.

@@ -40,7 +40,7 @@ pub struct Args {
     /// Grant a service, or some of its operations: anthropic, openai, 'github.get*'
     #[arg(long, value_name = "GLOB")]
     service: Vec<String>,
-    /// Where a service's key is, as in openai=file:key.txt [default: its usual variable]
+    /// Where a service's key is, as in openai=file:key.txt or 'openai=command:pass llm' [default: its usual variable]
     #[arg(long, value_name = "SERVICE=REF")]
     secret: Vec<String>,
     /// Relay connections unread, for SSH and databases; localhost:PORT reaches this machine's

@@ -98,7 +98,10 @@ impl Secrets {
                 let found = glob::glob(&pattern.to_string_lossy());
                 self.paths.extend(found.into_iter().flatten().flatten());
             }
-            SecretRef::Vault { .. } | SecretRef::Aws { .. } | SecretRef::Session { .. } => {}
+            SecretRef::Command(_)
+            | SecretRef::Vault { .. }
+            | SecretRef::Aws { .. }
+            | SecretRef::Session { .. } => {}
         }
     }
 }

@@ -1,33 +1,26 @@
 //! Resolves the host's paths without following a symlink that a sandbox could have made.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 
 use crate::domain::Time;
+use crate::files::WritableRecord;
 use crate::sandbox::confine::nofollow::ResolvedPath;
 
 /// The places that this run or an earlier one could write.
 pub struct WritablePlaces {
-    record: PathBuf,
+    record: WritableRecord,
     /// Each with the second from which that has been so.
     places: Vec<(i64, PathBuf)>,
 }
 
 impl WritablePlaces {
     /// The project may have come with its symlinks, so none of them counts, however old.
-    pub fn load(record: PathBuf, project: &Path) -> Self {
-        let bytes = fs::read(&record).unwrap_or_default();
-        let parse = |entry: &[u8]| {
-            let (since, path) = entry.split_at(memchr::memchr(b'/', entry)?);
-            let path = std::ffi::OsString::from_vec(path.into());
-            Some((str::from_utf8(since).ok()?.parse().ok()?, path.into()))
-        };
-        let mut places: Vec<_> = bytes.split(|&byte| byte == 0).filter_map(parse).collect();
+    pub fn load(record: WritableRecord, project: &Path) -> Self {
+        let mut places = record.read();
         places.push((i64::MIN, project.into()));
         Self { record, places }
     }
@@ -38,8 +31,7 @@ impl WritablePlaces {
         }
         let now = Time::now().millis() / 1000 - 1;
         self.places.push((now, place.into()));
-        let entry = [now.to_string().as_bytes(), place.as_os_str().as_bytes(), &[0]].concat();
-        File::options().append(true).create(true).open(&self.record)?.write_all(&entry)
+        self.record.add(now, place)
     }
 
     /// Whether a sandbox may have made or changed what is at this real path.

@@ -1,0 +1,38 @@
+//! The state folder of a user's runs, and its record of the places that they could write.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+/// The state folder of `postern run`.
+pub fn user_folder() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("postern"))
+}
+
+#[derive(Clone)]
+pub struct WritableRecord(PathBuf);
+
+impl WritableRecord {
+    pub fn in_state(folder: &Path) -> Self {
+        Self(folder.join("writable"))
+    }
+
+    /// Each real path, with the second from which a sandbox could write there.
+    pub fn read(&self) -> Vec<(i64, PathBuf)> {
+        let bytes = std::fs::read(&self.0).unwrap_or_default();
+        let parse = |entry: &[u8]| {
+            let (since, path) = entry.split_at(memchr::memchr(b'/', entry)?);
+            let path = OsString::from_vec(path.into());
+            Some((str::from_utf8(since).ok()?.parse().ok()?, path.into()))
+        };
+        bytes.split(|&byte| byte == 0).filter_map(parse).collect()
+    }
+
+    pub fn add(&self, since: i64, place: &Path) -> io::Result<()> {
+        let entry = [since.to_string().as_bytes(), place.as_os_str().as_bytes(), &[0]].concat();
+        let mut file = std::fs::File::options().append(true).create(true).open(&self.0)?;
+        io::Write::write_all(&mut file, &entry)
+    }
+}

@@ -1,0 +1,85 @@
+//! Secrets that a program prints, under `postern serve`.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use super::*;
+
+/// A script that counts its runs in the file `runs`.
+fn script(world: &World, body: &str) -> PathBuf {
+    let text = format!("#!/bin/sh\ncd {}\necho >> runs\n{body}", world.dir.display());
+    let path = world.write("get-key", text);
+    std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o755)).unwrap();
+    path
+}
+
+fn runs(world: &World) -> usize {
+    std::fs::read(world.dir.join("runs")).unwrap().len()
+}
+
+#[test]
+fn a_command_runs_once_for_all_sessions_and_again_after_a_reload() {
+    in_world(async |world| {
+        let path =
+            script(world, "echo canary-in-errors >&2; sleep 600 & cat key; echo; echo notes");
+        world.write("key", "canary-first-Zq7wK2mVd9Xb");
+        let service = format!(
+            "secret = 'command:{} canary-argument'\n[vault]\nrefresh = '50ms'",
+            path.display()
+        );
+        let rig = Rig::start(world, &service, &[]).await;
+        for key in futures_util::future::join_all((0..20).map(|_| rig.key())).await {
+            assert_eq!(key.unwrap(), "canary-first-Zq7wK2mVd9Xb");
+        }
+        world.write("key", "canary-second-c8NfJ3hYp6Gs");
+        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+        let other = rig.postern.session(json!({ "profile": "default" })).await;
+        assert_eq!(rig.key_of(&other).await.unwrap(), "canary-first-Zq7wK2mVd9Xb");
+        for path in ["events", "sessions", "secrets", "audit"] {
+            let shown = rig.postern.admin("GET", &format!("/v1/{path}"), Value::Null).await;
+            assert!(!shown.expect(200).text().contains("canary"), "{path}");
+        }
+        assert_eq!(runs(world), 1);
+
+        rig.postern.admin("POST", "/v1/reload", Value::Null).await.expect(200);
+        rig.until_key(Some("canary-second-c8NfJ3hYp6Gs")).await;
+        rig.assert_scrubbed("canary-first-Zq7wK2mVd9Xb").await;
+        rig.assert_hidden(&["canary"]).await;
+    });
+}
+
+#[test]
+fn a_commands_token_is_renewed_and_never_outlasts_its_expiry() {
+    in_world(async |world| {
+        let print = r#"[ -e broken ] && exit 3; echo "{\"token\": \"canary-$(wc -l < runs)\", \"expires_in\": 4}""#;
+        let service = format!("secret = 'command:{}'", script(world, print).display());
+        let rig = Rig::start(world, &service, &[]).await;
+        assert_eq!(rig.key().await.unwrap(), "canary-1");
+        rig.until_key(Some("canary-2")).await;
+        world.write("broken", "");
+        rig.until_key(None).await;
+        rig.until_logged("it failed (exit status: 3)").await;
+        assert!(runs(world) <= 5, "each request ran it");
+        rig.assert_hidden(&["canary"]).await;
+    });
+}
+
+#[test]
+fn a_command_that_hangs_or_floods_is_killed_with_its_children() {
+    in_world(async |world| {
+        let path = script(world, "sleep 600 & echo $! > child; echo canary; \"$@\"");
+        let command =
+            |rest: &str| format!("secret = 'command:--timeout 1s {} {rest}'", path.display());
+        let rig = Rig::start(world, &command("wait"), &[]).await;
+        for (rest, cause) in [("wait", "within its --timeout of 1s"), ("yes", "over 64 KiB")] {
+            rig.postern.reload(&config(&command(rest))).await.expect(200);
+            assert_eq!(rig.key().await, None);
+            rig.until_logged(cause).await;
+            let child = std::fs::read_to_string(world.dir.join("child")).unwrap();
+            let program = format!("/proc/{}/cmdline", child.trim());
+            let is_gone = async || std::fs::read(&program).unwrap_or_default().is_empty();
+            eventually("the child's end", is_gone).await;
+        }
+        rig.assert_hidden(&["canary"]).await;
+    });
+}
