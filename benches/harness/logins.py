@@ -1,11 +1,13 @@
 """What a user's credential costs once it is cached, beside a fixed key."""
 
+import json
 from collections.abc import Collection
 from statistics import median
 
 from .h2load import Load
 from .lab import KEY, PLACEHOLDER
 from .postern import Postern
+from .proxy import AUTHORIZATION
 from .table import Table
 from .turns import POSTERN, Bench, LoadTurn, paired_ratio
 
@@ -18,6 +20,14 @@ KINDS = {
     "token-exchange": (
         "Exchanged token",
         f'oauth2 = {{ grant = "token_exchange", subject_token = "session:user", {CLIENT} }}',
+    ),
+    "command": ("Printed by a command", f'secret = "command:echo {KEY}"'),
+    "path-segment": ("In the path", f'{FIXED}\ncredential = ["/bot{{}}/"]'),
+    # nginx checks no body, so the header has the key too, and is swapped as well.
+    "body-field": (
+        "In a JSON field",
+        FIXED
+        + '\ncredential = ["Authorization: Bearer {}", { field = "key", operations = "all" }]',
     ),
     "refresh-token": ("Login", f'oauth2 = {{ grant = "refresh_token", {CLIENT} }}'),
 }
@@ -37,6 +47,18 @@ def configure(postern: Postern) -> None:
     postern.admin("PATCH", f"/v1/sessions/{postern.session['id']}", change)
 
 
+def load(service: str, row: str) -> Load:
+    """Both sides of a row send the same body."""
+    origin = f"https://{service}.names.test"
+    if service == "path-segment":
+        return Load(url=f"{origin}/bot{PLACEHOLDER}/small", headers={})
+    if row == "body-field":
+        body = json.dumps({"text": "a" * 1000, "key": PLACEHOLDER}).encode()
+        headers = {**AUTHORIZATION, "content-type": "application/json"}
+        return Load(url=f"{origin}/small", headers=headers, body=body)
+    return Load(url=f"{origin}/small")
+
+
 def measure(bench: Bench, chosen: Collection[str]) -> int:
     if not chosen:
         return 0
@@ -44,7 +66,7 @@ def measure(bench: Bench, chosen: Collection[str]) -> int:
     with Postern(bench.lab, bench.options.binaries[POSTERN]) as postern:
         configure(postern)
         for name in chosen:
-            loads = {it: Load(url=f"https://{it}.names.test/small") for it in (name, "fixed")}
+            loads = {it: load(it, name) for it in (name, "fixed")}
             seconds = bench.options.seconds
             samples = bench.alternate({it: LoadTurn(postern, loads[it], seconds) for it in loads})
             own, fixed = samples[name], samples["fixed"]

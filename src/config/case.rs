@@ -111,9 +111,12 @@ impl DescribedRequest {
         let permissions = Permissions::new(policy, profile, &self.session, &self.vars)
             .with_grants(&Vec::from_iter(self.grants.iter().map(grant)), Time::now());
         let mut facts = self.facts.clone();
+        let (host, path) = (&self.facts.origin.host, self.facts.target.path());
+        policy.redact(&mut facts);
         let tunnel = Some(facts.origin.authority()).filter(|to| permissions.tunnels_to(to));
-        let strict =
-            policy.services_at(&facts.origin.host).find(|service| service.requires_placeholder);
+        let strict = policy.services_at(host).find(|service| {
+            service.requires_placeholder || service.path_places().any(|it| it.find(path).is_some())
+        });
         facts.credential.placeholder =
             facts.credential.placeholder.or(strict.map(|service| service.name.clone()));
         let decision = loop {

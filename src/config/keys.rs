@@ -211,7 +211,7 @@ pub const SERVICE: Keys = keys! {
     hosts: TEXTS, "The hosts that the secret may go to, such as [\"api.crm.example\"]";
     secret: Text, "A reference: env:NAME, file:PATH, command:PROGRAM ARGS, session:NAME, vault:MOUNT/PATH#KEY or aws:SECRET_ID[#KEY]";
     env: TEXTS, "The sandbox's variables that hold the placeholder";
-    credential: TEXTS, "Where the credential travels, such as \"X-Api-Key: {}\" or \"?key={}\"";
+    credential: List(&Or(&Text, &Table(CREDENTIAL_FIELD))), "Where the credential travels, such as \"X-Api-Key: {}\", \"?key={}\" or \"/bot{}/\"";
     placeholder: Text, "One more placeholder, the same for every session";
     placeholder_shape: Text, "The look of placeholders, where {N} is N random characters";
     foreign_credentials: Choice(ALLOW_OR_DENY), "Whether a sandbox may send credentials of its own";
@@ -232,6 +232,11 @@ pub const SERVICE: Keys = keys! {
     kms_keys: TEXTS, "The ARNs of the KMS keys that uploads may name";
     endpoint: Text, "The URL of an S3 server other than Amazon's";
     operations: Named(&Or(&TEXTS, &Table(OPERATION))), "Named requests, such as getContact = \"GET /v3/contacts/{id}\"";
+};
+
+pub const CREDENTIAL_FIELD: Keys = keys! {
+    field: Text, "The form or JSON field that holds the credential, such as \"token\" or \"/auth/key\"";
+    operations: TEXTS, "The operations whose bodies have it";
 };
 
 const OAUTH2: Keys = keys! {

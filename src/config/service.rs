@@ -1,6 +1,7 @@
 //! `[service.NAME]`, laid over its preset.
 
 mod base_path;
+mod places;
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use super::diagnostic::Diagnostic;
 use super::profile;
 use super::value::{Table, Value};
 use super::{auth, builtin, keys};
-use crate::domain::{Auth, Authenticator, Origin, Place};
+use crate::domain::{Auth, Authenticator, Origin};
 use crate::policy::{
     Cost, Effect, Endpoint, JsonPointer, Operation, Ports, Router, Rule, RuleSet, Service,
     ServiceKind, Site,
@@ -52,15 +53,8 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
     } else {
         reach(&table, auth.as_ref())
     };
-    let (operations, base_overlap) = operations(&table, reach.as_ref());
-    let mut places = table.list("credential", Value::parsed);
-    if places.is_empty() {
-        places.push(Place::Header {
-            name: http::header::AUTHORIZATION,
-            prefix: "Bearer ".into(),
-            suffix: String::new(),
-        });
-    }
+    let (mut operations, base_overlap) = operations(&table, reach.as_ref());
+    let places = places::read(&table, &mut operations);
     let base_url_env = table
         .entries("base_url_env")
         .into_iter()
@@ -317,8 +311,8 @@ fn variable(at: Value<'_>, name: &str) -> Option<String> {
 
 fn fixed_placeholder(value: Value<'_>) -> Option<String> {
     let text = value.string()?;
-    if text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.~".contains(&b)) {
+    if text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.~:".contains(&b)) {
         return Some(text);
     }
-    value.error("a placeholder holds only letters, digits and `-_.~`")
+    value.error("a placeholder holds only letters, digits and `-_.~:`")
 }

@@ -4,7 +4,7 @@ use aws_lc_rs::{constant_time, hmac};
 
 use crate::domain::{KeyShape, Secret, Segment, SessionId, SessionRecord, random_bytes};
 
-const TOKEN_PREFIX: &str = "pst_";
+pub const TOKEN_PREFIX: &str = "pst_";
 const ADMIN_PREFIX: &str = "psa_";
 /// The length in hex digits of each half of a token: its proof and its seal.
 const HALF: usize = 32;

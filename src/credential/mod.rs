@@ -8,7 +8,7 @@ mod seal;
 pub mod sigv4;
 pub mod swap;
 
-pub use derive::TokenKey;
+pub use derive::{TOKEN_PREFIX, TokenKey};
 pub use frames::ScrubFrames;
 pub use scrub::{ScrubStream, Scrubber};
 pub use seal::SealingKeys;

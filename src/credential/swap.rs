@@ -14,6 +14,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use crate::domain::{Place, Refusal};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+/// Telegram's tokens have a colon.
+const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b':');
 /// No provider's key is shorter.
 const SHORTEST_KEY: usize = 20;
 
@@ -44,6 +46,11 @@ pub fn credentials(head: &Parts, place: &Place, mut visit: impl FnMut(&[u8])) {
             let query = head.uri.query().unwrap_or("");
             for span in values_of(query, key).filter(|span| !span.is_empty()) {
                 visit(&Cow::from(percent_decode_str(&query[span])));
+            }
+        }
+        Place::Path(place) => {
+            if let Some(span) = place.find(head.uri.path()) {
+                visit(&Cow::from(percent_decode_str(&head.uri.path()[span])));
             }
         }
     }
@@ -88,7 +95,11 @@ pub fn replace(
                 let Some(query) = head.uri.query() else { continue };
                 let (mut rewritten, mut done) = (String::new(), 0);
                 for span in values_of(query, key) {
-                    if is_old(&Cow::from(percent_decode_str(&query[span.clone()]))) {
+                    // To most servers, what follows a `;` is still the text of the value before it.
+                    let separator = query[..span.start].bytes().rfind(|byte| b"&;".contains(byte));
+                    if separator != Some(b';')
+                        && is_old(&Cow::from(percent_decode_str(&query[span.clone()])))
+                    {
                         rewritten.push_str(&query[done..span.start]);
                         rewritten.extend(utf8_percent_encode(new, RESERVED));
                         done = span.end;
@@ -100,20 +111,34 @@ pub fn replace(
                     replaced = true;
                 }
             }
+            Place::Path(place) => {
+                let target = head.uri.path_and_query().map_or("", PathAndQuery::as_str);
+                let Some(span) = place.find(head.uri.path()) else { continue };
+                if target
+                    .get(span.clone())
+                    .is_some_and(|old| is_old(&Cow::from(percent_decode_str(old))))
+                {
+                    let new = utf8_percent_encode(new, RESERVED_IN_PATH);
+                    let target = format!("{}{new}{}", &target[..span.start], &target[span.end..]);
+                    set_target(head, target)?;
+                    replaced = true;
+                }
+            }
         }
     }
     Ok(replaced)
 }
 
-/// Adds a credential to a request that has none.
-pub fn add(head: &mut Parts, place: &Place, credential: &str) -> Result<(), Refusal> {
-    match place {
-        Place::Header { name, prefix, suffix } => {
+/// Adds a credential to a request that has none, in the first place that is a header or a query key.
+pub fn add(head: &mut Parts, places: &[Place], credential: &str) -> Result<(), Refusal> {
+    match places.iter().find(|place| !matches!(place, Place::Path(_))) {
+        None | Some(Place::Path(_)) => Ok(()),
+        Some(Place::Header { name, prefix, suffix }) => {
             let value = header(&[prefix.as_bytes(), credential.as_bytes(), suffix.as_bytes()])?;
             head.headers.append(name, value);
             Ok(())
         }
-        Place::Query { key } => {
+        Some(Place::Query { key }) => {
             let pair = format!("{key}={}", utf8_percent_encode(credential, RESERVED));
             match head.uri.query().filter(|query| !query.is_empty()) {
                 Some(query) => set_query(head, &format!("{query}&{pair}")),
@@ -191,7 +216,11 @@ fn header(parts: &[&[u8]]) -> Result<HeaderValue, Refusal> {
 }
 
 fn set_query(head: &mut Parts, query: &str) -> Result<(), Refusal> {
-    let target = PathAndQuery::try_from(format!("{}?{query}", head.uri.path()))
+    set_target(head, format!("{}?{query}", head.uri.path()))
+}
+
+fn set_target(head: &mut Parts, target: String) -> Result<(), Refusal> {
+    let target = PathAndQuery::try_from(target)
         .map_err(|_| Refusal::bad_request("the URL is too long to take the credential"))?;
     head.uri = target.into();
     Ok(())
@@ -252,6 +281,12 @@ mod tests {
     fn only_the_declared_query_key_changes() {
         let head = swapped(request(&format!("/a%2fb/{HELD}?q={HELD}&key={HELD}&z=%41"), None));
         assert_eq!(head.uri.to_string(), format!("/a%2fb/{HELD}?q={HELD}&key=re%26al&z=%41"));
+    }
+
+    #[test]
+    fn a_placeholder_after_a_semicolon_is_part_of_another_value() {
+        let head = swapped(request(&format!("/?key={HELD}&text=a;key={HELD}"), None));
+        assert_eq!(head.uri.to_string(), format!("/?key=re%26al&text=a;key={HELD}"));
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod id;
 mod issuer;
 mod money;
 mod oauth;
+mod path_place;
 mod refusal;
 pub mod schema;
 mod secret;
@@ -43,6 +44,7 @@ pub use money::{Usd, UsdInput};
 pub use oauth::{
     ConfiguredHosts, LoginLoss, LoginName, LoginRecord, OAuth2, OAuthGrant, OAuthSettings,
 };
+pub use path_place::PathPlace;
 pub use refusal::{Code, Refusal};
 pub use secret::{GivenSecret, Sealed, Secret, SecretRef};
 pub use service::{

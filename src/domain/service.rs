@@ -6,7 +6,7 @@ use std::str::FromStr;
 use http::{HeaderName, HeaderValue, Uri};
 use serde::{Deserialize, Serialize};
 
-use super::{Invalid, OAuth2, OAuthGrant, Origin, SecretRef, Template, Usd};
+use super::{Invalid, OAuth2, OAuthGrant, Origin, PathPlace, SecretRef, Template, Usd};
 
 /// Where in a request a credential travels.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -20,6 +20,7 @@ pub enum Place {
     Query {
         key: String,
     },
+    Path(PathPlace),
 }
 
 impl FromStr for Place {
@@ -28,10 +29,13 @@ impl FromStr for Place {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let forms = || {
             Invalid::new(
-                "write where the credential travels as \"Authorization: Bearer {}\", \"X-Api-Key: {}\" or \"?key={}\"",
+                "write where the credential travels as \"Authorization: Bearer {}\", \"X-Api-Key: {}\", \"?key={}\" or \"/bot{}/\"",
             )
         };
         let text = text.trim();
+        if text.starts_with('/') {
+            return text.parse().map(Self::Path);
+        }
         if let Some(query) = text.strip_prefix('?') {
             let key = query.strip_suffix("={}").filter(|key| !key.is_empty()).ok_or_else(forms)?;
             return Ok(Self::Query { key: key.to_owned() });
@@ -168,11 +172,11 @@ impl FromStr for KeyShape {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let shape = Self(text.parse()?);
         let counts = shape.0.names().all(|count| count.parse::<u16>().is_ok());
-        let plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.~{}".contains(&b));
+        let plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.~:{}".contains(&b));
         if !counts || !plain || !(Self::MIN_RANDOM..=Self::MAX_RANDOM).contains(&shape.random_len())
         {
             return Err(Invalid::new(
-                "a shape is letters, digits and `-_.~`, with 16 to 2048 random characters in all, as in \"sk-{40}\"",
+                "a shape is letters, digits and `-_.~:`, with 16 to 2048 random characters in all, as in \"sk-{40}\"",
             ));
         }
         Ok(shape)

@@ -9,9 +9,10 @@ use http::request::Parts;
 use super::admission::Admission;
 use super::authorize::Permit;
 use super::body::BufferedBody;
+use super::field;
 use crate::credential::{ScrubStream, sigv4, swap};
 use crate::domain::{Auth, Authenticator, Origin, Place, Refusal};
-use crate::policy::{Credential, Service};
+use crate::policy::{Credential, Operation, Service};
 use crate::session::{ServiceCredential, SessionSnapshot};
 use crate::vault::{Key, Material};
 
@@ -36,6 +37,8 @@ pub struct InjectedSecrets {
 pub struct Swap {
     issued: Arc<ServiceCredential>,
     pub material: Arc<Material>,
+    /// Set if its body has fields for the credential.
+    operation: Option<Arc<Operation>>,
 }
 
 /// `named` is the service that the gateway or `/api/proxy` was asked for.
@@ -153,7 +156,9 @@ pub async fn secrets(permit: &Permit) -> Result<InjectedSecrets, Refusal> {
         // A stored object keeps its coding, which its checksum covers.
         secrets.are_echoable |= !service.kind.is_storage();
         if let Some(material) = material.filter(|_| is_swapped) {
-            secrets.swap = Some(Swap { issued, material });
+            let operation = record.operation.as_ref().map(|(_, operation)| operation);
+            let operation = operation.filter(|it| !it.credential_fields.is_empty()).cloned();
+            secrets.swap = Some(Swap { issued, material, operation });
         }
     }
     Ok(secrets)
@@ -161,7 +166,7 @@ pub async fn secrets(permit: &Permit) -> Result<InjectedSecrets, Refusal> {
 
 /// With `always`, the secret goes in even where no placeholder stands.
 pub async fn attach(
-    Swap { issued, material }: &Swap,
+    Swap { issued, material, operation }: &Swap,
     always: bool,
     head: &mut Parts,
     request_body: &mut BufferedBody,
@@ -182,10 +187,14 @@ pub async fn attach(
             request_body.sign_with(sigv4::sign(head, body.as_deref(), keys, region, signing_name)?);
         }
         (Key::Token(secret), _) => {
-            if !swap::replace(head, &service.places, |old| issued.is(old), secret.expose())?
-                && let Some(place) = service.places.first().filter(|_| always)
-            {
-                swap::add(head, place, secret.expose())?;
+            let secret = secret.expose();
+            let mut is_placed = swap::replace(head, &service.places, |old| issued.is(old), secret)?;
+            for field in operation.as_ref().map_or(&[][..], |it| &it.credential_fields) {
+                let attaching = field::attach(field, issued, always, secret, head, request_body);
+                is_placed |= Box::pin(attaching).await?;
+            }
+            if always && !is_placed {
+                swap::add(head, &service.places, secret)?;
             }
         }
         (Key::Aws(_), _) => {}

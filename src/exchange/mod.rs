@@ -8,6 +8,7 @@ mod counter;
 mod credentials;
 mod decode;
 mod download;
+mod field;
 mod grants;
 mod headers;
 mod inspect;

@@ -11,6 +11,7 @@ use tracing::Span;
 
 use super::counter::ByteCounter;
 use super::grants::GrantUses;
+use super::state::ProxyState;
 use crate::domain::{
     ApprovalId, Authority, Charge, Code, Grant, Origin, Refusal, RequestId, Time, Traffic, Via,
 };
@@ -87,11 +88,13 @@ impl RequestRecord {
     }
 
     /// Makes it the record of an HTTP request, and gives the facts that the head alone shows.
-    pub fn describe(&mut self, origin: &Origin, head: &Parts) -> Arc<Facts> {
+    pub fn describe(&mut self, proxy: &ProxyState, origin: &Origin, head: &Parts) -> Arc<Facts> {
         // A copy, or a long response would keep the whole buffer that the request was read into.
         let target = head.uri.path_and_query().and_then(|target| target.as_str().try_into().ok());
         let target = target.unwrap_or_else(|| PathAndQuery::from_static("/"));
-        let facts = Arc::new(Facts::new(origin.clone(), head.method.clone(), target));
+        let mut facts = Facts::new(origin.clone(), head.method.clone(), target);
+        proxy.sessions.config().config.policy.redact(&mut facts);
+        let facts = Arc::new(facts);
         self.subject = RecordSubject::Request(facts.clone());
         facts
     }

@@ -19,7 +19,7 @@ use super::record::{RecordSubject, RequestRecord};
 use super::refusal::{Declined, Refused};
 use super::response::{self, Coding, DownstreamBody, EarlyResponse};
 use super::state::ProxyState;
-use super::{credentials, headers, websocket};
+use super::{credentials, field, headers, websocket};
 use crate::credential::ScrubStream;
 use crate::domain::{Code, Origin, Refusal};
 use crate::policy::{Facts, Intent};
@@ -94,7 +94,7 @@ async fn prepare(
     mut head: Parts,
     body: RequestBody,
 ) -> Result<(Permit, Prepared, Option<Box<Resend>>), Refused> {
-    let mut facts = record.describe(&to.origin, &head);
+    let mut facts = record.describe(proxy, &to.origin, &head);
     let mut admission = Admission::new(proxy, record, caller).await?;
     admission
         .count_head(&head.headers, facts.target.as_str().len(), Fill::All)
@@ -112,6 +112,11 @@ async fn prepare(
     admission.snapshot.permissions.policy.classify(known);
     (known.websocket, known.method_override) = (found.websocket, found.override_method);
     admission.record.subject = RecordSubject::Request(facts.clone());
+    if admission.snapshot.permissions.policy.reads_credential_fields(&to.origin.host) {
+        let named = to.service.as_deref();
+        let read = Box::pin(field::read(&mut admission, &mut facts, named, &head, &mut body)).await;
+        read.map_err(|it| admission.refuse(it))?;
+    }
 
     let intent = Intent::Request(facts.clone());
     let mut permit = authorize(admission, intent, Payload::Body(&head, &mut body)).await?;

@@ -48,7 +48,7 @@ pub async fn respond(peer: &Peer, head: Parts, body: RequestBody) -> Response<Do
 
 async fn route(peer: &Peer, head: Parts, body: RequestBody) -> Response<DownstreamBody> {
     let mut record = peer.record(Via::Call);
-    record.describe(&target::own_origin(), &head);
+    record.describe(peer.proxy(), &target::own_origin(), &head);
     let token = token_in(&head, [&*BEARER, &*PROXY_LOGIN]);
     if let Some(caller) = peer.proxy().sessions.at(peer.source).filter(|_| token.is_none()) {
         record.attribute_to(&caller.session);
@@ -96,6 +96,9 @@ async fn call(
         caller.session.snapshot().zip(service.operation(&call.method))
     {
         snapshot.permissions.add_variables(operation, &mut args);
+        if let Some(own) = snapshot.permissions.policy.service(&service.name) {
+            service.add_placeholder(operation, &snapshot.credential(own).placeholder, &mut args);
+        }
     }
     let (origin, mut request) = service.call(&call.method, args)?;
     if let length @ 1.. = request.body().len() {

@@ -6,7 +6,7 @@ use http::{Response, Uri};
 
 use super::peer::{PROXY_LOGIN, Peer, keep_token, token_in};
 use super::target;
-use crate::credential::{TokenKey, sigv4, swap};
+use crate::credential::{TOKEN_PREFIX, TokenKey, sigv4, swap};
 use crate::domain::{Refusal, Via};
 use crate::exchange::{self, BEARER, Destination, DownstreamBody};
 use crate::policy::Service;
@@ -20,35 +20,38 @@ pub async fn respond(peer: &Peer, mut head: Parts, body: RequestBody) -> Respons
     let path = head.uri.path().strip_prefix(PREFIX).unwrap_or_default();
     let name = path.split('/').next().unwrap_or_default();
     let service = peer.proxy().sessions.config().config.policy.service(name).cloned();
+    let own_path = PREFIX.len() + name.len();
+    let service = service.ok_or_else(|| exchange::no_service(name)).and_then(|service| {
+        let target = head.uri.path_and_query().map_or("", |target| target.as_str());
+        head.uri = Uri::try_from(service.under_base(target.get(own_path..).unwrap_or_default()))
+            .map_err(|_| Refusal::bad_request("the URL is too long"))?;
+        Ok(service)
+    });
     let places = service.iter().flat_map(|service| &service.places);
     let mut token = token_in(&head, places.chain([&*BEARER, &*PROXY_LOGIN]));
-    if service.as_ref().is_some_and(|service| service.authenticator.signs()) {
+    if service.as_ref().is_ok_and(|service| service.authenticator.signs()) {
         sigv4::claimed_keys(&head, |key| keep_token(&mut token, key));
     }
     let caller = peer.caller(&mut record, token.as_deref(), false).await;
-    let destination = match service {
-        Some(service) => rewrite(&service, caller.as_ref().ok(), &mut head),
-        None => Err(exchange::no_service(name)),
-    };
-    match destination {
+    match service.and_then(|service| rewrite(&service, caller.as_ref().ok(), &mut head)) {
         Ok(to) => exchange::handle(peer.proxy(), record, caller, to, head, body).await,
         Err(refusal) => {
-            record.describe(&target::own_origin(), &head);
+            // Under a mistyped service, nothing says where in the path its client puts the token.
+            if let Some(token) = head.uri.path().find(TOKEN_PREFIX) {
+                head.uri = head.uri.path()[..token].parse().unwrap_or_default();
+            }
+            record.describe(peer.proxy(), &target::own_origin(), &head);
             Box::pin(exchange::reject(peer.proxy(), record, caller, refusal)).await
         }
     }
 }
 
-/// Makes it the request that the sandbox would have sent to the service itself.
+/// Gives it the credential that the sandbox would have sent to the service itself.
 fn rewrite(
     service: &std::sync::Arc<Service>,
     caller: Option<&Caller>,
     head: &mut Parts,
 ) -> Result<Destination, Refusal> {
-    let target = head.uri.path_and_query().map_or("", |target| target.as_str());
-    let rest = target.get(PREFIX.len() + service.name.len()..).unwrap_or_default();
-    head.uri = Uri::try_from(service.under_base(rest))
-        .map_err(|_| Refusal::bad_request("the URL is too long"))?;
     if let Some(snapshot) = caller.and_then(|caller| caller.session.snapshot()) {
         // The token must never leave Postern.
         let is_token = |credential: &[u8]| snapshot.generation_of(credential).is_some();

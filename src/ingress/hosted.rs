@@ -57,7 +57,7 @@ pub async fn forwarded(
     body: RequestBody,
 ) -> Response<DownstreamBody> {
     let (proxy, mut record) = (peer.proxy(), peer.record(Via::Forwarded));
-    record.describe(&target::own_origin(), &head);
+    record.describe(peer.proxy(), &target::own_origin(), &head);
     let caller = match identify(peer, &mut head, Platform::Vercel).await {
         Ok(caller) => peer.count_request(&mut record, &caller, false).map(|()| caller),
         Err(refusal) => return refuse(peer, record, refusal),

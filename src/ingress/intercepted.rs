@@ -103,7 +103,7 @@ impl Route for Intercepted {
         match destination {
             Ok(to) => exchange::handle(self.peer.proxy(), record, caller, to, head, body).await,
             Err(refusal) => {
-                record.describe(&self.default_origin(), &head);
+                record.describe(self.peer.proxy(), &self.default_origin(), &head);
                 Box::pin(exchange::reject(self.peer.proxy(), record, caller, refusal)).await
             }
         }

@@ -82,7 +82,7 @@ impl Proxy {
             Err(Unidentified::Plain(refusal)) => Err(refusal),
             Err(Unidentified::Jwt(refusal)) => {
                 if let Ok(origin) = &origin {
-                    record.describe(origin, &head);
+                    record.describe(proxy, origin, &head);
                 }
                 return hosted::refuse(&self.0, record, refusal);
             }

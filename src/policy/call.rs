@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::path::Path;
 use super::{Facts, Operation, PathPattern, Permissions, Service, Site};
-use crate::domain::{Code, Origin, Place, Refusal};
+use crate::domain::{Code, Origin, PathPlace, Place, Refusal};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
@@ -22,6 +22,28 @@ impl Permissions {
 }
 
 impl Service {
+    /// Sets the arguments in which the operation has its credential: a `{name}` of its path, or a field.
+    pub fn add_placeholder(
+        &self,
+        operation: &Operation,
+        held: &str,
+        args: &mut Map<String, Value>,
+    ) {
+        let pattern = operation.endpoints[0].pattern();
+        let name = |place: &PathPlace| {
+            Some(pattern.strip_prefix(place.prefix())?.strip_prefix('{')?.split_once('}')?.0)
+        };
+        args.extend(self.path_places().filter_map(name).map(|name| (name.to_owned(), held.into())));
+        let keys = operation.credential_fields.first().and_then(|it| it.keys().split_last());
+        let Some((last, outer)) = keys else { return };
+        let object = outer.iter().try_fold(args, |object, key| {
+            object.entry(key).or_insert_with(|| Map::new().into()).as_object_mut()
+        });
+        if let Some(object) = object {
+            object.insert(last.clone(), held.into());
+        }
+    }
+
     /// `args` fill the `{names}` of the path. The rest become the query, or the JSON body.
     ///
     /// The request's URI is in origin form, and it has no credential.

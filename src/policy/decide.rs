@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::advice::{suggest_endpoint, suggest_rule};
 use super::evaluation::Evaluation;
-use super::path::Ambiguity;
+use super::path::{Ambiguity, Path};
 use super::scope::{self, Unmet};
 use super::service::Candidate;
 use super::{
@@ -67,6 +67,10 @@ impl Evaluation<'_> {
     }
 
     fn decide_readable(&self, facts: &Facts) -> Result<Verdict, Ambiguity> {
+        // Or `/a/../botTOKEN` would carry a credential that nobody had seen.
+        if self.policy.path_places(&facts.origin.host).next().is_some() {
+            Path::read(facts.target.path())?;
+        }
         let is_own = |rule: &Rule| self.is_own(rule, facts, Effect::Deny);
         for set in &self.profile.deny {
             if let Some(rule) = set.denying(facts, is_own)? {

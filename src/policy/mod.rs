@@ -36,6 +36,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use http::uri::PathAndQuery;
+
 pub use addresses::DeniedAddresses;
 pub use advice::{site_in_rule, suggest_rule};
 pub use askable::Askable;
@@ -57,11 +59,11 @@ pub use question::{Content, MAX_BOUND_BODY, Question};
 pub use remedy::{Remedy, fix_for_config};
 pub use rule::{Effect, Rule, RuleSource};
 pub use rule_set::RuleSet;
-pub use scope::{BodyCheck, GitLimits, Push, Reply, Scope, in_protocol};
+pub use scope::{BodyCheck, CredentialField, GitLimits, Push, Reply, Scope, in_protocol};
 pub use segment::PathName;
 pub use service::{Router, Service, ServiceKind};
 
-use crate::domain::{Host, Invalid, SessionRecord, Time, Vars};
+use crate::domain::{Host, Invalid, PathPlace, SessionRecord, Time, Vars};
 use index::HostMap;
 
 /// Every service and profile, as one immutable snapshot.
@@ -76,6 +78,8 @@ pub struct Policy {
     /// The indices of a service and of its operation, for each that has signed URLs.
     with_signed_urls: Vec<(usize, usize)>,
     has_body_checks: bool,
+    has_path_places: bool,
+    has_credential_fields: bool,
     profiles: BTreeMap<Arc<str>, Arc<Profile>>,
     sources: HostMap<Option<Arc<Profile>>>,
     /// Each `{name}` in the config's own paths, and the first entry that has it.
@@ -89,6 +93,8 @@ impl Policy {
         for service in &services {
             policy.service_names.insert(service.name.clone(), service.index);
             policy.has_body_checks |= service.body_check.is_some();
+            policy.has_path_places |= service.path_places().next().is_some();
+            policy.has_credential_fields |= service.has_credential_fields();
             policy.with_prefixes.extend(service.kind.prefixes().first().map(|_| service.index));
             for (place, operation) in service.operations.iter().enumerate() {
                 if !operation.signed_urls.rules().is_empty() {
@@ -146,6 +152,27 @@ impl Policy {
     /// A service and the index of its operation, for each that has signed URLs.
     fn with_signed_urls(&self) -> impl Iterator<Item = (&Arc<Service>, usize)> {
         self.with_signed_urls.iter().map(|&(service, index)| (&self.services[service], index))
+    }
+
+    /// Where the services at this host have their credentials in the path.
+    pub fn path_places(&self, host: &Host) -> impl Iterator<Item = &PathPlace> {
+        let services = self.has_path_places.then(|| self.services_at(host));
+        services.into_iter().flatten().flat_map(|service| service.path_places())
+    }
+
+    /// Takes any credential out of the path, whoever's it is. No rule, refusal or record sees it.
+    pub fn redact(&self, facts: &mut Facts) {
+        for place in self.path_places(&facts.origin.host) {
+            let Some(mut target) = place.redacted(facts.target.path()) else { continue };
+            target.extend(facts.target.query().into_iter().flat_map(|query| ["?", query]));
+            // Only its length can fail it, and `*` is refused as no path.
+            facts.target = target.try_into().unwrap_or(PathAndQuery::from_static("*"));
+        }
+    }
+
+    /// Whether a request to this host may have its credential in its body.
+    pub fn reads_credential_fields(&self, host: &Host) -> bool {
+        self.has_credential_fields && self.services_at(host).any(|it| it.has_credential_fields())
     }
 
     /// Records what routing needs from the query, which the audit log leaves out.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::path::Path;
 use super::rule::split_target;
-use super::{Facts, Globs, JsonPointer, Methods, PathPattern, RuleSet, Site};
+use super::{CredentialField, Facts, Globs, JsonPointer, Methods, PathPattern, RuleSet, Site};
 use crate::domain::{Dialect, Invalid, Template};
 
 #[derive(Debug)]
@@ -26,6 +26,8 @@ pub struct Operation {
     pub moves: Option<Moves>,
     /// The fields in which its response carries a new secret.
     pub issues: Arc<[JsonPointer]>,
+    /// The fields of its body in which the credential travels. `/api/proxy` fills the first.
+    pub credential_fields: Vec<CredentialField>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -79,6 +81,7 @@ impl Operation {
             any_repo: false,
             moves: None,
             issues: Arc::default(),
+            credential_fields: Vec::new(),
         }
     }
 

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::path::{Ambiguity, Path};
-use super::{BodyCheck, Cost, Endpoint, Facts, Operation, Site, s3};
+use super::{BodyCheck, Cost, CredentialField, Endpoint, Facts, Operation, Site, s3};
 use crate::domain::{
-    Auth, Authenticator, Authority, Bucket, ErrorShape, KeyShape, Origin, Place, Template,
+    Auth, Authenticator, Authority, Bucket, ErrorShape, KeyShape, Origin, PathPlace, Place,
+    Template,
 };
 
 #[derive(Debug, Clone)]
@@ -19,7 +20,7 @@ pub struct Service {
     pub kind: ServiceKind,
     pub auth: Option<Auth>,
     pub authenticator: Authenticator,
-    /// The first is the one that Postern adds.
+    /// In a request's head. The first header or query key is the one that Postern adds.
     pub places: Vec<Place>,
     pub shape: KeyShape,
     pub fixed_placeholder: Option<String>,
@@ -84,6 +85,7 @@ impl ServiceKind {
 pub struct Router {
     routes: Vec<OperationRoute>,
     reads_paths: bool,
+    has_credential_fields: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -117,7 +119,12 @@ impl Router {
         }
         routes.sort_by_key(|route| (Reverse(route.rank), !operations[route.operation].everyday));
         let mut endpoints = operations.iter().flat_map(|operation| &operation.endpoints);
-        Self { routes, reads_paths: endpoints.any(|endpoint| endpoint.path.is_some()) }
+        let has_credential_fields = operations.iter().any(|it| !it.credential_fields.is_empty());
+        Self {
+            routes,
+            has_credential_fields,
+            reads_paths: endpoints.any(|endpoint| endpoint.path.is_some()),
+        }
     }
 }
 
@@ -164,6 +171,25 @@ impl Service {
         let repeated = target.strip_prefix(&self.base_overlap).filter(|it| it.starts_with('/'));
         let slash = if self.base_path.is_empty() && !target.starts_with('/') { "/" } else { "" };
         format!("{}{slash}{}", self.base_path, repeated.unwrap_or(target))
+    }
+
+    pub fn path_places(&self) -> impl Iterator<Item = &PathPlace> {
+        self.places
+            .iter()
+            .filter_map(|it| if let Place::Path(place) = it { Some(place) } else { None })
+    }
+
+    pub(super) fn has_credential_fields(&self) -> bool {
+        self.router.has_credential_fields
+    }
+
+    /// The fields that hold the credential in the body of an operation that a request might be.
+    pub fn credential_fields<'a>(self: &'a Arc<Self>, facts: &Facts) -> &'a [CredentialField] {
+        let fields = |found: Candidate<'a>| {
+            Some(&found.operation.credential_fields[..]).filter(|it| !it.is_empty())
+        };
+        let found = self.serves(&facts.origin).then(|| self.route(facts, fields).ok()?);
+        found.flatten().unwrap_or_default()
     }
 
     pub fn serves(&self, origin: &Origin) -> bool {

@@ -141,6 +141,7 @@ pub fn evaluate(
         return Some(evaluate(Intent::Tunnel(to)));
     }
     let mut facts = facts?.clone();
+    policy.redact(&mut facts);
     loop {
         match evaluate(Intent::Request(facts.clone().into())) {
             Verdict::Inspect(Inspection::Scope(scope)) if scope.is_optional() => {

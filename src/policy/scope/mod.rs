@@ -1,6 +1,7 @@
 //! The limits that narrow a permission, and reading from a request what they check.
 
 mod body;
+mod field;
 mod git;
 mod github;
 mod graphql;
@@ -17,6 +18,7 @@ use http::{Method, Response, StatusCode};
 
 pub use body::BodyCheck;
 pub(super) use body::{check_body, foreign_credential};
+pub use field::CredentialField;
 pub(super) use git::EVERY_REF;
 pub use git::GitLimits;
 pub(super) use git::repo_in_url;

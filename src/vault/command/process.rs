@@ -67,9 +67,17 @@ pub fn run(mut command: Command, timeout: Duration) -> Result<Zeroizing<Vec<u8>>
 fn attach(command: &mut Command, terminal: Option<&Terminal>) -> io::Result<()> {
     command.stdout(Stdio::piped());
     match terminal {
-        Some(Terminal { file, .. }) => command.stdin(file.try_clone()?).stderr(file.try_clone()?),
-        // gpg's agent would open that terminal by its name.
-        None => command.stdin(Stdio::null()).stderr(Stdio::null()).env_remove("GPG_TTY"),
+        Some(Terminal { file, .. }) => {
+            // gpg's agent opens the terminal by the name of this one, so `/dev/tty` comes last.
+            let (input, errors) = (io::stdin(), io::stderr());
+            let named =
+                [input.as_fd(), errors.as_fd()].into_iter().find(|it| tcgetpgrp(it).is_ok());
+            command
+                .stdin(named.unwrap_or(file.as_fd()).try_clone_to_owned()?)
+                .stderr(file.try_clone()?)
+        }
+        // Or gpg's agent would ask at the terminal that it was started from.
+        None => command.stdin(Stdio::null()).stderr(Stdio::null()).env("GPG_TTY", "/dev/null"),
     };
     let (has_terminal, unblocked) = (terminal.is_some(), SigSet::empty());
     let set_up = move || {

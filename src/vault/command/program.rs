@@ -51,7 +51,8 @@ pub fn prepare(command: &SecretCommand) -> Result<Command, Unavailable> {
         let text = argument.to_string_lossy();
         // As in `--config=PATH`, and `sh -c 'cat PATH'`.
         let parts = text.split(['=', ' ', '\'', '"']).map(in_home);
-        for path in parts.chain([argument.clone()]) {
+        let is_path = |it: &PathBuf| it.is_absolute() || Path::new(FOLDER).join(it).exists();
+        for path in parts.chain([argument.clone()]).filter(is_path) {
             writable.check(&path, "a path in its arguments")?;
         }
     }

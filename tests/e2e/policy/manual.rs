@@ -6,6 +6,7 @@ use crate::support::*;
 
 const POLICY: &str = include_str!("../../../docs/policy.md");
 const APPROVALS: &str = include_str!("../../../docs/approvals.md");
+const SECRETS: &str = include_str!("../../../docs/secrets.md");
 const CONFIG: &str = include_str!("../../../docs/config.md");
 
 fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
@@ -24,6 +25,10 @@ fn every_example_passes_check() {
             let strict =
                 if example.contains("observe") { &["check"][..] } else { &["check", "--strict"] };
             world.cli(strict).await.ok();
+        }
+        for example in blocks(SECRETS, "toml") {
+            world.write("postern.toml", example);
+            world.cli(&["check"]).await.ok();
         }
         for name in ["coding", "browser", "background"] {
             let path = format!("{}/config/{name}-agent.toml", env!("CARGO_MANIFEST_DIR"));

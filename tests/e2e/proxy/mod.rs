@@ -8,6 +8,7 @@ mod issuers;
 mod lifecycle;
 mod limits;
 mod manual;
+mod places;
 mod saving;
 mod scrub;
 mod semantics;

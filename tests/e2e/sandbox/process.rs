@@ -77,6 +77,9 @@ pub struct Terminal {
 impl Terminal {
     pub async fn open(user: &User<'_>) -> Self {
         let pty = nix::pty::openpty(None, None).unwrap();
+        // So that pinentry can open it by its name, as a user's own terminal.
+        nix::sys::stat::fchmod(&pty.slave, nix::sys::stat::Mode::from_bits_truncate(0o666))
+            .unwrap();
         let side = || pty.slave.try_clone().unwrap();
         // A suite that runs in the background ignores SIGINT and SIGQUIT, and children inherit that.
         let mut shell = user.command("env");
