@@ -35,7 +35,7 @@ need_debian() {
         apt-get install -qqy --no-install-recommends "${missing[@]}" >/dev/null
     # Debian starts the servers that it installs. The tests start their own.
     for package in "${missing[@]}"; do
-        if [[ $package =~ ^(haproxy|nginx|postgresql|prometheus) && -d /run/systemd/system ]]; then
+        if [[ $package =~ ^(docker-registry|haproxy|nginx|postgresql|prometheus) && -d /run/systemd/system ]]; then
             as_root systemctl disable --quiet --now "${BASH_REMATCH[1]}"
         fi
     done

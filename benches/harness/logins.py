@@ -2,20 +2,25 @@
 
 import json
 from collections.abc import Collection
+from contextlib import closing
+from dataclasses import replace
 from statistics import median
 
 from .h2load import Load
 from .lab import KEY, PLACEHOLDER
 from .postern import Postern
-from .proxy import AUTHORIZATION
+from .proxy import AUTHORIZATION, fetch
 from .table import Table
 from .turns import POSTERN, Bench, LoadTurn, paired_ratio
 
 MOST = 1.1
 FIXED = 'secret = "file:../../key"'
 CLIENT = 'token_url = "https://token.names.test/", client_id = "bench"'
+ISSUING = """operations.small = "GET /small"
+operations.login = { request = "GET /token", issues = "/access_token" }"""
 # The row's name, its title, and the keys of its service.
 KINDS = {
+    "issued-token": ("Issued by the service", f"{FIXED}\n{ISSUING}"),
     "session-secret": ("Given with the session", 'secret = "session:user"'),
     "token-exchange": (
         "Exchanged token",
@@ -59,6 +64,14 @@ def load(service: str, row: str) -> Load:
     return Load(url=f"{origin}/small")
 
 
+def issued_headers(postern: Postern) -> dict[str, str]:
+    """With the placeholder of a token that the origin has just issued."""
+    postern.take_traffic()
+    with postern.recording(1), closing(postern.connect(host="issued-token.names.test")) as link:
+        _, body = fetch(link, "/token")
+    return {"authorization": f"Bearer {json.loads(body)['access_token']}"}
+
+
 def measure(bench: Bench, chosen: Collection[str]) -> int:
     if not chosen:
         return 0
@@ -67,6 +80,8 @@ def measure(bench: Bench, chosen: Collection[str]) -> int:
         configure(postern)
         for name in chosen:
             loads = {it: load(it, name) for it in (name, "fixed")}
+            if name == "issued-token":
+                loads[name] = replace(loads[name], headers=issued_headers(postern))
             seconds = bench.options.seconds
             samples = bench.alternate({it: LoadTurn(postern, loads[it], seconds) for it in loads})
             own, fixed = samples[name], samples["fixed"]

@@ -14,12 +14,15 @@ const PRESETS: &[(&str, &str)] = embed! { "presets":
     "bedrock"
     "bedrock-api-key"
     "copilot"
+    "docker-hub"
     "gemini"
+    "ghcr"
     "github"
     "hubspot"
     "linear"
     "openai"
     "openrouter"
+    "registry"
     "s3"
     "slack"
 };
@@ -72,6 +75,7 @@ impl Config {
         let open = match name {
             "s3" => "bucket = 'bucket'",
             "azure-openai" => "hosts = 'name.openai.azure.com'",
+            "registry" => "hosts = 'registry.example'",
             _ => "",
         };
         let text = format!(

@@ -140,7 +140,8 @@ impl DescribedRequest {
         (head.method, head.uri) = (self.facts.method.clone(), self.facts.target.clone().into());
         match inspection {
             Inspection::Scope(scope) => {
-                details.s3 = scope.read(&head, b"", true).ok().flatten().and_then(|read| read.s3)
+                let read = scope.read(&head, b"", true).ok().flatten().unwrap_or_default();
+                (details.s3, details.mounted_from) = (read.s3, read.mounted_from);
             }
             Inspection::Model(dialect) => {
                 // Some APIs name the model in the path.

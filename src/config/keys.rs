@@ -47,7 +47,8 @@ pub const METERS: &[&str] = &[
     "bedrock-invoke",
     "unmetered",
 ];
-pub const ERROR_SHAPES: &[&str] = &["plain", "anthropic", "openai", "gemini", "aws", "s3"];
+pub const ERROR_SHAPES: &[&str] =
+    &["plain", "anthropic", "openai", "gemini", "aws", "s3", "registry"];
 pub const LOGINS: &[&str] = &["token", "approle", "kubernetes"];
 pub const PLATFORMS: &[&str] = &["daytona", "vercel"];
 pub const MODES: &[&str] = &["enforce", "observe"];
@@ -217,7 +218,9 @@ pub const SERVICE: Keys = keys! {
     foreign_credentials: Choice(ALLOW_OR_DENY), "Whether a sandbox may send credentials of its own";
     require_placeholder: Flag, "Grants the operations only to requests that carry the placeholder";
     inspect: Choice(BODY_CHECKS), "Reads bodies for what starts one of GitHub's agents, or for a Slack token";
-    issues: TEXTS, "The JSON fields in which responses carry a new secret, such as \"/token\". They are masked";
+    issues: TEXTS, "The JSON fields in which responses carry a new token, such as \"/token\". The sandbox gets a placeholder";
+    masks: TEXTS, "The JSON fields in which responses carry other secrets. They are masked";
+    registry: Table(REGISTRY), "Makes it a container registry, and limits its repositories";
     base_url: Text, "Where the gateway and /api/proxy send requests";
     base_url_env: Named(&Text), "Variables that point an SDK at the gateway, each with the path to add";
     call_headers: Named(&Text), "Headers that /api/proxy adds";
@@ -255,6 +258,11 @@ const OAUTH2: Keys = keys! {
     subject_token_type: Text, "Its type, if it is not an access token";
 };
 
+const REGISTRY: Keys = keys! {
+    repos: TEXTS, "The repositories that can be reached, such as [\"acme/*\"]";
+    push: TEXTS, "Those of them that can be changed";
+};
+
 const GITHUB_APP: Keys = keys! {
     app_id: ID, "The App's id or client id";
     installation_id: ID, "The installation's id, which may be a {var} of the session";
@@ -269,6 +277,7 @@ pub const OPERATION: Keys = keys! {
     mutations: TEXTS, "Makes it a GraphQL endpoint, on which only these mutations run";
     moves: Text, "The git ref that it moves, such as \"refs/heads/{branch}\", or \"*\"";
     issues: TEXTS, "In place of the service's `issues`";
+    masks: TEXTS, "In place of the service's `masks`";
     any_repo: Flag, "It can reach repositories that its path does not name";
 };
 

@@ -227,7 +227,7 @@ pub fn names(list: Value<'_>) -> Globs {
 }
 
 /// Each pattern goes through `parse`. Exclusions keep their `!`, and come last.
-fn name_patterns(list: Value<'_>, parse: fn(&str) -> Result<String, Invalid>) -> Vec<String> {
+pub fn name_patterns(list: Value<'_>, parse: fn(&str) -> Result<String, Invalid>) -> Vec<String> {
     let entries = list.list(|value| {
         let text = value.text()?;
         let (sign, text) = text.strip_prefix('!').map_or(("", text), |rest| ("!", rest.trim()));

@@ -14,8 +14,8 @@ use super::value::{Table, Value};
 use super::{auth, builtin, keys};
 use crate::domain::{Auth, Authenticator, Origin};
 use crate::policy::{
-    Cost, Effect, Endpoint, JsonPointer, Operation, Ports, Router, Rule, RuleSet, Service,
-    ServiceKind, Site,
+    Cost, Effect, Endpoint, JsonPointer, Operation, Ports, RegistryLimits, Router, Rule, RuleSet,
+    Service, ServiceKind, Site,
 };
 
 /// The name of the one operation of a service that names none.
@@ -53,6 +53,7 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
     } else {
         reach(&table, auth.as_ref())
     };
+    let registry = table.get("registry").map(|_| registry(&table.table("registry")));
     let (mut operations, base_overlap) = operations(&table, reach.as_ref());
     let places = places::read(&table, &mut operations);
     let base_url_env = table
@@ -91,7 +92,7 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
         name: entry.key.to_ascii_lowercase().into(),
         index,
         sites,
-        kind: bucket.map_or(ServiceKind::Http, ServiceKind::S3),
+        kind: bucket.map(ServiceKind::S3).or(registry).unwrap_or(ServiceKind::Http),
         auth,
         authenticator: authenticator.unwrap_or(Authenticator::Token),
         places,
@@ -100,6 +101,7 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
         allows_foreign: foreign == Some("allow"),
         requires_placeholder,
         body_check,
+        issues_tokens: operations.iter().any(|it| !it.issues.is_empty()),
         env,
         base_url_env,
         base,
@@ -113,6 +115,34 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
         router: Router::new(&operations),
         operations,
     })
+}
+
+fn registry(table: &Table<'_>) -> ServiceKind {
+    let patterns =
+        |key| table.get(key).map(|list| profile::name_patterns(list, RegistryLimits::pattern));
+    ServiceKind::Registry(RegistryLimits { repos: patterns("repos"), push: patterns("push") })
+}
+
+/// The secrets in responses, as a service or an operation lists them.
+#[derive(Default)]
+struct SecretFields {
+    issues: Vec<JsonPointer>,
+    masks: Vec<JsonPointer>,
+}
+
+impl SecretFields {
+    /// With what the table lists in the place of these.
+    fn under(&self, table: &Table<'_>) -> Self {
+        let list = |key, inherited: &Vec<_>| {
+            table.get(key).map_or_else(|| inherited.clone(), |it| it.list(Value::parsed))
+        };
+        Self { issues: list("issues", &self.issues), masks: list("masks", &self.masks) }
+    }
+
+    fn add_to(&self, operation: Operation) -> Operation {
+        let masks = self.masks.iter().chain(&self.issues).cloned().collect();
+        Operation { issues: self.issues.as_slice().into(), masks, ..operation }
+    }
 }
 
 /// Where a service is.
@@ -203,21 +233,20 @@ fn site_of(origin: &Origin) -> Site {
 /// The preset's and the service's own, which replace those of the same name. Also gives
 /// [`Service::base_overlap`].
 fn operations(table: &Table<'_>, reach: Option<&Reach>) -> (Vec<Arc<Operation>>, String) {
-    let issues: Arc<[JsonPointer]> = table.list("issues", Value::parsed).into();
+    let fields = SecretFields::default().under(table);
     if table.get("operations").is_none() {
-        let only =
-            Operation { issues, ..Operation::new(ONLY_OPERATION, vec![Endpoint::EVERYTHING]) };
+        let only = fields.add_to(Operation::new(ONLY_OPERATION, vec![Endpoint::EVERYTHING]));
         return (vec![Arc::new(only)], String::new());
     }
-    let operation = |entry| operation(entry, &issues);
+    let operation = |entry| operation(entry, &fields);
     let own = table.own("operations").map(Value::entries).unwrap_or_default();
-    let own_names: foldhash::HashSet<&str> = own.iter().map(|entry| entry.key).collect();
+    let mut names: foldhash::HashSet<&str> = own.iter().map(|entry| entry.key).collect();
     let inherited = table
         .all("operations")
         .skip(table.own("operations").iter().count())
         .flat_map(Value::entries);
     let mut operations: Vec<Operation> =
-        inherited.filter(|entry| !own_names.contains(entry.key)).filter_map(operation).collect();
+        inherited.filter(|entry| names.insert(entry.key)).filter_map(operation).collect();
     let overlap = reach.and_then(|reach| move_under_base(table, reach, &mut operations));
 
     let is_elsewhere = |named: &Site| {
@@ -251,26 +280,25 @@ fn move_under_base<'a>(
     url.accept(base_path::apply(&reach.base_path, inherited, api.as_ref(), keeps_root))
 }
 
-fn operation(entry: Value<'_>, issues: &Arc<[JsonPointer]>) -> Option<Operation> {
+fn operation(entry: Value<'_>, fields: &SecretFields) -> Option<Operation> {
     let is_plain = |b: u8| b.is_ascii_alphanumeric() || b"-_.".contains(&b);
     if !(1..=100).contains(&entry.key.len()) || !entry.key.bytes().all(is_plain) {
         return entry
             .error("the name of an operation is 1 to 100 letters, digits, `-`, `_` and `.`");
     }
     if !entry.is_table() {
-        return Some(Operation { issues: issues.clone(), ..requests(entry.key, entry)? });
+        return Some(fields.add_to(requests(entry.key, entry)?));
     }
     let table = entry.table(keys::OPERATION);
     let meter = table.read("meter", |value| value.choice(keys::METERS));
-    Some(Operation {
+    Some(fields.under(&table).add_to(Operation {
         cost: meter.map_or(Cost::Free, |name| variant(name).map_or(Cost::Unmetered, Cost::Metered)),
         everyday: table.read("everyday", Value::flag).unwrap_or(true),
         mutations: table.get("mutations").map(profile::names),
         any_repo: table.read("any_repo", Value::flag).unwrap_or(false),
         moves: table.read("moves", Value::parsed),
-        issues: table.get("issues").map_or(issues.clone(), |it| it.list(Value::parsed).into()),
         ..requests(entry.key, table.need("request")?)?
-    })
+    }))
 }
 
 /// A free, everyday operation.

@@ -2,6 +2,7 @@
 
 use aws_lc_rs::{constant_time, hmac};
 
+use super::IssuedKey;
 use crate::domain::{KeyShape, Secret, Segment, SessionId, SessionRecord, random_bytes};
 
 pub const TOKEN_PREFIX: &str = "pst_";
@@ -64,6 +65,11 @@ impl TokenKey {
         let stem = self.for_session(session, "placeholder", service.as_bytes());
         let bytes = (0u32..).flat_map(|block| self.mac(&[&stem, &block.to_be_bytes()]));
         shape.fill(bytes.map(|byte| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()])))
+    }
+
+    /// Encrypts the tokens that one service issues to one session.
+    pub fn issued_key(&self, session: &SessionRecord, service: &str) -> IssuedKey {
+        IssuedKey::new(&self.for_session(session, "issued", service.as_bytes()))
     }
 
     /// Ties the presigned URLs of one service to one session.

@@ -3,6 +3,7 @@
 mod derive;
 mod frames;
 pub mod identity_token;
+mod issued;
 mod scrub;
 mod seal;
 pub mod sigv4;
@@ -10,5 +11,6 @@ pub mod swap;
 
 pub use derive::{TOKEN_PREFIX, TokenKey};
 pub use frames::ScrubFrames;
-pub use scrub::{ScrubStream, Scrubber};
+pub use issued::{IssuedKey, IssuedValue};
+pub use scrub::{ISSUED_WITHIN, MAX_ISSUED, MAX_ISSUED_BYTES, ScrubStream, Scrubber};
 pub use seal::SealingKeys;

@@ -17,17 +17,43 @@ pub struct SealingKeys {
 struct SealingKey {
     /// Stands before each value that the key has encrypted.
     prefix: String,
-    cipher: LessSafeKey,
+    cipher: Cipher,
+}
+
+/// AES-256-GCM with a random nonce, which follows the tag.
+pub(super) struct Cipher(LessSafeKey);
+
+impl Cipher {
+    pub fn new(key: &[u8]) -> Self {
+        Self(LessSafeKey::new(UnboundKey::new(&AES_256_GCM, key).expect("SHA-256 gives 32 bytes")))
+    }
+
+    pub fn encrypt(&self, secret: &Secret, owner: &str) -> Vec<u8> {
+        let nonce = random_bytes::<NONCE_LEN>();
+        let mut text = Vec::with_capacity(secret.expose().len() + AES_256_GCM.tag_len());
+        text.extend_from_slice(secret.expose().as_bytes());
+        (self.0)
+            .seal_in_place_append_tag(Nonce::from(&nonce), Aad::from(owner), &mut text)
+            .expect("a secret is far below the cipher's limit");
+        text.extend(nonce);
+        text
+    }
+
+    pub fn decrypt(&self, bytes: Vec<u8>, owner: &str) -> Option<Secret> {
+        let mut bytes = Zeroizing::new(bytes);
+        let (text, nonce) = bytes.split_last_chunk_mut::<NONCE_LEN>()?;
+        let plain = self.0.open_in_place(Nonce::from(&*nonce), Aad::from(owner), text);
+        str::from_utf8(plain.ok()?).ok().map(Secret::new)
+    }
 }
 
 impl SealingKey {
     fn new(key: &Secret) -> Self {
         let key = hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes());
         let derive = |purpose: &str| hmac::sign(&key, purpose.as_bytes());
-        let cipher = UnboundKey::new(&AES_256_GCM, derive("stored secrets: key").as_ref());
         Self {
             prefix: format!("{}.", hex::encode(&derive("stored secrets: key id").as_ref()[..6])),
-            cipher: LessSafeKey::new(cipher.expect("SHA-256 gives 32 bytes")),
+            cipher: Cipher::new(derive("stored secrets: key").as_ref()),
         }
     }
 }
@@ -40,14 +66,8 @@ impl SealingKeys {
 
     /// The value opens only for the same `owner`, so it is of no use in another row.
     pub fn seal(&self, secret: &Secret, owner: &str) -> Sealed {
-        let (key, nonce) = (&self.current, random_bytes::<NONCE_LEN>());
-        let mut text = Vec::with_capacity(secret.expose().len() + AES_256_GCM.tag_len());
-        text.extend_from_slice(secret.expose().as_bytes());
-        (key.cipher)
-            .seal_in_place_append_tag(Nonce::from(&nonce), Aad::from(owner), &mut text)
-            .expect("a secret is far below the cipher's limit");
-        text.extend(nonce);
-        Sealed(format!("{}{}", key.prefix, STANDARD_NO_PAD.encode(text)).into())
+        let SealingKey { prefix, cipher } = &self.current;
+        Sealed(format!("{prefix}{}", STANDARD_NO_PAD.encode(cipher.encrypt(secret, owner))).into())
     }
 
     pub fn open(&self, sealed: &Sealed, owner: &str) -> Result<Secret, Invalid> {
@@ -56,12 +76,7 @@ impl SealingKeys {
         let (key, text) = found.ok_or_else(|| {
             Invalid::new("it is encrypted with a key that is not in this node's `secret_key`")
         })?;
-        let decrypt = || {
-            let mut bytes = Zeroizing::new(STANDARD_NO_PAD.decode(text).ok()?);
-            let (text, nonce) = bytes.split_last_chunk_mut::<NONCE_LEN>()?;
-            let plain = key.cipher.open_in_place(Nonce::from(&*nonce), Aad::from(owner), text);
-            str::from_utf8(plain.ok()?).ok().map(Secret::new)
-        };
+        let decrypt = || key.cipher.decrypt(STANDARD_NO_PAD.decode(text).ok()?, owner);
         decrypt().ok_or_else(|| Invalid::new("its stored value is damaged, or is another's"))
     }
 

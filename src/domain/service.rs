@@ -222,6 +222,7 @@ pub enum ErrorShape {
     Gemini,
     Aws,
     S3,
+    Registry,
 }
 
 /// A `[price]` table, in dollars per million tokens.

@@ -17,7 +17,9 @@ use super::refusal::{self, Refused};
 use super::response::DownstreamBody;
 use crate::domain::{Code, Origin, Refusal};
 use crate::meter::ModelCall;
-use crate::policy::{Action, Cost, Decision, Facts, Inspection, Inspector, Intent, Verdict};
+use crate::policy::{
+    Action, Cost, Decision, Facts, Inspection, Inspector, Intent, Service, Verdict,
+};
 use crate::resources::{Fill, SMALL_BUFFER};
 use crate::telemetry::{Interruption, Outcome};
 
@@ -234,6 +236,17 @@ impl Permit {
     /// Whether the secret of the operation's service goes with the request.
     pub fn swaps(&self) -> bool {
         self.action == Action::Swap
+    }
+
+    /// That service.
+    pub(super) fn swapped_service(&self) -> Option<&Arc<Service>> {
+        self.admission.record.operation.as_ref().map(|it| &it.0).filter(|_| self.swaps())
+    }
+
+    /// Whether the request has placeholders for tokens that this service issued.
+    pub(super) fn swaps_issued(&self) -> bool {
+        let subject = &self.admission.record.subject;
+        self.swaps() && matches!(subject, RecordSubject::Request(facts) if facts.credential.issued)
     }
 
     /// For a WebSocket whose messages have to be read for tools, its facts as they were evaluated.

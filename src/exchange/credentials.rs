@@ -69,6 +69,7 @@ pub fn carried(
             placeholder: Some(service.name.clone()),
             presigned: true,
             foreign: claims > 1,
+            issued: false,
         };
     }
 
@@ -95,6 +96,7 @@ pub fn carried(
             owner => note(owner.as_ref()),
         });
     }
+    let mut is_issued = false;
     let declared = || here().flat_map(|service| &service.places);
     let undeclared = (!declared().any(is_authorization)).then_some(&*BEARER);
     for place in declared().chain(undeclared).filter(|place| !(signed && is_authorization(place))) {
@@ -102,10 +104,17 @@ pub fn carried(
             Some(owner) if owner.places.contains(place) => note(Some(owner)),
             // Outside its own places, a placeholder is only text.
             Some(_) => {}
-            None => note(holder(credential).as_ref()),
+            None => match here().find(|it| snapshot.issued_token(it, credential).is_some()) {
+                Some(issuer) if issuer.places.contains(place) => {
+                    is_issued = true;
+                    note(Some(issuer));
+                }
+                Some(_) => {}
+                None => note(holder(credential).as_ref()),
+            },
         });
     }
-    found
+    Credential { issued: is_issued, ..found }
 }
 
 fn is_presigned(
@@ -126,17 +135,23 @@ fn is_authorization(place: &Place) -> bool {
 /// A host may echo a secret from an earlier request, so all its services' secrets are scrubbed.
 pub async fn secrets(permit: &Permit) -> Result<InjectedSecrets, Refusal> {
     let (Admission { proxy, snapshot, record, .. }, origin) = (&permit.admission, permit.origin());
-    let swap = record.operation.as_ref().map(|(service, _)| service).filter(|_| permit.swaps());
+    let swap = permit.swapped_service();
     let mut secrets =
         InjectedSecrets { swap: None, scrub: ScrubStream::default(), are_echoable: false };
     if let Some(scrubber) = proxy.upstream.login_scrubber(origin) {
         secrets.scrub.add(scrubber);
     }
-    if let Some((_, operation)) = record.operation.as_ref().filter(|it| !it.1.issues.is_empty()) {
-        secrets.scrub.add_fields(operation.issues.clone());
+    if let Some((_, operation)) = record.operation.as_ref().filter(|it| !it.1.masks.is_empty()) {
+        secrets.scrub.add_fields(operation.masks.clone());
         secrets.are_echoable = true;
     }
     for service in snapshot.permissions.policy.services_at(&origin.host) {
+        if service.issues_tokens
+            && let Some(scrubber) = permit.admission.counter.session.issued_scrubber(&service.name)
+        {
+            secrets.scrub.add(scrubber);
+            secrets.are_echoable = true;
+        }
         let Some(auth) = &service.auth else { continue };
         let issued = snapshot.credential(service);
         let wider = snapshot.slot_using(&proxy.vault, service, &record.grants);
@@ -164,19 +179,17 @@ pub async fn secrets(permit: &Permit) -> Result<InjectedSecrets, Refusal> {
     Ok(secrets)
 }
 
-/// With `always`, the secret goes in even where no placeholder stands.
+/// With `always`, the secret goes in even where no placeholder stands, unless the request `has_issued`
+/// tokens in its place.
 pub async fn attach(
     Swap { issued, material, operation }: &Swap,
     always: bool,
+    has_issued: bool,
     head: &mut Parts,
     request_body: &mut BufferedBody,
 ) -> Result<(), Refusal> {
     let service = &issued.service;
-    if head.method == Method::TRACE {
-        // RFC 9110, section 9.3.8.
-        let message = "a secret never goes in a TRACE request, as the server would send it back";
-        return Err(Refusal::bad_request(message).fix("send it without the placeholder"));
-    }
+    refuse_trace(head)?;
     match (&material.key, &service.authenticator) {
         (Key::Aws(keys), Authenticator::SigV4 { region, signing_name }) => {
             let body = if sigv4::needs_body(signing_name) {
@@ -193,11 +206,20 @@ pub async fn attach(
                 let attaching = field::attach(field, issued, always, secret, head, request_body);
                 is_placed |= Box::pin(attaching).await?;
             }
-            if always && !is_placed {
+            if always && !is_placed && !has_issued {
                 swap::add(head, &service.places, secret)?;
             }
         }
         (Key::Aws(_), _) => {}
+    }
+    Ok(())
+}
+
+/// RFC 9110, section 9.3.8.
+pub fn refuse_trace(head: &Parts) -> Result<(), Refusal> {
+    if head.method == Method::TRACE {
+        let message = "a secret never goes in a TRACE request, as the server would send it back";
+        return Err(Refusal::bad_request(message).fix("send it without the placeholder"));
     }
     Ok(())
 }

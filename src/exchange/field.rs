@@ -8,7 +8,7 @@ use super::admission::Admission;
 use super::body::BufferedBody;
 use super::record::RecordSubject;
 use crate::credential::{TokenKey, swap};
-use crate::domain::{Place, Refusal};
+use crate::domain::{Place, Refusal, Secret};
 use crate::policy::{Credential, CredentialField, Facts, Intent, Service};
 use crate::session::{ServiceCredential, SessionSnapshot};
 use crate::telemetry::Outcome;
@@ -40,10 +40,12 @@ pub async fn read(
         if let Some(value) = field.find(head, text)? {
             let value = value.text.as_bytes();
             let is_token = named.is_some() && snapshot.generation_of(value).is_some();
+            let issuer = sharing().find(|it| snapshot.issued_token(it, value).is_some());
+            found.issued |= issuer.is_some();
             let owners = sharing().filter(|it| {
                 snapshot.credential(it).is(value) || is_token && named == Some(&*it.name)
             });
-            note(&mut found, &snapshot, owners);
+            note(&mut found, &snapshot, owners.chain(issuer));
         }
         // Most servers merge the query with the form.
         swap::credentials(head, &Place::Query { key: field.keys()[0].clone() }, |value| {
@@ -81,14 +83,23 @@ pub async fn attach(
     head: &mut Parts,
     body: &mut BufferedBody,
 ) -> Result<bool, Refusal> {
-    // The meter may have added to it, or the swap of another field.
-    let text = body.whole(2 * CredentialField::BODY_LIMIT).await?;
     let is_own = |value: &str| {
         issued.is(value.as_bytes()) || takes_token && TokenKey::claimed_id(value).is_some()
     };
-    let Some(value) = field.find(head, &text)?.filter(|it| is_own(&it.text)) else {
-        return Ok(false);
-    };
-    body.replace(head, value.replace(&text, secret)?.into());
-    Ok(true)
+    Ok(swap(field, head, body, |value| is_own(value).then(|| Secret::new(secret))).await?.is_some())
+}
+
+/// Replaces the field's value with the secret that it stands for, if any, and gives that secret.
+pub async fn swap(
+    field: &CredentialField,
+    head: &mut Parts,
+    body: &mut BufferedBody,
+    secret_for: impl FnOnce(&str) -> Option<Secret>,
+) -> Result<Option<Secret>, Refusal> {
+    // The meter may have added to it, or the swap of another field.
+    let text = body.whole(2 * CredentialField::BODY_LIMIT).await?;
+    let Some(value) = field.find(head, &text)? else { return Ok(None) };
+    let Some(secret) = secret_for(&value.text) else { return Ok(None) };
+    body.replace(head, value.replace(&text, secret.expose())?.into());
+    Ok(Some(secret))
 }

@@ -128,13 +128,17 @@ pub fn normalize_response(head: &mut response::Parts, scrub: &ScrubStream) -> Re
     }
     head.version = Version::HTTP_11;
     if !scrub.is_idle() {
-        mask(headers, scrub);
-        let reason = head.extensions.get::<ReasonPhrase>();
-        if reason.is_some_and(|reason| scrub.masked(reason.as_bytes()).is_some()) {
-            head.extensions.remove::<ReasonPhrase>();
-        }
+        mask_response(head, scrub);
     }
     Ok(())
+}
+
+pub fn mask_response(head: &mut response::Parts, scrub: &ScrubStream) {
+    mask(&mut head.headers, scrub);
+    let reason = head.extensions.get::<ReasonPhrase>();
+    if reason.is_some_and(|reason| scrub.masked(reason.as_bytes()).is_some()) {
+        head.extensions.remove::<ReasonPhrase>();
+    }
 }
 
 /// Trailers come after the decision, and a server may take them for headers. So only checksums go.

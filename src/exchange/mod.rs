@@ -12,6 +12,7 @@ mod field;
 mod grants;
 mod headers;
 mod inspect;
+mod issued;
 mod issuer;
 mod mcp;
 mod messages;

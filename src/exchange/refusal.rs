@@ -151,6 +151,10 @@ fn shaped(
         ErrorShape::Gemini => {
             body["error"] = json!({ "code": status.as_u16(), "message": text, "status": google });
         }
+        ErrorShape::Registry => {
+            let code = if status == StatusCode::FORBIDDEN { "DENIED" } else { "UNAVAILABLE" };
+            body["errors"] = json!([{ "code": code, "message": text }]);
+        }
         ErrorShape::Aws => body["message"] = text.as_str().into(),
     }
     let (content_type, body) = if shape == ErrorShape::S3 {

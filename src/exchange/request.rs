@@ -19,7 +19,7 @@ use super::record::{RecordSubject, RequestRecord};
 use super::refusal::{Declined, Refused};
 use super::response::{self, Coding, DownstreamBody, EarlyResponse};
 use super::state::ProxyState;
-use super::{credentials, field, headers, websocket};
+use super::{credentials, field, headers, issued, websocket};
 use crate::credential::ScrubStream;
 use crate::domain::{Code, Origin, Refusal};
 use crate::policy::{Facts, Intent};
@@ -151,8 +151,12 @@ async fn inject(
     head: &mut Parts,
     body: &mut BufferedBody,
 ) -> Result<(ScrubStream, bool), Refusal> {
-    let secrets = credentials::secrets(permit).await?;
+    let mut secrets = credentials::secrets(permit).await?;
     body.take_if_small(head.version).await?;
+    let has_issued = permit.swaps_issued();
+    if has_issued {
+        Box::pin(issued::swap_back(permit, head, body, &mut secrets)).await?;
+    }
     let decode = secrets.are_echoable || permit.meter.is_some();
     if decode || permit.reads_tools().is_some() {
         headers::limit_codings(&mut head.headers);
@@ -162,7 +166,7 @@ async fn inject(
         head.headers.remove(RANGE);
     }
     if let Some(swap) = &secrets.swap {
-        credentials::attach(swap, always, head, body).await?;
+        credentials::attach(swap, always, has_issued, head, body).await?;
     }
     Ok((secrets.scrub, decode))
 }
@@ -219,7 +223,11 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
         let mut early = EarlyResponse::default();
         poll_fn(|cx| early.poll_uploaded(cx, response.body_mut(), counter)).await;
     }
-    if let Some(label) = response.headers().get(CONTENT_TYPE) {
+    // Some token servers label their JSON as text.
+    let operation = admission.record.operation.as_ref();
+    if let Some(label) = response.headers().get(CONTENT_TYPE)
+        && !operation.is_some_and(|(service, it)| service.is_token_endpoint(it))
+    {
         scrub.set_content_type(label.as_bytes());
     }
     let coding = match expectation {
@@ -230,6 +238,9 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
         _ => Ok(Coding::Decode),
     };
     match coding {
+        Ok(coding) if issued::applies(&permit, &response) => {
+            Box::pin(issued::relay(permit, response, scrub, coding)).await
+        }
         Ok(coding) => response::relay(permit, response, scrub, coding),
         Err(refusal) => permit.refuse(refusal),
     }

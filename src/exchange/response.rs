@@ -4,6 +4,7 @@ use std::future::{Pending, pending};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -11,6 +12,7 @@ use http::header::CONTENT_RANGE;
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
 
 use super::admission::Admission;
 use super::authorize::Permit;
@@ -61,7 +63,7 @@ pub struct Relay {
     decoder: Option<Box<(Decoder, Allocation)>>,
     download: Option<Box<Download>>,
     may_be_early: bool,
-    scrub: ScrubStream,
+    pub(super) scrub: ScrubStream,
     /// The scrub holds back a tail that could begin a secret. A text event ends in a line break,
     /// which cannot. A binary one can end in any byte, and its reader would wait for ever.
     framing: Option<Framing>,
@@ -320,6 +322,26 @@ impl Relay {
             Stage::Done => true,
             _ => false,
         }
+    }
+}
+
+impl DownstreamBody {
+    /// Reads until it has `length` bytes, the body ends or the time is up. Trailers are dropped.
+    pub(super) async fn read_start(
+        &mut self,
+        length: usize,
+        timeout: Duration,
+    ) -> Result<Bytes, BoxError> {
+        let mut start = Vec::new();
+        let read = async {
+            while start.len() < length
+                && let Some(frame) = self.frame().await
+            {
+                start.extend_from_slice(&frame?.into_data().unwrap_or_default());
+            }
+            Ok(())
+        };
+        tokio::time::timeout(timeout, read).await.unwrap_or(Ok(())).map(|()| start.into())
     }
 }
 

@@ -180,8 +180,8 @@ impl Evaluation<'_> {
         let needs_grant = credential.placeholder.is_some() || misses.costs_money;
         let held = found.is_sure.then(|| self.operation(service, found.index, needs_grant))??;
         let rule = held.source;
-        let swaps =
-            credential.placeholder.is_some() && !credential.presigned && service.auth.is_some();
+        let has_secret = service.auth.is_some() || credential.issued;
+        let swaps = credential.placeholder.is_some() && !credential.presigned && has_secret;
         let outcome = if swaps && !facts.origin.tls {
             let message = format!("the secret of `{}` never travels over plain HTTP", service.name);
             Err(Unmet::not_allowed(message, "use https://"))

@@ -61,6 +61,9 @@ pub struct Credential {
     /// `placeholder` stands for a URL that `/api/presign` made for this session.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub presigned: bool,
+    /// `placeholder` stands for a token that the service issued to this session.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub issued: bool,
     /// A credential that Postern did not issue to this session.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub foreign: bool,
@@ -75,7 +78,7 @@ pub enum Inspector {
     Graphql,
     Mcp,
     S3,
-    /// For a service's `inspect`.
+    /// For a service's `inspect` or `registry`.
     Fields,
 }
 
@@ -105,6 +108,9 @@ pub struct Details {
     pub mcp_tools: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub s3: Option<s3::Access>,
+    /// The repository of a container registry that it takes a blob from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mounted_from: Option<String>,
     /// It assigns or mentions one of GitHub's agents.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub starts_agent: bool,

@@ -59,7 +59,9 @@ pub use question::{Content, MAX_BOUND_BODY, Question};
 pub use remedy::{Remedy, fix_for_config};
 pub use rule::{Effect, Rule, RuleSource};
 pub use rule_set::RuleSet;
-pub use scope::{BodyCheck, CredentialField, GitLimits, Push, Reply, Scope, in_protocol};
+pub use scope::{
+    BodyCheck, CredentialField, GitLimits, Push, RegistryLimits, Reply, Scope, in_protocol,
+};
 pub use segment::PathName;
 pub use service::{Router, Service, ServiceKind};
 

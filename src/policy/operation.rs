@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use super::path::Path;
 use super::rule::split_target;
-use super::{CredentialField, Facts, Globs, JsonPointer, Methods, PathPattern, RuleSet, Site};
+use super::{
+    CredentialField, Facts, Globs, JsonPointer, Methods, PathPattern, RuleSet, Site, scope,
+};
 use crate::domain::{Dialect, Invalid, Template};
 
 #[derive(Debug)]
@@ -24,7 +26,9 @@ pub struct Operation {
     /// It can reach repositories that its path does not name.
     pub any_repo: bool,
     pub moves: Option<Moves>,
-    /// The fields in which its response carries a new secret.
+    /// The fields of its response that are masked. They include `issues`.
+    pub masks: Arc<[JsonPointer]>,
+    /// The fields in which its response carries a token, which the sandbox gets a placeholder for.
     pub issues: Arc<[JsonPointer]>,
     /// The fields of its body in which the credential travels. `/api/proxy` fills the first.
     pub credential_fields: Vec<CredentialField>,
@@ -80,6 +84,7 @@ impl Operation {
             mutations: None,
             any_repo: false,
             moves: None,
+            masks: Arc::default(),
             issues: Arc::default(),
             credential_fields: Vec::new(),
         }
@@ -96,7 +101,7 @@ impl Operation {
             || self.mutations.is_some()
             || self.any_repo
             || self.moves.is_some()
-            || self.endpoints.iter().any(Endpoint::names_repo)
+            || self.endpoints.iter().any(|it| it.names_repo() || scope::names_repository(it))
     }
 }
 

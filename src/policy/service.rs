@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::path::{Ambiguity, Path};
-use super::{BodyCheck, Cost, CredentialField, Endpoint, Facts, Operation, Site, s3};
+use super::{
+    BodyCheck, Cost, CredentialField, Endpoint, Facts, Operation, RegistryLimits, Site, s3,
+};
 use crate::domain::{
     Auth, Authenticator, Authority, Bucket, ErrorShape, KeyShape, Origin, PathPlace, Place,
     Template,
@@ -29,6 +31,8 @@ pub struct Service {
     /// Whether its operations are granted only to requests that carry its placeholder.
     pub requires_placeholder: bool,
     pub body_check: Option<BodyCheck>,
+    /// Whether any of its operations has `issues`.
+    pub issues_tokens: bool,
     /// The sandbox's variables that hold the placeholder.
     pub env: Vec<String>,
     /// A variable, and the path to put after `/gateway/NAME` in its value.
@@ -57,11 +61,17 @@ pub enum ServiceKind {
     Http,
     /// By S3's own rules. A session is limited to its key prefixes.
     S3(Bucket),
+    /// A container registry, by method and path. A session is limited to its repositories.
+    Registry(RegistryLimits),
 }
 
 impl ServiceKind {
     pub fn bucket(&self) -> Option<&Bucket> {
         if let Self::S3(bucket) = self { Some(bucket) } else { None }
+    }
+
+    pub fn registry(&self) -> Option<&RegistryLimits> {
+        if let Self::Registry(limits) = self { Some(limits) } else { None }
     }
 
     pub fn prefixes(&self) -> &[Template] {
@@ -190,6 +200,11 @@ impl Service {
         };
         let found = self.serves(&facts.origin).then(|| self.route(facts, fields).ok()?);
         found.flatten().unwrap_or_default()
+    }
+
+    /// Whether the operation is where a container registry's clients log in.
+    pub fn is_token_endpoint(&self, operation: &Operation) -> bool {
+        self.kind.registry().is_some() && !operation.issues.is_empty()
     }
 
     pub fn serves(&self, origin: &Origin) -> bool {

@@ -10,6 +10,7 @@ use slab::Slab;
 use tokio::sync::{Notify, Semaphore};
 
 use super::SessionSnapshot;
+use super::issued::RecentTokens;
 use super::limits::{Rate, RateLimit, RateLimiters};
 use super::refusals::Refusals;
 use crate::domain::{Code, Grant, HostName, Refusal, SessionRecord, Time, Traffic};
@@ -39,6 +40,7 @@ pub struct Session {
     pub(super) requests: Rate,
     limiters: RateLimiters,
     pub(super) refusals: Mutex<Refusals>,
+    pub(super) issued: Mutex<Vec<RecentTokens>>,
 }
 
 pub(super) struct ActiveState {
@@ -95,6 +97,7 @@ impl Session {
             requests: Rate::default(),
             limiters: RateLimiters::default(),
             refusals: Mutex::default(),
+            issued: Mutex::default(),
         }
     }
 

@@ -8,6 +8,7 @@ pub mod env;
 mod feed;
 mod grants;
 mod identify;
+mod issued;
 mod issuers;
 mod limits;
 mod links;

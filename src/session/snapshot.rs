@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use crate::credential::TokenKey;
+use crate::credential::{IssuedKey, TokenKey};
 use crate::domain::{Grant, Permission, Place, Secret, SessionRecord, Time, Usd};
 use crate::policy::{Intent, Permissions, Profile, Service, Verdict};
 use crate::telemetry::SessionTelemetry;
@@ -30,6 +30,7 @@ pub struct ServiceCredential {
     pub service: Arc<Service>,
     pub placeholder: String,
     slot: OnceLock<CredentialHandle>,
+    issued_key: OnceLock<IssuedKey>,
 }
 
 #[derive(Default)]
@@ -78,6 +79,7 @@ impl SessionSnapshot {
                 service: service.clone(),
                 placeholder,
                 slot: OnceLock::new(),
+                issued_key: OnceLock::new(),
             })
         };
         self.credentials.lock().entry(service.index).or_insert_with(derive).clone()
@@ -147,6 +149,19 @@ impl SessionSnapshot {
     ) -> CredentialHandle {
         let repos = self.permissions.repo_lists(using);
         vault.slot(service, &self.record, &self.own, repos.as_deref())
+    }
+
+    /// Makes the placeholders of the tokens that a service issues to this session.
+    pub fn issued_key<'a>(&self, of: &'a ServiceCredential) -> &'a IssuedKey {
+        of.issued_key.get_or_init(|| self.key.issued_key(&self.record, &of.service.name))
+    }
+
+    /// The token that `credential` stands for, if it is such a placeholder.
+    pub fn issued_token(&self, service: &Arc<Service>, credential: &[u8]) -> Option<Secret> {
+        if !service.issues_tokens || !IssuedKey::is_claimed(credential) {
+            return None;
+        }
+        self.issued_key(&self.credential(service)).token(credential)
     }
 
     /// Ties presigned URLs to this session.

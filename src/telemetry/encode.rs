@@ -116,6 +116,7 @@ fn request(out: &mut Vec<u8>, facts: &Facts) {
     optional!(out, "websocket", facts.websocket.then_some(true));
     optional!(out, "placeholder", &facts.credential.placeholder);
     optional!(out, "presigned", facts.credential.presigned.then_some(true));
+    optional!(out, "issued", facts.credential.issued.then_some(true));
     optional!(out, "foreign", facts.credential.foreign.then_some(true));
     optional!(out, "s3_operation", facts.s3_operation);
     optional!(out, "rejected_by", facts.rejected_by);

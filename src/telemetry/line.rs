@@ -42,6 +42,8 @@ pub struct Line {
     #[serde(default)]
     pub presigned: bool,
     #[serde(default)]
+    pub issued: bool,
+    #[serde(default)]
     pub foreign: bool,
     /// Whether `details` were read from the request.
     #[serde(default)]
@@ -103,6 +105,7 @@ impl Line {
             credential: Credential {
                 placeholder: self.placeholder.clone(),
                 presigned: self.presigned,
+                issued: self.issued,
                 foreign: self.foreign,
             },
             inspections: inspectors.iter().map(|by| (*by, self.details.clone())).collect(),

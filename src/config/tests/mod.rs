@@ -12,6 +12,7 @@ mod lists;
 mod presets;
 mod properties;
 mod readings;
+mod registries;
 mod scopes;
 
 use std::path::Path;

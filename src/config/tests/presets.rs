@@ -15,7 +15,11 @@ fn every_request_of_every_preset_reaches_its_own_operation() {
     for name in preset_names().filter(|name| *name != "s3") {
         let service = Config::sample_of_preset(name).unwrap();
         let open = "region = 'region'\n".to_owned()
-            + if name == "azure-openai" { "hosts = 'name.openai.azure.com'" } else { "" };
+            + match name {
+                "azure-openai" => "hosts = 'name.openai.azure.com'",
+                "registry" => "hosts = 'registry.example'",
+                _ => "",
+            };
         let all = config(&format!(
             "[service.it]\npreset = '{name}'\nsecret = 'env:A'\n{open}\n[profile.p]\nservices = 'it.*'"
         ));

@@ -65,6 +65,15 @@ impl Index {
         }
     }
 
+    pub fn stop_sampling(&self) {
+        self.is_sampling.store(false, Relaxed);
+    }
+
+    pub fn memory(&self) -> usize {
+        let size = |it: &HashedBlocks| size_of_val(&*it.filter) + size_of_val(&it.entries[..]);
+        size(&self.samples) + size(&self.starts) + size_of_val(&*self.partial_hits)
+    }
+
     /// Calls `check` for each block that might be there, in any case.
     pub fn candidates(&self, text: &[u8], check: &mut Check<'_>) {
         if !self.is_sampling.load(Relaxed) {
@@ -93,7 +102,7 @@ impl Index {
         if let Some(entry) = self.samples.check_all(hash, at, check)
             && self.partial_hits[entry].fetch_add(1, Relaxed) >= MAX_PARTIAL_HITS
         {
-            self.is_sampling.store(false, Relaxed);
+            self.stop_sampling();
         }
     }
 

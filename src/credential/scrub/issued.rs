@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::MASK;
+use super::capture::Capture;
 use crate::policy::JsonPointer;
 
 /// In a deeper document, every string is masked.
@@ -24,6 +25,9 @@ pub struct IssuedFields {
     string: Option<StringKind>,
     is_escaped: bool,
     expects_key: bool,
+    /// The length of the chunks before the current one.
+    offset: usize,
+    pub capture: Option<Capture>,
 }
 
 #[derive(Clone)]
@@ -44,7 +48,17 @@ enum StringKind {
 impl IssuedFields {
     pub fn new(pointers: Arc<[JsonPointer]>) -> Self {
         let (place, open, too_deep, string, is_escaped, expects_key) = Default::default();
-        Self { pointers, place, open, too_deep, string, is_escaped, expects_key }
+        Self {
+            pointers,
+            place,
+            open,
+            too_deep,
+            string,
+            is_escaped,
+            expects_key,
+            offset: 0,
+            capture: None,
+        }
     }
 
     /// With `last`, the text ends here, and another may follow.
@@ -54,6 +68,9 @@ impl IssuedFields {
             let Some(kind) = self.string else {
                 self.read_structure(chunk[at]);
                 at += 1;
+                if self.string == Some(StringKind::Secret) && self.too_deep == 0 {
+                    self.capture.iter_mut().for_each(|it| it.open(&self.place, self.offset + at));
+                }
                 continue;
             };
             let (length, is_closed) = self.read_string(&chunk[at..]);
@@ -64,11 +81,13 @@ impl IssuedFields {
                 }
                 _ => {}
             }
+            self.capture.iter_mut().for_each(|it| it.extend(&chunk[at..at + length], is_closed));
             at += length + usize::from(is_closed);
             self.string = self.string.filter(|_| !is_closed);
         }
+        self.offset = self.offset.saturating_add(chunk.len());
         if last {
-            *self = Self::new(self.pointers.clone());
+            *self = Self { capture: self.capture.take(), ..Self::new(self.pointers.clone()) };
         }
         masked.map_or(chunk, Bytes::from)
     }

@@ -1,6 +1,7 @@
 //! Masking secrets in responses: whole or in part, however they are encoded or split into chunks.
 
 mod blocks;
+mod capture;
 mod escapes;
 mod index;
 mod issued;
@@ -13,9 +14,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+pub use capture::{ISSUED_WITHIN, MAX_ISSUED, MAX_ISSUED_BYTES};
 pub use scrubber::Scrubber;
 
+use super::IssuedValue;
 use crate::policy::JsonPointer;
+use capture::Capture;
 use issued::IssuedFields;
 
 const MASK: u8 = b'*';
@@ -44,6 +48,19 @@ impl ScrubStream {
     /// Masks these fields of the body too, unless [`Self::set_content_type`] says it is no JSON.
     pub fn add_fields(&mut self, pointers: Arc<[JsonPointer]>) {
         self.issued = Some(Box::new(IssuedFields::new(pointers)));
+    }
+
+    /// Keeps the tokens in those of the masked fields that these pointers name.
+    pub fn capture(&mut self, pointers: Arc<[JsonPointer]>) {
+        if let Some(fields) = &mut self.issued {
+            fields.capture = Some(Capture::new(pointers));
+        }
+    }
+
+    /// The tokens so far, in order. No more are kept.
+    pub fn take_captured(&mut self) -> Vec<IssuedValue> {
+        let capture = self.issued.as_mut().and_then(|fields| fields.capture.take());
+        capture.map(|it| it.values).unwrap_or_default()
     }
 
     pub fn has_fields(&self) -> bool {
@@ -76,6 +93,11 @@ impl ScrubStream {
 
     /// Returns what can be passed on. With `last`, the text ends here and nothing is held back.
     pub fn push(&mut self, chunk: Bytes, last: bool) -> Bytes {
+        // The fields come first, as a token that is kept may hold a secret.
+        let chunk = match &mut self.issued {
+            Some(fields) => fields.push(chunk, last),
+            None => chunk,
+        };
         let mut text =
             if self.held.is_empty() { chunk } else { [&self.held[..], &chunk].concat().into() };
         let mut found = self.find(&text);
@@ -91,10 +113,7 @@ impl ScrubStream {
             text = mask(&text, &found).into();
         }
         text.truncate(passed);
-        match &mut self.issued {
-            Some(fields) => fields.push(text, last),
-            None => text,
-        }
+        text
     }
 
     fn find(&self, text: &[u8]) -> Vec<Range<usize>> {

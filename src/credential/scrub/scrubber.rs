@@ -79,6 +79,17 @@ impl Scrubber {
         }
     }
 
+    /// Has it use only the search whose time tells nothing.
+    pub fn stop_sampling(&self) {
+        self.index.stop_sampling();
+    }
+
+    /// About how many bytes it takes.
+    pub fn memory(&self) -> usize {
+        let texts: usize = self.encodings.iter().map(|it| it.text.len()).sum();
+        texts + size_of_val(&self.blocks[..]) + self.index.memory()
+    }
+
     /// Adds what must be masked to `found`.
     pub(super) fn find(&self, text: &[u8], found: &mut Vec<Range<usize>>) {
         let mut search = |text: &[u8], start: usize| {

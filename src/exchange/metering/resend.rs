@@ -9,7 +9,6 @@ use futures_util::future::BoxFuture;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::request::Parts;
 use http::{Response, StatusCode};
-use http_body_util::BodyExt;
 
 use crate::domain::Via;
 use crate::exchange::admission::Admission;
@@ -65,7 +64,7 @@ impl Resend {
             }
             let Original { mut head, body, additions, mut quirks, key } = *self.original;
             let (parts, mut rest) = response.into_parts();
-            let start = read_start(&mut rest).await;
+            let start = rest.read_start(MAX_ERROR, TIMEOUT).await;
             if !start.as_ref().is_ok_and(|error| additions.learn_from(error, &mut quirks)) {
                 let body = DownstreamBody::Resumed(Box::new((Some(start), rest)));
                 return Response::from_parts(parts, body);
@@ -87,18 +86,4 @@ impl Resend {
             response
         })
     }
-}
-
-/// Trailers are dropped.
-async fn read_start(body: &mut DownstreamBody) -> Result<Bytes, crate::upstream::BoxError> {
-    let mut start = Vec::new();
-    let read = async {
-        while start.len() < MAX_ERROR
-            && let Some(frame) = body.frame().await
-        {
-            start.extend(frame?.into_data().unwrap_or_default());
-        }
-        Ok(())
-    };
-    tokio::time::timeout(TIMEOUT, read).await.unwrap_or(Ok(())).map(|()| start.into())
 }

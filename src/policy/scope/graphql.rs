@@ -14,7 +14,7 @@ use super::{
     BodyCheck, Details, Facts, GitLimits, MAX_NAME, ScopeKind, Unmet, details, github, json, unread,
 };
 use crate::domain::{Code, Refusal};
-use crate::policy::{Globs, Service};
+use crate::policy::{Globs, JsonPointer, Service};
 
 pub const BODY_LIMIT: usize = 64 << 20;
 /// The limits on the document itself. Large values travel beside it, in `variables`.
@@ -159,20 +159,32 @@ fn find_mutations(document: &Document) -> Result<BTreeSet<String>, Refusal> {
     Ok(mutations)
 }
 
-/// A secret in a response is found by its field's name, which an alias would change.
+/// A secret in a response is found by its field's name, which an alias would change. And under
+/// a token's name, a text of the sandbox's choosing would get a placeholder.
 fn check_aliases(service: &Service, document: &Document) -> Result<(), Refusal> {
-    let operations = service.operations.iter().filter(|it| it.mutations.is_some());
-    let issued = operations.flat_map(|it| it.issues.iter()).flat_map(|it| it.names());
-    let issued = BTreeSet::from_iter(issued);
-    let fields = document.syntax().descendants().filter_map(Field::cast);
-    let mut renamed = fields.filter(|it| it.alias().is_some()).map(|it| text(it.name()));
-    match renamed.find(|name| issued.contains(name.as_str())) {
-        Some(name) => {
-            Err(Refusal::bad_request(format!("`{name}` is masked, so it takes no alias"))
-                .fix("ask for it under its own name"))
+    let operations = || service.operations.iter().filter(|it| it.mutations.is_some());
+    let masked = field_names(operations().flat_map(|it| it.masks.iter()));
+    let issued = field_names(operations().flat_map(|it| it.issues.iter()));
+    for field in document.syntax().descendants().filter_map(Field::cast) {
+        let Some(alias) = field.alias() else { continue };
+        let (name, alias) = (text(field.name()), text(alias.name()));
+        if masked.contains(name.as_str()) {
+            return Err(Refusal::bad_request(format!("`{name}` is masked, so it takes no alias"))
+                .fix("ask for it under its own name"));
+        } else if issued.contains(alias.as_str()) {
+            return Err(Refusal::bad_request(format!(
+                "`{alias}` names a token, so it is no alias"
+            ))
+            .fix("choose another alias"));
         }
-        None => Ok(()),
     }
+    Ok(())
+}
+
+/// The `data` that a response starts with is no field.
+fn field_names<'a>(pointers: impl Iterator<Item = &'a JsonPointer>) -> BTreeSet<&'a str> {
+    let names = pointers.flat_map(|pointer| pointer.names().enumerate());
+    names.filter(|it| *it != (0, "data")).map(|(_, name)| name).collect()
 }
 
 /// Whether the name of an input field, or a string, `is_wanted`: in the document or its variables.

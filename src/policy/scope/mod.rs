@@ -8,6 +8,7 @@ mod graphql;
 mod json;
 mod mcp;
 mod push;
+mod registry;
 mod slack;
 
 use std::sync::Arc;
@@ -23,6 +24,8 @@ pub(super) use git::EVERY_REF;
 pub use git::GitLimits;
 pub(super) use git::repo_in_url;
 pub use push::Push;
+pub use registry::RegistryLimits;
+pub(super) use registry::names_repository;
 
 use super::advice::is_plain_name;
 use super::evaluation::Evaluation;
@@ -44,6 +47,7 @@ enum ScopeKind {
     Graphql { service: Arc<Service>, is_optional: bool },
     Agents,
     SlackToken,
+    Mount,
     Mcp,
     S3(Box<(Bucket, Origin)>),
 }
@@ -75,7 +79,7 @@ impl Scope {
         match self.0 {
             ScopeKind::Push { .. } | ScopeKind::RefInBody { .. } => Inspector::Git,
             ScopeKind::Graphql { .. } => Inspector::Graphql,
-            ScopeKind::Agents | ScopeKind::SlackToken => Inspector::Fields,
+            ScopeKind::Agents | ScopeKind::SlackToken | ScopeKind::Mount => Inspector::Fields,
             ScopeKind::Mcp => Inspector::Mcp,
             ScopeKind::S3(_) => Inspector::S3,
         }
@@ -94,6 +98,7 @@ impl Scope {
             ScopeKind::Graphql { .. } => graphql::BODY_LIMIT,
             ScopeKind::Agents => github::BODY_LIMIT,
             ScopeKind::SlackToken => slack::BODY_LIMIT,
+            ScopeKind::Mount => 1,
             ScopeKind::Mcp => mcp::BODY_LIMIT,
             ScopeKind::S3(..) => s3::BODY_LIMIT,
         }
@@ -112,6 +117,7 @@ impl Scope {
                 let access = s3::read(bucket, origin, head, body, complete)?;
                 Ok(access.map(|access| Details { s3: Some(access), ..Details::default() }))
             }
+            ScopeKind::Mount => registry::read_mount(head, body, complete),
             _ if is_brotli(head) => {
                 Err(Refusal::bad_request("Postern cannot inspect a body in Brotli")
                     .fix("send it plain, or as gzip"))
@@ -216,6 +222,9 @@ pub(super) fn check_operation(
         let may_read = || permissions.operation(service, service.index_of("getObject")?, true);
         let may_read = access.copies && may_read().is_some();
         return Ok(s3::check(access, permissions.prefixes(service), may_read)?);
+    }
+    if let Some(limits) = service.kind.registry() {
+        limits.check(permissions, facts, found)?;
     }
     let git = permissions.git();
     // Once the mutations are known, their refusal comes first: it names the operation to grant.

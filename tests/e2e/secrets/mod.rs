@@ -5,7 +5,9 @@ mod command;
 mod files;
 mod given;
 mod hashicorp;
+mod issued;
 mod logins;
+mod registry;
 mod tokens;
 
 use crate::support::*;
