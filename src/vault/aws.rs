@@ -75,6 +75,7 @@ impl AwsAccount {
             // Throttling comes as a 400 too.
             let definite = ["ResourceNotFound", "AccessDenied", "InvalidRequest", "Decryption"];
             return Err(match definite.iter().any(|start| kind.starts_with(start)) {
+                true if kind.starts_with("ResourceNotFound") => Unavailable::Missing(message),
                 true => Unavailable::Withheld(message),
                 false => Unavailable::Outage(message),
             });

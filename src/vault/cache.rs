@@ -65,6 +65,7 @@ pub struct CacheEntry {
     backing_off: watch::Sender<bool>,
     failing: AtomicBool,
     needs_login: AtomicBool,
+    is_missing: AtomicBool,
     wanted: Notify,
     /// Nothing is fetched until a request first needs the value.
     started: AtomicBool,
@@ -183,6 +184,10 @@ impl CacheEntry {
         self.needs_login.load(Ordering::Relaxed)
     }
 
+    pub fn is_missing(&self) -> bool {
+        self.is_missing.load(Ordering::Relaxed)
+    }
+
     pub fn was_read_since(&self, time: Time) -> bool {
         self.read_at.load(Ordering::Acquire) >= time.millis()
     }
@@ -291,6 +296,7 @@ impl Refresher {
         self.entry.current.store(Some(Arc::new(Current { material, until: expires })));
         self.entry.failing.store(false, Ordering::Relaxed);
         self.entry.needs_login.store(false, Ordering::Relaxed);
+        self.entry.is_missing.store(false, Ordering::Relaxed);
         if let Some(last_error) = self.last_error.take() {
             tracing::info!("a secret can be read again (it was: {last_error})");
         }
@@ -302,9 +308,10 @@ impl Refresher {
         cache.failures.fetch_add(u64::from(!needs_login), Ordering::Relaxed);
         self.entry.failing.store(!needs_login, Ordering::Relaxed);
         self.entry.needs_login.store(needs_login, Ordering::Relaxed);
+        self.entry.is_missing.store(matches!(why, Unavailable::Missing(_)), Ordering::Relaxed);
         // In an outage, a token that has its own expiry is used until then.
         let kept = self.entry.current.load_full().and_then(|current| match why {
-            Unavailable::Withheld(_) | Unavailable::NeedsLogin(_) => None,
+            Unavailable::Withheld(_) | Unavailable::Missing(_) | Unavailable::NeedsLogin(_) => None,
             Unavailable::Outage(_) => Some(Arc::new(Current {
                 material: current.material.clone(),
                 until: current.until.or(SystemTime::now().checked_add(cache.outage_grace)),

@@ -25,7 +25,7 @@ pub async fn read(reference: &SecretRef<String>) -> Result<Secret, Unavailable> 
 
 fn variable(name: &str) -> Result<Secret, Unavailable> {
     let value = std::env::var(name)
-        .map_err(|_| Unavailable::Withheld("the variable is not set, or is not text".into()))?;
+        .map_err(|_| Unavailable::Missing("the variable is not set, or is not text".into()))?;
     trim(&Zeroizing::new(value))
 }
 
@@ -51,7 +51,10 @@ async fn file_as_it_is(path: &Path) -> Result<Secret, Unavailable> {
     match read.await {
         Ok(length) if length as u64 <= MAX_FILE => decode(&bytes),
         Ok(_) => Err(Unavailable::Withheld("the file is larger than 1 MiB".into())),
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            Err(Unavailable::Missing(error.to_string()))
+        }
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             Err(Unavailable::Withheld(error.to_string()))
         }
         Err(error) => Err(Unavailable::Outage(error.to_string())),

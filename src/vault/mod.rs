@@ -49,6 +49,8 @@ pub struct CredentialHandle {
     refusal: Option<Box<Refusal>>,
     /// A value that was read before this may have been rotated before the session was made.
     since: Time,
+    /// The session's id or `vars` choose the secret, so some sessions may have none.
+    is_chosen: bool,
 }
 
 /// By service, the credentials that are made from one session's own secrets. They are dropped with it.
@@ -82,6 +84,9 @@ pub enum Unavailable {
     /// The source says that Postern cannot have it, so the last value is withdrawn.
     #[error("{0}")]
     Withheld(String),
+    /// Like `Withheld`, as there is no such secret.
+    #[error("{0}")]
+    Missing(String),
     /// Like `Withheld`, and only its user can mend that.
     #[error("{0}")]
     NeedsLogin(String),
@@ -144,11 +149,14 @@ impl Vault {
             None => Err("it has no `secret` in the config".to_owned()),
         };
         let name = &service.name;
+        let secrets = service.auth.iter().flat_map(Auth::secrets);
+        let is_chosen = secrets.flat_map(SecretRef::templates).any(|it| it.names().count() > 0);
         let handle = |entry, refusal: Option<Refusal>, since| CredentialHandle {
             service: name.clone(),
             entry,
             refusal: refusal.map(Box::new),
             since,
+            is_chosen,
         };
         let source = match source {
             Ok(source) => source,
@@ -240,6 +248,11 @@ impl CredentialHandle {
             return Refusal::new(Code::LoginRequired, message)
                 .fix("ask the user to log in, outside the sandbox; Postern's log has the cause");
         }
+        if self.is_chosen && self.entry.as_ref().is_some_and(|(entry, _)| entry.is_missing()) {
+            let message = format!("this session has no credential for service `{}`", self.service);
+            return Refusal::new(Code::NoCredential, message)
+                .fix("ask whoever started the session to store one; Postern's log says where");
+        }
         let message = format!("the credential of service `{}` is unavailable", self.service);
         Refusal::new(Code::SecretUnavailable, message)
             .fix("try again shortly; Postern's log tells its operator the cause")
@@ -254,10 +267,16 @@ impl Unavailable {
         }
     }
 
+    /// For a secret whose absence is the operator's mistake, whichever session needs it.
+    fn required(self) -> Self {
+        if let Self::Missing(why) = self { Self::Withheld(why) } else { self }
+    }
+
     fn about(self, subject: impl std::fmt::Display) -> Self {
         match self {
             Self::Outage(why) => Self::Outage(format!("{subject}: {why}")),
             Self::Withheld(why) => Self::Withheld(format!("{subject}: {why}")),
+            Self::Missing(why) => Self::Missing(format!("{subject}: {why}")),
             Self::NeedsLogin(why) => Self::NeedsLogin(format!("{subject}: {why}")),
         }
     }
@@ -291,7 +310,7 @@ fn field(fields: &serde_json::Value, key: &str) -> Result<Secret, Unavailable> {
         Some(other) if !other.is_null() => Ok(Secret::new(other.to_string())),
         _ => {
             let keys: Vec<_> = fields.as_object().into_iter().flat_map(|all| all.keys()).collect();
-            Err(Unavailable::Withheld(format!("the secret has no key `{key}`, only {keys:?}")))
+            Err(Unavailable::Missing(format!("the secret has no key `{key}`, only {keys:?}")))
         }
     }
 }

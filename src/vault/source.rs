@@ -115,7 +115,7 @@ impl SecretSources {
 
     async fn client_secret(&self, oauth: &OAuth2<String>) -> Result<Option<Secret>, Unavailable> {
         let Some(reference) = &oauth.client_secret else { return Ok(None) };
-        self.read(reference).await.map(Some)
+        self.read(reference).await.map(Some).map_err(Unavailable::required)
     }
 
     async fn oauth2_token(&self, oauth: &OAuth2<String>) -> Result<FetchedSecret, Unavailable> {

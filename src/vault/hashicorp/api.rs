@@ -130,6 +130,8 @@ pub fn accepted(response: &Response<Bytes>) -> Result<Value, Unavailable> {
     let message = format!("Vault responded {status}: {}", error.join(" "));
     Err(if is_upgrading {
         Unavailable::Outage(message)
+    } else if status == StatusCode::NOT_FOUND && body["errors"][0].is_null() {
+        Unavailable::Missing(message)
     } else {
         Unavailable::of_status(status, message)
     })

@@ -115,7 +115,7 @@ impl VaultLogin {
             self.api.call(Method::POST, "auth/token/renew-self", Some(&token), None).await?;
         let granted = match accepted(&response) {
             Ok(body) => duration(&body),
-            Err(Unavailable::Withheld(_)) => Duration::ZERO,
+            Err(Unavailable::Withheld(_) | Unavailable::Missing(_)) => Duration::ZERO,
             Err(outage) => return Err(outage),
         };
         match current {

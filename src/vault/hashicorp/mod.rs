@@ -39,11 +39,12 @@ impl VaultClient {
 
     pub async fn read(&self, path: &str, key: &str) -> Result<Secret, Unavailable> {
         self.stay_logged_in();
-        let token = self.login.token().await?;
+        let log_in = async || self.login.token().await.map_err(Unavailable::required);
+        let token = log_in().await?;
         let fields = match self.fields(&token, path).await {
             // Vault gives the same response for an expired token as for a forbidden path.
             Err(Unavailable::Withheld(_)) if self.login.forget_if_dead(&token).await? => {
-                self.fields(&self.login.token().await?, path).await
+                self.fields(&log_in().await?, path).await
             }
             fields => fields,
         };
@@ -57,10 +58,12 @@ impl VaultClient {
         };
         match self.fields_in(&known, token, path).await {
             // The mount may have been upgraded to version 2, or recreated.
-            Err(why @ Unavailable::Withheld(_)) => match self.find_mount(token, path).await {
-                Ok(mount) if mount != known => self.fields_in(&mount, token, path).await,
-                _ => Err(why),
-            },
+            Err(why @ (Unavailable::Withheld(_) | Unavailable::Missing(_))) => {
+                match self.find_mount(token, path).await {
+                    Ok(mount) if mount != known => self.fields_in(&mount, token, path).await,
+                    _ => Err(why),
+                }
+            }
             fields => fields,
         }
     }
@@ -86,7 +89,7 @@ impl VaultClient {
     async fn find_mount(&self, token: &Secret, path: &str) -> Result<Mount, Unavailable> {
         let response = self.api.get(&format!("sys/internal/ui/mounts/{path}"), token).await?;
         let body = match accepted(&response) {
-            Err(Unavailable::Withheld(_)) => Value::Null,
+            Err(Unavailable::Withheld(_) | Unavailable::Missing(_)) => Value::Null,
             // A proxy in front of Vault may keep all of `sys` from its clients.
             Err(_) if matches!(response.status().as_u16(), 403 | 404) => Value::Null,
             body => body?,

@@ -191,3 +191,33 @@ fn unfinished_signed_chunks_count_against_the_sessions_memory() {
         first.expect_refusal("rate_limited");
     });
 }
+
+#[test]
+fn each_session_signs_with_the_keys_that_it_was_given() {
+    in_world(async |world| {
+        let config = "profile.default.services = ['bedrock']
+            service.bedrock = { preset = 'bedrock', region = 'us-east-1', secret = 'session:aws' }";
+        let host = "bedrock-runtime.us-east-1.amazonaws.com";
+        let (origin, postern) = (world.origin(&[host], echo).await, world.postern(config).await);
+        let call = async |secrets: Value| {
+            let session =
+                postern.session(json!({ "profile": "default", "secrets": secrets })).await;
+            let claim = format!("AWS4-HMAC-SHA256 Credential={}/", session.placeholder("bedrock"));
+            let line = format!("POST https://{host}/model/m/converse");
+            let call = request(&line, &[("authorization", &*claim)], "{}");
+            postern.client(Way::Connect).session(&session).send(call).await
+        };
+        call(json!({})).await.expect(403).expect_refusal("no_credential");
+        for id in ["AKIAALICE", "AKIABOB"] {
+            let token = format!("canary-token-of-{id}");
+            let keys = json!({
+                "access_key_id": id, "secret_access_key": "canary-secret-key", "session_token": token,
+            });
+            let reply = call(json!({ "aws": format!("{keys:#}") })).await.expect(200);
+            let signed = origin.last();
+            assert!(signed.header("authorization").unwrap().contains(&format!("={id}/")));
+            assert_eq!(signed.header("x-amz-security-token"), Some(&*token));
+            assert!(!reply.text().contains("canary"));
+        }
+    });
+}

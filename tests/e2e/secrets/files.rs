@@ -13,7 +13,7 @@ fn a_file_is_rotated_without_a_restart_and_its_old_value_stays_scrubbed() {
         rig.assert_scrubbed("first-key-0123456789").await;
 
         std::fs::remove_file(path).unwrap();
-        rig.until_key(None).await;
+        rig.until_missing().await;
         rig.until_logged("keys/acme: No such file").await;
         let keyless = request("POST https://api.test/", &[], "second-key-0123456789");
         let echoed = rig.postern.client(Way::Connect).session(&rig.session).send(keyless).await;
@@ -51,6 +51,18 @@ fn a_missing_variable_is_named_to_the_operator_alone() {
         let reply = rig.send_as(&rig.session, "").await.expect_refusal("secret_unavailable");
         assert!(!reply.text().contains("ABSENT_KEY") && rig.origin.seen().is_empty());
         rig.until_logged("env:ABSENT_KEY: the variable is not set").await;
+    });
+}
+
+#[test]
+fn a_tenant_without_a_secret_is_not_told_to_try_again() {
+    in_world(async |world| {
+        let rig = Rig::start(world, "secret = 'env:KEY_{tenant}'", &[]).await;
+        rig.send_as(&rig.session, "").await.expect(403).expect_refusal("no_credential");
+        rig.postern.reload(&config("secret = 'file:../keys/{tenant}'")).await.expect(200);
+        rig.send_as(&rig.session, "").await.expect(403).expect_refusal("no_credential");
+        world.write("keys/acme", "late-key-0123456789");
+        eventually("the key", async || rig.send_as(&rig.session, "").await.status == 200).await;
     });
 }
 

@@ -95,7 +95,8 @@ fn each_tenant_has_its_own_key_which_is_fetched_once() {
         // One write and one read.
         assert_eq!(vault.served("secret/data/tenants/acme"), 2);
         assert_eq!(rig.key_of(&tenant("globex").await).await.unwrap(), "globex-key-0123456789");
-        assert_eq!(rig.key_of(&tenant("nobody").await).await, None);
+        let refused = rig.send_as(&tenant("nobody").await, "").await.expect(403);
+        assert!(!refused.expect_refusal("no_credential").text().contains("try again"));
         rig.until_logged("vault:secret/tenants/nobody#key: Vault responded 404").await;
 
         let sandbox = world.sandbox_behind(&rig.postern).await;
@@ -154,7 +155,7 @@ fn a_periodic_token_is_renewed_and_a_deleted_secret_is_withdrawn() {
         eventually("two renewals", async || vault.served("auth/token/renew-self") >= 2).await;
         assert_eq!(rig.key().await.unwrap(), "acme-key-0123456789");
         vault.call("DELETE", "secret/data/tenants/acme", json!({})).await.expect(204);
-        rig.until_key(None).await;
+        rig.until_missing().await;
     });
 }
 
@@ -176,7 +177,7 @@ fn a_secret_follows_its_mount_to_version_2_and_is_withdrawn_when_blanked_or_dest
         vault.put("old/data/acme", "fourth-key-0123456789").await;
         rig.until_key(Some("fourth-key-0123456789")).await;
         vault.post("old/destroy/acme", json!({"versions": [4]})).await;
-        rig.until_key(None).await;
+        rig.until_missing().await;
     });
 }
 

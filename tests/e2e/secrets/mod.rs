@@ -65,6 +65,12 @@ impl Rig {
             .await;
     }
 
+    async fn until_missing(&self) {
+        let refusal =
+            async || self.send_as(&self.session, "").await.refusal() == Some("no_credential");
+        eventually("the refusal", refusal).await;
+    }
+
     async fn until_logged(&self, text: &str) {
         eventually(&format!("{text:?} in the log"), async || self.postern.log().contains(text))
             .await;
