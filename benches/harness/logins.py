@@ -35,6 +35,10 @@ KINDS = {
         + '\ncredential = ["Authorization: Bearer {}", { field = "key", operations = "all" }]',
     ),
     "refresh-token": ("Login", f'oauth2 = {{ grant = "refresh_token", {CLIENT} }}'),
+    "chatgpt-plan": (
+        "ChatGPT plan",
+        f'preset = "chatgpt"\noperations.small = "GET /small"\noauth2 = {{ {CLIENT} }}',
+    ),
 }
 
 
@@ -47,7 +51,8 @@ def configure(postern: Postern) -> None:
         config += f'placeholder = "{PLACEHOLDER}"\n{keys}\n'
     (postern.folder / "extra/logins.toml").write_text(config)
     postern.admin("POST", "/v1/reload")
-    postern.admin("PUT", "/v1/logins/refresh-token/default", {"refresh_token": KEY[::-1]})
+    for name in ("refresh-token", "chatgpt-plan"):
+        postern.admin("PUT", f"/v1/logins/{name}/default", {"refresh_token": KEY[::-1]})
     change = {"profile": "logins", "secrets": {"user": KEY}}
     postern.admin("PATCH", f"/v1/sessions/{postern.session['id']}", change)
 

@@ -31,6 +31,7 @@ pub struct Agent {
     /// The presets of which it needs at least one. With each, the variables in which the agent
     /// looks for that key, beside the preset's own.
     pub services: BTreeMap<String, Vec<String>>,
+    pub plan: Option<Plan>,
     #[serde(default)]
     pub variables: BTreeMap<String, String>,
     /// Rules for the requests that it makes with no key.
@@ -41,6 +42,25 @@ pub struct Agent {
     quiet: Vec<String>,
     #[serde(default)]
     pub files: AgentFiles,
+}
+
+/// A subscription that it can use in place of a key, after `postern login`.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Plan {
+    pub preset: String,
+    /// The claims of the access token that the agent has to know, and the one that holds them.
+    pub claims: Vec<String>,
+    pub claims_under: String,
+    /// What the sandbox finds at the path of [`KeyLogin`]. A value may be `{placeholder}`, one of the
+    /// claims in braces, or `{id_token}`, which is an unsigned JWT of those claims.
+    pub login: serde_json::Value,
+}
+
+impl Plan {
+    pub fn is_of(&self, service: &Service) -> bool {
+        service.preset.as_ref() == Some(&self.preset)
+    }
 }
 
 /// What `postern run` gives it of the real home folder. A path starts there, or at a variable.
@@ -110,6 +130,10 @@ impl Agent {
 
     /// Whether the service is made from one of its presets.
     pub fn uses(&self, service: &Service) -> bool {
+        self.takes_key_of(service) || self.plan.as_ref().is_some_and(|plan| plan.is_of(service))
+    }
+
+    pub fn takes_key_of(&self, service: &Service) -> bool {
         service.preset.as_ref().is_some_and(|preset| self.services.contains_key(preset))
     }
 

@@ -13,6 +13,7 @@ const PRESETS: &[(&str, &str)] = embed! { "presets":
     "azure-openai"
     "bedrock"
     "bedrock-api-key"
+    "chatgpt"
     "copilot"
     "docker-hub"
     "gemini"

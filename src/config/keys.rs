@@ -242,7 +242,7 @@ pub const CREDENTIAL_FIELD: Keys = keys! {
     operations: TEXTS, "The operations whose bodies have it";
 };
 
-const OAUTH2: Keys = keys! {
+pub const OAUTH2: Keys = keys! {
     grant: Text, "\"client_credentials\" (the default), \"refresh_token\" or \"token_exchange\"";
     token_url: Text, "The URL of the token endpoint";
     client_id: ID, "The client's id";
@@ -273,6 +273,7 @@ const GITHUB_APP: Keys = keys! {
 pub const OPERATION: Keys = keys! {
     request: TEXTS, "Methods and a path, such as \"POST /v1/chat/completions\"";
     meter: Choice(METERS), "The format of its usage, or \"unmetered\" if it costs what cannot be counted";
+    output_limit: Flag, "Whether its host accepts the output limit that Postern adds when money is short";
     everyday: Flag, "Whether the bare name of the service grants it";
     mutations: TEXTS, "Makes it a GraphQL endpoint, on which only these mutations run";
     moves: Text, "The git ref that it moves, such as \"refs/heads/{branch}\", or \"*\"";

@@ -36,7 +36,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use crate::policy::lists;
-pub use agent::Agent;
+pub use agent::{Agent, Plan};
 pub use builtin::{list_allowing, preset_names};
 pub use case::{Case, DescribedRequest, Explanation};
 pub use diagnostic::{Diagnostic, Problems, suggest};

@@ -2,6 +2,7 @@
 
 use http::Uri;
 
+use super::keys;
 use super::value::{Table, Value};
 use crate::domain::{OAuth2, OAuthGrant, OAuthSettings, Origin, Template, VarValue};
 
@@ -15,7 +16,8 @@ const OWN_KEYS: [(&str, &[&str]); 2] = [
 
 /// `whole` is the table as a value, for a mistake that lies in no one key.
 pub fn read(service: &Table<'_>, whole: Value<'_>) -> Option<OAuth2> {
-    let table = service.table("oauth2");
+    let mut table = service.table("oauth2");
+    service.all("oauth2").skip(1).for_each(|preset| table.fall_back_on(preset.table(keys::OAUTH2)));
     let name = table.get("grant").map_or(Some(GRANTS[0]), |value| value.choice(GRANTS))?;
     for (grant, keys) in OWN_KEYS.into_iter().filter(|(grant, _)| *grant != name) {
         for value in keys.iter().filter_map(|key| table.get(key)) {

@@ -117,7 +117,9 @@ fn set_secret(service: &mut Service, flags: &RunFlags, in_file: usize) -> Result
 /// The same in every run, as agents ask their user to approve each new key. It is worth nothing
 /// outside the run, whose proxy only its own sandbox can reach.
 fn fix_placeholder(service: &mut Service) {
-    if let (Some(Auth::Key(_)), None) = (&service.auth, &service.fixed_placeholder) {
+    // Runs in one project also share the file in which an agent finds its login.
+    let is_kept = |auth: &Auth| matches!(auth, Auth::Key(_)) || auth.login().is_some();
+    if service.auth.as_ref().is_some_and(is_kept) && service.fixed_placeholder.is_none() {
         let name = service.name.chars().filter(char::is_ascii_alphanumeric);
         let letters = name.chain("Placeholder".chars()).chain(std::iter::repeat('0'));
         service.fixed_placeholder = Some(service.shape.fill(letters));

@@ -293,6 +293,7 @@ fn operation(entry: Value<'_>, fields: &SecretFields) -> Option<Operation> {
     let meter = table.read("meter", |value| value.choice(keys::METERS));
     Some(fields.under(&table).add_to(Operation {
         cost: meter.map_or(Cost::Free, |name| variant(name).map_or(Cost::Unmetered, Cost::Metered)),
+        takes_output_limit: table.read("output_limit", Value::flag).unwrap_or(true),
         everyday: table.read("everyday", Value::flag).unwrap_or(true),
         mutations: table.get("mutations").map(profile::names),
         any_repo: table.read("any_repo", Value::flag).unwrap_or(false),

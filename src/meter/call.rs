@@ -153,6 +153,11 @@ impl ModelCall {
         self.body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.body)
     }
 
+    /// For a host that rejects an output limit: none is added, and the call's own is not relied on.
+    pub fn forbid_limit(&mut self) {
+        self.settings.forbid_limit();
+    }
+
     /// Takes in what is known of the prompt's size, unless the prompt can change.
     pub fn measure(&mut self, size: Size) {
         let is_tighter =

@@ -15,6 +15,8 @@ use crate::domain::{Dialect, Invalid, Template};
 pub struct Operation {
     pub name: Arc<str>,
     pub cost: Cost,
+    /// Whether Postern may add an output limit to a model call.
+    pub takes_output_limit: bool,
     /// Whether the bare name of the service grants it.
     pub everyday: bool,
     /// Never empty. `/api/proxy` calls the first.
@@ -78,6 +80,7 @@ impl Operation {
         Self {
             name: name.into(),
             cost: Cost::Free,
+            takes_output_limit: true,
             everyday: true,
             endpoints,
             signed_urls: RuleSet::default(),

@@ -13,7 +13,7 @@ use super::listeners::Listeners;
 use super::{Node, state};
 use crate::config::{Config, RunFlags};
 use crate::credential::SealingKeys;
-use crate::domain::{Actor, Secret, Segment, SessionId};
+use crate::domain::{Actor, LoginName, Secret, Segment, SessionId};
 use crate::policy::{Permissions, ServiceGlob, glob};
 use crate::session::Sessions;
 use crate::store::{Backend, Retention, Store, StoreError};
@@ -140,6 +140,15 @@ impl RunStore {
         let keys = self.sealing_keys(vault).await?;
         let store = Store::open(Backend::Sqlite(self.database()), Retention::default()).await?;
         Ok(Logins::new(store, keys))
+    }
+
+    /// Also if it is lost.
+    pub async fn has_login(&self, name: &LoginName) -> anyhow::Result<bool> {
+        if !self.exists() {
+            return Ok(false);
+        }
+        let store = Store::open(Backend::Sqlite(self.database()), Retention::default()).await?;
+        Ok(store.login(name).await?.is_some())
     }
 
     pub async fn admin(&self) -> anyhow::Result<RunsAdmin> {

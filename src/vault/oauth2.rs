@@ -29,8 +29,15 @@ const OF_THE_REQUEST: [&str; 8] = [
     // GitHub's word for `invalid_client`.
     "incorrect_client_credentials",
 ];
-/// The standard's word, then GitHub's and Slack's.
-const OF_THE_GRANT: [&str; 3] = ["invalid_grant", "bad_refresh_token", "invalid_refresh_token"];
+/// The standard's word, then GitHub's, Slack's and OpenAI's three.
+const OF_THE_GRANT: [&str; 6] = [
+    "invalid_grant",
+    "bad_refresh_token",
+    "invalid_refresh_token",
+    "refresh_token_expired",
+    "refresh_token_invalidated",
+    "refresh_token_reused",
+];
 const OF_A_DEVICE_CODE: [&str; 4] =
     ["authorization_pending", "slow_down", "access_denied", "expired_token"];
 /// Stands for any other error.
@@ -228,7 +235,9 @@ async fn send(
     let (status, body) = (response.status(), json::<Value>(&response).unwrap_or_default());
     let mut known = OF_THE_REQUEST.into_iter().chain(OF_THE_GRANT).chain(OF_A_DEVICE_CODE);
     let other = if body["error"].is_null() { "" } else { UNRECOGNISED };
-    let error = known.find(|known| body["error"] == *known).unwrap_or(other);
+    // OpenAI's error is an object.
+    let code = body["error"].get("code").unwrap_or(&body["error"]);
+    let error = known.find(|known| code == *known).unwrap_or(other);
     // A gateway's error says nothing of what the server behind it did.
     let says_later = error == "temporarily_unavailable"
         || (status == StatusCode::SERVICE_UNAVAILABLE

@@ -100,3 +100,20 @@ fn copilots_token_opens_nothing_else_at_github() {
          POST https://api.githubcopilot.com/mcp/readonly +copilot => not_allowed copilot.readGitHub",
     );
 }
+
+#[test]
+fn a_plan_opens_no_other_part_of_chatgpt_and_its_login_can_be_adjusted() {
+    let config = config(
+        "[service.chatgpt]\npreset = 'chatgpt'\noauth2.account = '{user}'
+         [profile.p]\nservices = 'chatgpt'\nallow = '*'",
+    );
+    let (oauth, account) = config.policy.services()[0].auth.as_ref().unwrap().login().unwrap();
+    assert_eq!((account.as_str(), oauth.client.token_url.is_some()), ("{user}", true));
+    assert_decisions(
+        &permissions(&config, "p"),
+        "GET https://chatgpt.com/backend-api/codex/models +chatgpt => swap chatgpt.listModels
+         GET https://chatgpt.com/backend-api/wham/usage +chatgpt => not_allowed chatgpt.getUsage
+         GET https://chatgpt.com/backend-api/conversations +chatgpt => not_allowed
+         POST https://auth.openai.com/oauth/revoke +chatgpt => not_allowed",
+    );
+}

@@ -99,6 +99,9 @@ pub async fn reserve(
     // It is kept for as long as the hold takes, which may be a wait for other calls.
     let mut parsed = admission.counter.session.quota.memory();
     parsed.reserve(call.memory().saturating_sub(SMALL_BUFFER), Fill::All)?;
+    if !operation.takes_output_limit {
+        call.forbid_limit();
+    }
     proxy.history.recall_response(&service.name, &mut call);
     let key = QuirksKey::new(snapshot.record.id.as_str(), &service.name, &call);
     let mut quirks = proxy.history.quirks(&key);

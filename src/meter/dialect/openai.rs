@@ -158,9 +158,10 @@ fn chat_settings(request: &Request<'_>) -> Result<CallSettings, Refusal> {
 fn responses_settings(request: &Request<'_>) -> Result<CallSettings, Refusal> {
     let mut settings = common_settings(request)?;
     settings.limits = request.limits(&["max_output_tokens"])?;
-    settings.compacts = request.head.uri.path().trim_end_matches('/').ends_with("/compact");
-    settings.limit_path = (!settings.compacts).then_some("max_output_tokens");
-    settings.limits.retain(|_| !settings.compacts);
+    settings.limit_path = Some("max_output_tokens");
+    if request.head.uri.path().trim_end_matches('/').ends_with("/compact") {
+        settings.forbid_limit();
+    }
     settings.stored_input = request.has("conversation") || request.has("prompt");
     settings.continues = request.text("previous_response_id")?;
     // On a WebSocket, this only warms the cache.

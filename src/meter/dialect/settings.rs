@@ -15,8 +15,8 @@ pub struct CallSettings {
     /// It only fetches the response of an earlier call.
     pub retrieves: bool,
     pub has_no_output: bool,
-    /// It asks for a summary of the conversation, and takes no output limit.
-    pub compacts: bool,
+    /// Its endpoint rejects an output limit, as does the one that summarizes a conversation.
+    pub takes_no_limit: bool,
     /// The output limits that it sets, by path.
     pub limits: Vec<(&'static str, u64)>,
     /// Where a limit goes if it sets none.
@@ -71,6 +71,11 @@ pub struct Thinking {
 }
 
 impl CallSettings {
+    pub fn forbid_limit(&mut self) {
+        (self.takes_no_limit, self.limit_path) = (true, None);
+        self.limits.clear();
+    }
+
     /// Notes a tool that the provider runs, and that reaches the network.
     pub(super) fn reaches(&mut self, tool: &str, uses: u64) {
         self.provider_tools.push(tool.to_owned());

@@ -35,7 +35,8 @@ impl Quote {
         if held < self.worst() {
             self.limit = self.limit_within(held).max(self.least_limit);
         }
-        let lowered_to = Some(self.limit).filter(|it| *it < self.own_limit && !settings.compacts);
+        let lowered_to =
+            Some(self.limit).filter(|it| *it < self.own_limit && !settings.takes_no_limit);
         let mut additions = Additions::default();
         if let Some(limit) = lowered_to {
             let too_high = settings.limits.iter().filter(|it| it.1 > limit).map(|it| it.0);

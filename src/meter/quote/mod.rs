@@ -199,8 +199,8 @@ impl Quote {
         (self.own_limit, self.highest_limit) = match settings.limits.iter().map(|it| it.1).max() {
             _ if settings.has_no_output && !is_copy => (0, 0),
             Some(asked) => (asked, asked),
-            // It takes no limit, and writes a summary.
-            None if settings.compacts => (ceiling, AMPLE_OUTPUT.min(ceiling)),
+            // To insist on the model's maximum would refuse every call under a small budget.
+            None if settings.takes_no_limit => (ceiling, AMPLE_OUTPUT.min(ceiling)),
             None if settings.limit_path.is_none() => (ceiling, ceiling),
             None => (ceiling, accepted.min(ceiling)),
         };

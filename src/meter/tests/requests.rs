@@ -308,3 +308,16 @@ fn a_limit_that_compaction_ignores_does_not_lower_its_hold() {
     let call = read(OpenaiResponses, "/compact", json!({"model": "m", "max_output_tokens": 1}));
     assert!(quote(&call.unwrap(), "openai").minimum() > usd("0.32"));
 }
+
+#[test]
+fn a_host_that_takes_no_limit_is_sent_none_and_held_for_an_ample_one() {
+    for body in [json!({"model": "m"}), json!({"model": "m", "max_output_tokens": 16})] {
+        let mut call = read(OpenaiResponses, "/responses", &body).unwrap();
+        call.forbid_limit();
+        let mut quote = quote(&call, "openai");
+        let least = quote.minimum();
+        assert!(least > usd("0.32") && quote.worst() > usd("0.5"));
+        let sent = quote.fit(&call, least);
+        assert_eq!((sent.body, sent.lowered_to), (body.to_string().into(), None));
+    }
+}

@@ -124,15 +124,22 @@ def test_managed_settings_and_policy_limits_get_through(world, developer, model)
     assert "Read" in tools and "Write" not in tools
 
 
-def test_a_subscription_token_is_swapped(developer, seen):
-    developer.env = {"CLAUDE_CODE_OAUTH_TOKEN": REAL_KEY}
-    flags = "--service anthropic --secret anthropic=env:CLAUDE_CODE_OAUTH_TOKEN"
-    output = developer.run(f"postern run {flags} -- env -u ANTHROPIC_API_KEY claude -p Hello")
-    assert "All done." in output
-    headers = model_calls(seen)[-1].headers
-    assert headers["authorization"] == f"Bearer {REAL_KEY}"
-    assert "oauth" in headers["anthropic-beta"]
-    assert refusals(developer.summary) == []
+@pytest.mark.parametrize("flag", ["--reveal", "--env"])
+def test_on_a_subscription_it_keeps_its_login_and_postern_reads_nothing(developer, seen, flag):
+    token = "sk-ant-oat01-of-the-user"
+    if flag == "--env":
+        developer.env["CLAUDE_CODE_OAUTH_TOKEN"] = token
+    else:
+        login = {"accessToken": token, "expiresAt": 4 * 10**12, "scopes": ["user:inference"]}
+        (file := developer.home / ".claude/.credentials.json").parent.mkdir()
+        file.write_text(json.dumps({"claudeAiOauth": login}))
+    manual = (SUITE / "../../docs/agents.md").read_text().replace("\\\n", "")
+    line = re.search(rf"^postern run .*{flag} .*--tunnel .*-- claude$", manual, re.MULTILINE)[0]
+    assert "All done." in developer.run(f"{line} -p Hello".replace("run", "run --audit ~/audit", 1))
+    assert model_calls(seen)[-1].headers["authorization"] == f"Bearer {token}"
+    lines = map(json.loads, (developer.home / "audit").read_text().splitlines())
+    kinds = {it["kind"] for it in lines if it.get("host") == "api.anthropic.com"}
+    assert kinds - {"dns"} == {"tunnel"}
 
 
 def test_it_stops_at_the_cap_without_retrying(developer, seen):

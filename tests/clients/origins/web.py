@@ -82,13 +82,17 @@ class Web:
             {name.decode(): value.decode() for name, value in scope["headers"]},
             scope["http_version"],
         )
+        handler, seen = self._hosts.get(request.headers["host"], (files({}), []))
         if scope["type"] == "websocket":
             await receive()
+            if not getattr(handler, "has_sockets", True):
+                await send({"type": "websocket.http.response.start", "status": 426, "headers": []})
+                await send({"type": "websocket.http.response.body"})
+                return
             await send({"type": "websocket.accept"})
             request.socket = Socket(receive, send)
         else:
             request.body = await read_body(receive)
-        handler, seen = self._hosts.get(request.headers["host"], (files({}), []))
         seen.append(request)
         response = await call(handler, request)
         if not request.socket:

@@ -145,6 +145,36 @@ fn codex_gets_a_stand_in_login_and_the_real_one_is_untouched() {
 }
 
 #[test]
+fn a_plan_is_used_through_posterns_own_login_and_no_token_enters_the_sandbox() {
+    in_world(async |world| {
+        let tokens = json!({ "access_token": "canary-access-Zq7wK2", "refresh_token": "canary-b" });
+        let issue = move |_: &Seen| respond(200, &[], tokens.to_string());
+        let accounts = world.origin(&["auth.openai.com"], issue).await;
+        let (origin, user) = (world.origin(&["chatgpt.com"], echo).await, user(world));
+        let own = json!({ "OPENAI_API_KEY": "canary-key", "tokens": { "id_token": "canary-own" } });
+        user.write("~/.codex/auth.json", &own.to_string());
+        let script = r#"key=$(sed 's/.*"access_token":"\([^"]*\)".*/\1/' ~/.codex/auth.json)
+            for path in codex/models conversations; do
+                curl -s https://chatgpt.com/backend-api/$path -H "authorization: Bearer $key"
+            done
+            curl -s https://auth.openai.com/oauth/revoke -d "token=$key"
+            cat ~/.codex/auth.json; env"#;
+        let refused = run(&user, &[], "-- codex", script).run().await;
+        assert!(refused.stderr.contains("`postern login --runs chatgpt`"), "{refused:?}");
+
+        let mut log_in = user.command(&user.postern);
+        log_in.args(["login", "chatgpt", "--refresh-token", "env:TOKEN"]).env("TOKEN", "canary-a");
+        log_in.ok().await;
+        let shown = run(&user, &["OPENAI_API_KEY"], "-- codex", script).ok().await;
+        assert!(!shown.contains("canary") && !shown.contains(KEY), "{shown}");
+        assert_eq!((origin.seen().len(), accounts.seen().len()), (1, 1));
+        assert_eq!(origin.last().header("authorization"), Some("Bearer canary-access-Zq7wK2"));
+        assert!(String::from_utf8_lossy(&accounts.last().body).contains("refresh_token=canary-a"));
+        assert_eq!(user.read("~/.codex/auth.json"), own.to_string());
+    });
+}
+
+#[test]
 fn an_agent_has_its_settings_and_only_this_projects_conversations() {
     in_world(async |world| {
         let user = user(world);

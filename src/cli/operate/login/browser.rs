@@ -104,11 +104,21 @@ pub async fn log_in(
             .map(|key| query.get(key).map(|text| printable(text)).unwrap_or_default());
         bail!("the login was refused: {error:.100} {detail:.300}");
     };
+    redeem(upstream, client, code, &redirect.url, &verifier).await
+}
+
+pub async fn redeem(
+    upstream: &Upstream,
+    client: &OAuthClient,
+    code: &str,
+    redirect_url: &str,
+    verifier: &str,
+) -> Result<Tokens> {
     let form = [
         ("grant_type", "authorization_code"),
         ("code", code),
-        ("redirect_uri", &redirect.url),
-        ("code_verifier", &verifier),
+        ("redirect_uri", redirect_url),
+        ("code_verifier", verifier),
     ];
     client.tokens(upstream, &form).await.with_context(|| client.token_url.to_string())
 }

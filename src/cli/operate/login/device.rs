@@ -12,7 +12,7 @@ use crate::vault::oauth2::{OAuthClient, TokenError, Tokens, seconds};
 
 pub const GRANT_TYPE: &str = "urn:ietf:params:oauth:grant-type:device_code";
 /// The standard's default interval, and what `slow_down` adds to it.
-const STEP: Duration = Duration::from_secs(5);
+pub const STEP: Duration = Duration::from_secs(5);
 const LONGEST_WAIT: Duration = Duration::from_secs(1800);
 
 pub async fn log_in(
@@ -28,11 +28,7 @@ pub async fn log_in(
     // The second is Google's spelling.
     let page = text("verification_uri").or_else(|error| text("verification_url").or(Err(error)))?;
     let form = [("grant_type", GRANT_TYPE), ("device_code", text("device_code")?)];
-    eprintln!(
-        "On any device, open {} and enter {}",
-        printable(page),
-        printable(text("user_code")?)
-    );
+    prompt(page, text("user_code")?);
 
     let time = |key: &str, default| seconds(&offer[key]).unwrap_or(default).min(LONGEST_WAIT);
     let end = Instant::now() + time("expires_in", LONGEST_WAIT);
@@ -48,4 +44,8 @@ pub async fn log_in(
         }
     }
     bail!("the code was not entered in time")
+}
+
+pub fn prompt(page: &str, code: &str) {
+    eprintln!("On any device, open {} and enter {}", printable(page), printable(code));
 }

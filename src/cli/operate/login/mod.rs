@@ -3,6 +3,7 @@
 mod browser;
 mod device;
 mod discovery;
+mod openai;
 
 use std::collections::BTreeMap;
 
@@ -16,7 +17,7 @@ use super::secret_flag;
 use crate::admin::logins::{Login, LoginPaging, Logins as Page, MAX_PAGE};
 use crate::cli::user_files::UserFiles;
 use crate::cli::{CommandResult, Global, NO, sandbox};
-use crate::config::Config;
+use crate::config::{Config, RunFlags, preset_names};
 use crate::domain::{LoginName, OAuth2, OAuthSettings, Secret, Segment, VarValue};
 use crate::server::{RunStore, local_user, upstream_and_vault};
 use crate::upstream::Upstream;
@@ -26,7 +27,7 @@ use browser::Redirect;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A service whose `oauth2` has grant = "refresh_token" [default: list the logins]
+    /// chatgpt, or a service whose `oauth2` has grant = "refresh_token" [default: list the logins]
     service: Option<Segment>,
     /// Whose login it is, if the service's `account` has a {var}
     #[arg(long, value_name = "NAME", requires = "service")]
@@ -57,15 +58,16 @@ enum Keeper {
 }
 
 pub async fn log_in(global: &Global, runs: Option<RunStore>, args: Args) -> CommandResult {
-    let config = config(global, runs.is_some())?;
+    let config = config(global, runs.is_some(), args.service.as_ref())?;
     let (upstream, vault) = upstream_and_vault(&config, &BTreeMap::new()).await?;
     let keeper = Keeper::find(global, runs, &vault).await?;
     let Some(service) = &args.service else { return list(&keeper).await };
     let policy = &config.policy;
     let login = policy.service(service.as_str()).and_then(|it| it.auth.as_ref()?.login());
     let (oauth, _) = login.with_context(|| {
+        let advice = if is_login_preset(service) { ". For your own runs, add --runs" } else { "" };
         format!(
-            "the config has no service `{service}` whose `oauth2` has grant = \"refresh_token\""
+            "the config has no service `{service}` whose `oauth2` has grant = \"refresh_token\"{advice}"
         )
     })?;
     let name = name(&config, service, args.account.clone())?;
@@ -81,7 +83,7 @@ pub async fn log_in(global: &Global, runs: Option<RunStore>, args: Args) -> Comm
 }
 
 pub async fn log_out(global: &Global, runs: Option<RunStore>, args: LogoutArgs) -> CommandResult {
-    let config = config(global, runs.is_some())?;
+    let config = config(global, runs.is_some(), Some(&args.service))?;
     let name = name(&config, &args.service, args.account)?;
     let (_, vault) = upstream_and_vault(&config, &BTreeMap::new()).await?;
     match Keeper::find(global, runs, &vault).await? {
@@ -98,9 +100,26 @@ pub async fn log_out(global: &Global, runs: Option<RunStore>, args: LogoutArgs) 
     output::text(&format!("erased the login {name}\n"))
 }
 
-fn config(global: &Global, is_for_runs: bool) -> Result<Config> {
+fn is_login_preset(name: &Segment) -> bool {
+    let preset = preset_names().find(|preset| *preset == name.as_str());
+    let service = preset.and_then(|preset| Config::sample_of_preset(preset).ok());
+    service.is_some_and(|it| it.auth.as_ref().is_some_and(|auth| auth.login().is_some()))
+}
+
+fn config(global: &Global, is_for_runs: bool, service: Option<&Segment>) -> Result<Config> {
     if is_for_runs {
-        return sandbox::load_run_config(global, None, &UserFiles::find()?);
+        let config = sandbox::load_run_config(global, None, &UserFiles::find()?)?;
+        // As in a run, a name that the config lacks is taken from the presets.
+        let is_lacking = |name: &&Segment| config.policy.service(name.as_str()).is_none();
+        let Some(name) = service.filter(is_lacking).filter(|it| is_login_preset(it)) else {
+            return Ok(config);
+        };
+        let flags = RunFlags {
+            services: vec![name.to_string()],
+            profile: config.run.flags.profile.clone(),
+            ..RunFlags::default()
+        };
+        return Ok(config.with_flags(&flags)?);
     }
     // The folder may have come with untrusted code, and would choose where the tokens go.
     let is_chosen = match Config::locate(None) {
@@ -163,6 +182,9 @@ async fn obtain(
             let redirect = Redirect::listen(settings.redirect_url.as_ref()).await?;
             let client = register(&mut client, Some(&redirect.url)).await?;
             browser::log_in(upstream, &found, &client, page, redirect, !args.no_browser).await?
+        }
+        (None, _, Some(url)) if url.path() == openai::CODE_PATH => {
+            openai::log_in(upstream, &register(&mut client, None).await?, url).await?
         }
         (None, _, Some(url)) => {
             device::log_in(upstream, settings, &register(&mut client, None).await?, url).await?

@@ -13,11 +13,13 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use zeroize::Zeroizing;
 
 use super::view::expand;
+use crate::cli::block_on;
 use crate::cli::user_files::UserFiles;
 use crate::config::{Agent, Config, RunFlags};
-use crate::domain::Secret;
+use crate::domain::{LoginName, Secret};
 use crate::policy::{Cost, Policy, Profile, Service};
 use crate::sandbox::confine::nofollow;
+use crate::server::RunStore;
 
 /// The value of `--agent` that turns recognition off.
 const NONE: &str = "none";
@@ -61,6 +63,10 @@ pub fn add(
         {
             continue;
         }
+        if let Some(plan) = chosen_plan(agent, flags, policy, user)? {
+            flags.services.push(plan.into());
+            continue;
+        }
         let has_key = |(name, preset): &(&String, &Arc<Service>)| match policy.service(name) {
             Some(declared) => agent.uses(declared),
             None => variables(agent, preset).any(is_set),
@@ -83,11 +89,43 @@ pub fn add(
     Ok(added)
 }
 
+/// The service of the agent's plan, if the user has logged in to it and gave this agent no key. A
+/// provider's usual variable does not count, as it is often set for other programs.
+fn chosen_plan(
+    agent: &'static Agent,
+    flags: &RunFlags,
+    policy: &Policy,
+    user: &UserFiles,
+) -> anyhow::Result<Option<&'static str>> {
+    let is_given = |(service, own): (&String, &Vec<String>)| {
+        own.iter().any(is_set) || flags.secrets.iter().any(|it| it.0.eq_ignore_ascii_case(service))
+    };
+    let Some(plan) = agent.plan.as_ref().filter(|_| !agent.services.iter().any(is_given)) else {
+        return Ok(None);
+    };
+    let account = match policy.service(&plan.preset) {
+        None => Some("default"),
+        Some(own) if plan.is_of(own) => {
+            own.auth.as_ref().and_then(|it| Some(it.login()?.1.as_str()))
+        }
+        Some(_) => None,
+    };
+    let Some(account) = account.and_then(|it| it.parse().ok()) else { return Ok(None) };
+    let name = LoginName { service: plan.preset.parse()?, account };
+    let runs = RunStore::in_state(&user.state);
+    Ok(block_on(runs.has_login(&name))?.then_some(&plan.preset))
+}
+
 /// The key with which the agent is logged in on the host.
 fn key_in_login(agent: &Agent, user: &UserFiles) -> anyhow::Result<Option<File>> {
     let key = agent.files.key_login.as_ref().and_then(|login| {
         let text = Zeroizing::new(fs::read(expand(&login.path, &user.home)?).ok()?);
         let fields: serde_json::Value = serde_json::from_slice(&text).ok()?;
+        // A plan's login may come with a key, which the agent itself would not spend.
+        let is_for_key = |(name, value): (&String, &String)| {
+            fields.get(name).map_or(fields["tokens"].is_null(), |own| own == value)
+        };
+        login.others.iter().all(is_for_key).then_some(())?;
         Some(Secret::new(fields[&login.field].as_str().filter(|key| !key.is_empty())?))
     });
     let Some(key) = key else { return Ok(None) };
@@ -141,9 +179,14 @@ fn without_key(
         return Ok(format!("{problem}, so its model calls are neither metered nor capped"));
     }
     let service = agent.services.keys().next().map_or("SERVICE", String::as_str);
+    let on_plan = agent.plan.iter().map(|it| {
+        format!("To use your plan, log in once with `postern login --runs {}`\n", it.preset)
+    });
+    let on_plan: String = on_plan.collect();
     bail!(
         "{problem}\n\
          Put it there, or say where it is with --secret {service}=env:NAME or {service}=file:PATH\n\
+         {on_plan}\
          To start the command without a key, add --agent {NONE}"
     )
 }

@@ -14,7 +14,7 @@ use super::environment::{self, Mask, Prepared};
 use super::secrets::Secrets;
 use super::summary::Summary;
 use super::view::View;
-use super::{asking, loopback};
+use super::{asking, logins, loopback};
 use crate::cli::user_files::UserFiles;
 use crate::config::{Agent, Config, GH_LOGIN, RunFlags};
 use crate::domain::{Auth, Authority, Code, SecretRef, SessionState};
@@ -87,6 +87,7 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
     run_commands(&snapshot, &proxy.vault).await?;
     stop_prompting();
     let keys = read_keys(&snapshot, &proxy.vault).await?;
+    let logins = logins::stand_ins(&snapshot, &proxy.vault).await?;
     let Prepared { mut variables, withheld, masks } = environment::prepare(
         std::env::vars_os().collect(),
         session_variables(&snapshot)?,
@@ -98,7 +99,7 @@ pub async fn launch(mut confined: Confined, launch: Launch<'_>) -> anyhow::Resul
         environment::turn_signing_off(&mut variables);
     }
     let hints = view.hints(&command, &settings);
-    view.copy_settings(settings, &snapshot, &masks, &variables)?;
+    view.copy_settings(settings, &snapshot, &logins, &masks, &variables)?;
     for agent in Agent::of(&snapshot.permissions.profile) {
         view.copy_history(agent, &masks).context("cannot copy the agent's conversations")?;
     }
@@ -241,7 +242,7 @@ async fn read_keys(snapshot: &SessionSnapshot, vault: &Arc<Vault>) -> anyhow::Re
     Ok(keys)
 }
 
-fn placeholder(issued: &ServiceCredential) -> &str {
+pub fn placeholder(issued: &ServiceCredential) -> &str {
     issued.service.fixed_placeholder.as_ref().unwrap_or(&issued.placeholder)
 }
 

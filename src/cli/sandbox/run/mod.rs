@@ -6,6 +6,7 @@ mod asking;
 mod configs;
 mod environment;
 mod launch;
+mod logins;
 mod loopback;
 mod quiet;
 mod secrets;

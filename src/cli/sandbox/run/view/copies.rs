@@ -11,8 +11,8 @@ use super::formats::{Format, Redactor};
 use super::known::expand;
 use super::settings::{SettingsFile, UserSettings};
 use crate::cli::sandbox::run::environment::Mask;
+use crate::cli::sandbox::run::logins::StandInLogin;
 use crate::cli::user_files::digest;
-use crate::config::Agent;
 use crate::sandbox::confine::git_config::GitConfig;
 use crate::sandbox::confine::nofollow::{self, FolderEntry};
 use crate::sandbox::confine::redact::without_secrets;
@@ -27,6 +27,7 @@ impl View {
         &mut self,
         settings: UserSettings,
         snapshot: &SessionSnapshot,
+        logins: &[StandInLogin],
         masks: &[Mask],
         variables: &BTreeMap<OsString, OsString>,
     ) -> anyhow::Result<()> {
@@ -77,7 +78,8 @@ impl View {
                 self.mounts.push(Mount::new(file.real, MountSource::Text(text)));
             }
         }
-        for (real, text) in self.stand_in_logins(snapshot) {
+        for login in logins {
+            let Some((real, text)) = self.place_login(login) else { continue };
             now.insert(real.display().to_string(), String::new());
             self.mounts.push(Mount::new(real, MountSource::Text(text)));
         }
@@ -93,19 +95,9 @@ impl View {
     }
 
     /// An agent that takes its key only from its login finds the placeholder there.
-    fn stand_in_logins(&mut self, snapshot: &SessionSnapshot) -> Vec<(std::path::PathBuf, String)> {
-        let issued = snapshot.placeholders();
-        let logins = Agent::all().iter().filter_map(|agent| {
-            let login = agent.files.key_login.as_ref()?;
-            let issued = issued.iter().find(|it| agent.uses(&it.service))?;
-            let mut content = login.others.clone();
-            let placeholder =
-                issued.service.fixed_placeholder.as_ref().unwrap_or(&issued.placeholder);
-            content.insert(login.field.clone(), placeholder.clone());
-            let real = self.link_to(&expand(&login.path, &self.home)?)?;
-            self.private_path(&real).is_some().then(|| (real, json!(content).to_string()))
-        });
-        logins.collect()
+    fn place_login(&mut self, login: &StandInLogin) -> Option<(std::path::PathBuf, String)> {
+        let real = self.link_to(&expand(login.path, &self.home)?)?;
+        self.private_path(&real).is_some().then(|| (real, login.content.to_string()))
     }
 
     /// A part is a path of keys, with `/` between them. `{project}` stands for the project's folder.
