@@ -15,7 +15,12 @@ from .turns import POSTERN, Bench, LoadTurn, paired_ratio
 
 MOST = 1.1
 FIXED = 'secret = "file:../../key"'
-CLIENT = 'token_url = "https://token.names.test/", client_id = "bench"'
+TOKEN_URL = "https://token.names.test/"
+CLIENT = f'token_url = "{TOKEN_URL}", client_id = "bench"'
+FEDERATION = f'token_url = "{TOKEN_URL}", federation_rule_id = "a", organization_id = "b"'
+GOOGLE = {"type": "authorized_user", "token_uri": TOKEN_URL} | dict.fromkeys(
+    ["client_id", "client_secret", "refresh_token"], "bench"
+)
 ISSUING = """operations.small = "GET /small"
 operations.login = { request = "GET /token", issues = "/access_token" }"""
 # The row's name, its title, and the keys of its service.
@@ -39,6 +44,11 @@ KINDS = {
         "ChatGPT plan",
         f'preset = "chatgpt"\noperations.small = "GET /small"\noauth2 = {{ {CLIENT} }}',
     ),
+    "google": ("Google's token", 'google = true\nproject = "bench"\nsecret = "file:google.json"'),
+    "workload-identity": (
+        "Workload identity",
+        f'provider = "anthropic"\n{FIXED}\nworkload_identity = {{ {FEDERATION} }}',
+    ),
 }
 
 
@@ -49,6 +59,7 @@ def configure(postern: Postern) -> None:
     for name, keys in services.items():
         config += f'[service.{name}]\nhosts = ["{name}.names.test"]\n'
         config += f'placeholder = "{PLACEHOLDER}"\n{keys}\n'
+    (postern.folder / "extra/google.json").write_text(json.dumps(GOOGLE))
     (postern.folder / "extra/logins.toml").write_text(config)
     postern.admin("POST", "/v1/reload")
     for name in ("refresh-token", "chatgpt-plan"):

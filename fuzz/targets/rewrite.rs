@@ -29,7 +29,10 @@ static PRICES: LazyLock<Arc<Prices>> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let [choice, share, body @ ..] = data else { return };
     let dialect = DIALECTS[usize::from(choice & 7) % DIALECTS.len()];
-    let head = post("/model/m/models/m:generateContent");
+    let head = post(match choice & 8 {
+        0 => "/model/m/models/m:generateContent",
+        _ => "/model/m/locations/eu/publishers/p/models/m:streamRawPredict",
+    });
     let quote = |call: &ModelCall| {
         let (prices, time) = (PRICES.clone(), "2026-12-01T12:00:00Z".parse().unwrap());
         Quote::new(

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use http::Uri;
 
-use super::oauth2;
 use super::value::{Table, Value};
-use crate::domain::{Auth, Authenticator, Authority, Bucket, Origin, Template};
+use super::{oauth2, service, workload};
+use crate::domain::{Auth, Authenticator, Authority, Bucket, FederationProvider, Origin, Template};
 
 /// `None` for a service that has no credential.
 pub fn read(table: &Table<'_>) -> Option<Auth> {
-    let mut methods = ["aws", "oauth2", "github_app"]
+    let mut methods = ["aws", "oauth2", "github_app", "google", "workload_identity"]
         .into_iter()
         .filter_map(|key| table.get(key).filter(|method| !method.is_off()));
     let Some(method) = methods.next() else {
@@ -22,6 +22,13 @@ pub fn read(table: &Table<'_>) -> Option<Auth> {
     }
     if method.key == "aws" {
         return Some(Auth::Aws { keys: table.read("secret", Value::secret) });
+    }
+    if method.key == "google" {
+        method.flag()?;
+        return Some(Auth::Google { credentials: table.read("secret", Value::secret) });
+    }
+    if method.key == "workload_identity" {
+        return workload::read(table, method);
     }
     if method.key == "oauth2" {
         return oauth2::read(table, method).map(Box::new).map(Auth::OAuth2);
@@ -46,7 +53,18 @@ pub fn read(table: &Table<'_>) -> Option<Auth> {
     })
 }
 
-pub fn authenticator(table: &Table<'_>) -> Option<Authenticator> {
+pub fn authenticator(table: &Table<'_>, auth: Option<&Auth>) -> Option<Authenticator> {
+    if table.get("google").is_some_and(|it| !it.is_off()) {
+        return service::google::project(table).map(Authenticator::Google);
+    }
+    if let Some(stray) = table.get("project") {
+        return stray.error("`project` goes with preset = \"vertex\"");
+    }
+    if let Some(Auth::WorkloadIdentity { federation, .. }) = auth
+        && federation.provider == FederationProvider::Anthropic
+    {
+        return Some(Authenticator::AnthropicOAuth);
+    }
     let Some(name) = table.get("aws").filter(|name| !name.is_off()) else {
         return Some(Authenticator::Token);
     };
@@ -59,7 +77,7 @@ pub fn region(table: &Table<'_>) -> Option<String> {
 }
 
 /// It becomes part of a host name or of a signature's scope.
-fn word(value: Value<'_>) -> Option<String> {
+pub fn word(value: Value<'_>) -> Option<String> {
     let word = value.text()?.to_ascii_lowercase();
     if word.len() <= 40 && word.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-') {
         return Some(word);

@@ -26,6 +26,7 @@ const PRESETS: &[(&str, &str)] = embed! { "presets":
     "registry"
     "s3"
     "slack"
+    "vertex"
 };
 
 static SOURCES: LazyLock<Vec<Arc<SourceFile>>> = LazyLock::new(|| {
@@ -75,6 +76,7 @@ impl Config {
     pub fn sample_of_preset(name: &str) -> Result<Arc<Service>, Problems> {
         let open = match name {
             "s3" => "bucket = 'bucket'",
+            "vertex" => "project = 'project'",
             "azure-openai" => "hosts = 'name.openai.azure.com'",
             "registry" => "hosts = 'registry.example'",
             _ => "",

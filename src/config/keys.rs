@@ -229,7 +229,10 @@ pub const SERVICE: Keys = keys! {
     oauth2: Table(OAUTH2), "Gets access tokens by OAuth 2. `secret` is the client's";
     github_app: Table(GITHUB_APP), "Exchanges `secret`, an App's private key, for installation tokens";
     aws: TEXT_OR_OFF, "Signs requests with Signature Version 4, under this signing name";
-    region: Text, "The AWS region, such as \"us-east-1\"";
+    workload_identity: Table(WORKLOAD_IDENTITY), "Exchanges `secret`, an identity token, for Anthropic's or OpenAI's access tokens";
+    google: Flag, "Gets Google's access tokens with `secret`, a credentials file, or else with this machine's own";
+    project: ID, "The id of the Google Cloud project that requests are held to, such as \"acme-prod\"";
+    region: TEXTS, "The AWS region, such as \"us-east-1\", or the locations of Vertex AI";
     bucket: Text, "The name of the S3 bucket";
     prefixes: TEXTS, "The keys that a session may use, such as [\"sessions/{id}/\"]";
     kms_keys: TEXTS, "The ARNs of the KMS keys that uploads may name";
@@ -261,6 +264,16 @@ pub const OAUTH2: Keys = keys! {
 const REGISTRY: Keys = keys! {
     repos: TEXTS, "The repositories that can be reached, such as [\"acme/*\"]";
     push: TEXTS, "Those of them that can be changed";
+};
+
+const WORKLOAD_IDENTITY: Keys = keys! {
+    federation_rule_id: Text, "Anthropic's rule that the identity token matches";
+    organization_id: Text, "The organization at Anthropic";
+    workspace_id: Text, "The workspace at Anthropic, if the rule covers several";
+    identity_provider_id: Text, "OpenAI's id of the identity token's issuer";
+    service_account_id: Text, "The provider's service account to act as";
+    subject_token_type: Text, "For OpenAI, the identity token's type, if it is not a JWT";
+    token_url: Text, "The URL of the token endpoint, in place of the provider's";
 };
 
 const GITHUB_APP: Keys = keys! {

@@ -29,6 +29,7 @@ mod service;
 mod tests;
 mod value;
 mod variables;
+mod workload;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -15,6 +15,11 @@ pub use settings::{RunFlags, RunSettings, read};
 const FLAGS: &str = "flags";
 /// The key of the `github` preset when none of its variables is set.
 pub const GH_LOGIN: &str = "command:gh auth token --hostname github.com";
+/// The keys that `--service vertex` takes from where the SDKs read them.
+const FROM_VARIABLES: [(&str, [&str; 2]); 2] = [
+    ("project", ["GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID"]),
+    ("region", ["GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION"]),
+];
 
 impl Config {
     /// The file if one is named, and no other, with the flags laid over it.
@@ -79,7 +84,13 @@ fn compile(
                 .help(suggest(&name, preset_names()))
                 .into());
         }
-        services.insert(name.clone(), toml::toml! { preset = name }.into());
+        let mut service = toml::Table::new();
+        for (key, variables) in FROM_VARIABLES.into_iter().filter(|_| name == "vertex") {
+            let value = variables.into_iter().flat_map(std::env::var).find(|it| !it.is_empty());
+            service.extend(value.map(|value| (key.to_owned(), value.into())));
+        }
+        service.insert("preset".into(), name.clone().into());
+        services.insert(name, service.into());
     }
     let (allow, tunnel) = (flags.allow.clone(), flags.tunnel.clone());
     let file = toml::toml! {
@@ -118,7 +129,9 @@ fn set_secret(service: &mut Service, flags: &RunFlags, in_file: usize) -> Result
 /// outside the run, whose proxy only its own sandbox can reach.
 fn fix_placeholder(service: &mut Service) {
     // Runs in one project also share the file in which an agent finds its login.
-    let is_kept = |auth: &Auth| matches!(auth, Auth::Key(_)) || auth.login().is_some();
+    let is_kept = |auth: &Auth| {
+        matches!(auth, Auth::Key(_) | Auth::WorkloadIdentity { .. }) || auth.login().is_some()
+    };
     if service.auth.as_ref().is_some_and(is_kept) && service.fixed_placeholder.is_none() {
         let name = service.name.chars().filter(char::is_ascii_alphanumeric);
         let letters = name.chain("Placeholder".chars()).chain(std::iter::repeat('0'));

@@ -1,6 +1,7 @@
 //! `[service.NAME]`, laid over its preset.
 
 mod base_path;
+pub mod google;
 mod places;
 
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use super::diagnostic::Diagnostic;
 use super::profile;
 use super::value::{Table, Value};
 use super::{auth, builtin, keys};
-use crate::domain::{Auth, Authenticator, Origin};
+use crate::domain::{Auth, Authenticator, GoogleProject, Origin};
 use crate::policy::{
     Cost, Effect, Endpoint, JsonPointer, Operation, Ports, RegistryLimits, Router, Rule, RuleSet,
     Service, ServiceKind, Site,
@@ -40,7 +41,9 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
         table.fall_back_on(defaults);
         preset = Some(name.to_owned());
     }
-    let (auth, authenticator) = (auth::read(&table), auth::authenticator(&table));
+    let auth = auth::read(&table);
+    let authenticator = auth::authenticator(&table, auth.as_ref());
+    let project = authenticator.as_ref().and_then(Authenticator::project);
     let is_s3 = table.get("prefixes").is_some();
     if let Some(stray) =
         ["bucket", "endpoint", "kms_keys"].iter().find_map(|key| table.get(key)).filter(|_| !is_s3)
@@ -50,11 +53,13 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
     let (bucket, origins) = is_s3.then(|| auth::bucket(&table)).flatten().unzip();
     let reach = if is_s3 {
         origins.map(|origins| in_bucket(&table, &origins))
+    } else if matches!(auth, Some(Auth::Google { .. })) && project.is_none() {
+        None
     } else {
-        reach(&table, auth.as_ref())
+        reach(&table, auth.as_ref(), project)
     };
     let registry = table.get("registry").map(|_| registry(&table.table("registry")));
-    let (mut operations, base_overlap) = operations(&table, reach.as_ref());
+    let (mut operations, base_overlap) = operations(&table, reach.as_ref(), project);
     let places = places::read(&table, &mut operations);
     let base_url_env = table
         .entries("base_url_env")
@@ -152,13 +157,16 @@ struct Reach {
     base_path: String,
 }
 
-fn reach(table: &Table<'_>, auth: Option<&Auth>) -> Option<Reach> {
+fn reach(table: &Table<'_>, auth: Option<&Auth>, project: Option<&GoogleProject>) -> Option<Reach> {
     let url =
         table.read("base_url", |value| if auth.is_some() { value.tls_url() } else { value.url() });
     let sites = match (&url, table.own("hosts")) {
         (Some((_, origin)), None) => vec![site_of(origin)],
         (None, None) if table.get("base_url").is_some() => return None,
-        _ => sites(table)?,
+        _ => match project.filter(|_| table.get("hosts").is_none()) {
+            Some(project) => project.regions.iter().flat_map(|it| google::site(it)).collect(),
+            None => sites(table)?,
+        },
     };
     let Some((url, base)) = url else {
         let Some(first) = sites.iter().find_map(Site::authority) else {
@@ -232,7 +240,11 @@ fn site_of(origin: &Origin) -> Site {
 
 /// The preset's and the service's own, which replace those of the same name. Also gives
 /// [`Service::base_overlap`].
-fn operations(table: &Table<'_>, reach: Option<&Reach>) -> (Vec<Arc<Operation>>, String) {
+fn operations(
+    table: &Table<'_>,
+    reach: Option<&Reach>,
+    project: Option<&GoogleProject>,
+) -> (Vec<Arc<Operation>>, String) {
     let fields = SecretFields::default().under(table);
     if table.get("operations").is_none() {
         let only = fields.add_to(Operation::new(ONLY_OPERATION, vec![Endpoint::EVERYTHING]));
@@ -264,6 +276,11 @@ fn operations(table: &Table<'_>, reach: Option<&Reach>) -> (Vec<Arc<Operation>>,
             None => Some(operation),
         }
     }));
+    if let Some((project, reach)) = project.zip(reach) {
+        for operation in &mut operations {
+            table.at.accept(google::pin(operation, project, &reach.sites));
+        }
+    }
     (operations.into_iter().map(Arc::new).collect(), overlap.unwrap_or_default().to_owned())
 }
 

@@ -1,7 +1,9 @@
 //! Placeholders, their replacement in requests, and the scrubbing of responses.
 
+pub mod access_token;
 mod derive;
 mod frames;
+pub mod google;
 pub mod identity_token;
 mod issued;
 mod scrub;

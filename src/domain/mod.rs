@@ -1,6 +1,7 @@
 //! The value types that every other folder uses. Nothing here does I/O.
 
 mod approval;
+mod cloud;
 mod command;
 mod event;
 mod event_schema;
@@ -30,6 +31,7 @@ pub use approval::{
     ApprovalDecision, ApprovalFilter, ApprovalId, ApprovalKeys, ApprovalKind, ApprovalRequest,
     ApprovalState, MAX_PENDING, PENDING_FOR, RefUpdate, Standing,
 };
+pub use cloud::{Federation, FederationProvider, GoogleProject};
 pub use command::SecretCommand;
 pub use event::{
     Actor, BudgetScope, Change, Event, HostRefusal, PoolSettings, ReloadTrigger, SessionSettings,

@@ -6,7 +6,10 @@ use std::str::FromStr;
 use http::{HeaderName, HeaderValue, Uri};
 use serde::{Deserialize, Serialize};
 
-use super::{Invalid, OAuth2, OAuthGrant, Origin, PathPlace, SecretRef, Template, Usd};
+use super::{
+    Federation, GoogleProject, Invalid, OAuth2, OAuthGrant, Origin, PathPlace, SecretRef, Template,
+    Usd,
+};
 
 /// Where in a request a credential travels.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -55,17 +58,33 @@ pub enum Authenticator {
     Token,
     /// As an AWS Signature Version 4.
     SigV4 { region: String, signing_name: String },
+    /// As a token, for one project. SDKs get the placeholder from a metadata server.
+    Google(GoogleProject),
+    /// As Anthropic takes an access token, wherever the placeholder was.
+    AnthropicOAuth,
 }
 
 impl Authenticator {
     /// Whether `Authorization` holds a signature. An SDK signs for all its services with one key,
     /// so such services accept one another's placeholders.
     pub fn signs(&self) -> bool {
-        *self != Self::Token
+        matches!(self, Self::SigV4 { .. })
+    }
+
+    pub fn project(&self) -> Option<&GoogleProject> {
+        if let Self::Google(project) = self { Some(project) } else { None }
     }
 
     /// The variables that an SDK needs in order to authenticate with `key`.
     pub fn variables<'a>(&'a self, key: &'a str) -> Vec<(&'static str, &'a str)> {
+        if let Self::Google(GoogleProject { id, regions }) = self {
+            return vec![
+                ("GOOGLE_CLOUD_PROJECT", id),
+                ("GOOGLE_CLOUD_LOCATION", &regions[0]),
+                ("ANTHROPIC_VERTEX_PROJECT_ID", id),
+                ("CLOUD_ML_REGION", &regions[0]),
+            ];
+        }
         let Self::SigV4 { region, .. } = self else { return Vec::new() };
         vec![
             ("AWS_ACCESS_KEY_ID", key),
@@ -86,6 +105,10 @@ pub enum Auth {
     Aws { keys: Option<SecretRef> },
     /// Access tokens of OAuth 2.
     OAuth2(Box<OAuth2>),
+    /// Google's access tokens. Without `credentials`, from the machine's own.
+    Google { credentials: Option<SecretRef> },
+    /// A model provider's access tokens, in exchange for an identity token.
+    WorkloadIdentity { token: SecretRef, federation: Box<Federation> },
     /// Installation tokens of a GitHub App.
     GitHubApp {
         api_url: Uri,
@@ -101,7 +124,8 @@ impl Auth {
     pub fn secret(&self) -> Option<&SecretRef> {
         match self {
             Self::Key(secret) | Self::GitHubApp { private_key: secret, .. } => Some(secret),
-            Self::Aws { keys } => keys.as_ref(),
+            Self::WorkloadIdentity { token, .. } => Some(token),
+            Self::Aws { keys } | Self::Google { credentials: keys } => keys.as_ref(),
             Self::OAuth2(oauth) => oauth.client_secret.as_ref(),
         }
     }
@@ -129,7 +153,8 @@ impl Auth {
     pub fn set_secret(&mut self, new: SecretRef) {
         match self {
             Self::Key(secret) | Self::GitHubApp { private_key: secret, .. } => *secret = new,
-            Self::Aws { keys } => *keys = Some(new),
+            Self::WorkloadIdentity { token, .. } => *token = new,
+            Self::Aws { keys } | Self::Google { credentials: keys } => *keys = Some(new),
             Self::OAuth2(oauth) => oauth.client_secret = Some(new),
         }
     }

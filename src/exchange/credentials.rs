@@ -10,7 +10,7 @@ use super::admission::Admission;
 use super::authorize::Permit;
 use super::body::BufferedBody;
 use super::field;
-use crate::credential::{ScrubStream, sigv4, swap};
+use crate::credential::{ScrubStream, access_token, sigv4, swap};
 use crate::domain::{Auth, Authenticator, Origin, Place, Refusal};
 use crate::policy::{Credential, Operation, Service};
 use crate::session::{ServiceCredential, SessionSnapshot};
@@ -199,7 +199,13 @@ pub async fn attach(
             };
             request_body.sign_with(sigv4::sign(head, body.as_deref(), keys, region, signing_name)?);
         }
-        (Key::Token(secret), _) => {
+        (Key::Token(token), Authenticator::AnthropicOAuth) => {
+            access_token::for_anthropic(head, &BEARER, token)?;
+        }
+        (Key::Token(secret), authenticator) => {
+            if authenticator.project().is_some() {
+                access_token::without_user_project(head)?;
+            }
             let secret = secret.expose();
             let mut is_placed = swap::replace(head, &service.places, |old| issued.is(old), secret)?;
             for field in operation.as_ref().map_or(&[][..], |it| &it.credential_fields) {

@@ -13,7 +13,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::peer::{PROXY_LOGIN, Peer, token_in};
-use super::{gateway, target};
+use super::{gateway, metadata, target};
+use crate::credential::google::METADATA_FLAVOR;
 use crate::domain::{Code, Refusal, Time, Usd, Via};
 use crate::exchange::presign::{PresignRequest, presign};
 use crate::exchange::{
@@ -68,6 +69,7 @@ async fn route(peer: &Peer, head: Parts, body: RequestBody) -> Response<Downstre
             let pem = proxy.sessions.config().ca.pem().to_owned();
             Ok(ok(&mut record, "application/x-pem-file", pem))
         }
+        _ if metadata::is_asked(&head) => for_google(peer, record, token, head.uri.path()).await,
         _ => {
             let refusal = Refusal::bad_request("Postern has nothing at this path, for this method").fix(
                 "use /gateway/SERVICE/…, POST /api/proxy, POST /api/presign, GET /api/session or GET /api/ca",
@@ -134,6 +136,22 @@ async fn session(
     let mut admission = Admission::new(peer.proxy(), record, caller).await?;
     let body = describe(&admission).await.map_err(|refusal| admission.refuse(refusal))?;
     Ok(ok(&mut admission.record, JSON, format!("{body}\n")))
+}
+
+async fn for_google(
+    peer: &Peer,
+    mut record: Box<RequestRecord>,
+    token: Option<String>,
+    path: &str,
+) -> Result<Response<DownstreamBody>, Refused> {
+    let caller = peer.caller(&mut record, token.as_deref(), false).await;
+    let mut admission = Admission::new(peer.proxy(), record, caller).await?;
+    let found = metadata::look_up(&admission.snapshot, path);
+    let (status, content_type, body) = found.map_err(|refusal| admission.refuse(refusal))?;
+    let mut response = reply(&mut admission.record, status, content_type, body);
+    let (name, flavor) = METADATA_FLAVOR;
+    response.headers_mut().insert(name, HeaderValue::from_static(flavor));
+    Ok(response)
 }
 
 async fn describe(
@@ -234,15 +252,25 @@ fn tree_size(text: &[u8]) -> usize {
     text.len() + objects * OBJECT + memchr::memchr2_iter(b'[', b',', text).count() * VALUE
 }
 
-/// Finishes the record too.
 fn ok(
     record: &mut RequestRecord,
     content_type: &'static str,
     body: String,
 ) -> Response<DownstreamBody> {
-    (record.outcome, record.status) = (Outcome::Allow, Some(StatusCode::OK));
+    reply(record, StatusCode::OK, content_type, body)
+}
+
+/// Finishes the record too.
+fn reply(
+    record: &mut RequestRecord,
+    status: StatusCode,
+    content_type: &'static str,
+    body: String,
+) -> Response<DownstreamBody> {
+    (record.outcome, record.status) = (Outcome::Allow, Some(status));
     record.finish(None);
     let mut response = Response::new(DownstreamBody::Whole(body.into()));
+    *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response

@@ -9,6 +9,7 @@ mod hosted;
 mod http;
 mod intercept;
 mod intercepted;
+mod metadata;
 mod peer;
 mod protocol;
 mod proxy;

@@ -48,6 +48,15 @@ const GEMINI: &[&str] = &[
     "tool_config",
     "tools",
 ];
+/// Vertex AI's takes these and no `toolConfig`.
+const GEMINI_ON_VERTEX: &[&str] = &[
+    "contents",
+    "generationConfig",
+    "generation_config",
+    "systemInstruction",
+    "system_instruction",
+    "tools",
+];
 const CONVERSE: &[&str] = &["additionalModelRequestFields", "messages", "system", "toolConfig"];
 
 pub struct Counting {
@@ -92,13 +101,25 @@ impl Counting {
                 (path, object(RESPONSES, None), "input_tokens")
             }
             _ if settings.continues.is_some() => return None,
+            Dialect::AnthropicMessages if settings.location.is_some() => {
+                let names = MESSAGES.iter().copied().filter(|name| *name != "model");
+                let names = Vec::from_iter(names.chain(["anthropic_version"]));
+                let body =
+                    object(&names, Some(format!("\"model\":{}", Value::from(call.model()?))));
+                let path = format!("{}/count-tokens:rawPredict", path.rsplit_once('/')?.0);
+                (path, body, "input_tokens")
+            }
             Dialect::AnthropicMessages => {
                 (format!("{path}/count_tokens"), object(MESSAGES, None), "input_tokens")
             }
             Dialect::Gemini if !settings.has_no_output => {
-                let model = Value::from(format!("models/{}", call.model()?));
-                let inside = object(GEMINI, Some(format!("\"model\":{model}")));
-                let body = wrapped(r#"{"generateContentRequest":"#, &inside, "}");
+                let body = if settings.location.is_some() {
+                    object(GEMINI_ON_VERTEX, None)
+                } else {
+                    let model = Value::from(format!("models/{}", call.model()?));
+                    let inside = object(GEMINI, Some(format!("\"model\":{model}")));
+                    wrapped(r#"{"generateContentRequest":"#, &inside, "}")
+                };
                 (format!("{}:countTokens", path.rsplit_once(':')?.0), body, "totalTokens")
             }
             Dialect::BedrockConverse => {

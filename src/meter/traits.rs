@@ -12,6 +12,7 @@ pub struct Traits {
     pub searches: Trait,
     pub one_search_fee: Trait,
     pub embeds: Trait,
+    pub one_price_everywhere: Trait,
 }
 
 #[derive(Deserialize)]

@@ -85,6 +85,7 @@ pub fn environment(inputs: &Inputs<'_>) -> Result<Variables, Invalid> {
     if inputs.way == Way::Connect {
         env.proxy(&Origin::of_url(proxy_url()?)?, token);
     }
+    env.google(inputs);
     env.agents(inputs);
     match env.0.iter().find(|(name, value)| !is_name(name) || value.contains(char::is_control)) {
         Some((name, _)) => Err(Invalid(format!(
@@ -144,6 +145,22 @@ impl Environment {
         }
         for name in &service.env {
             self.set(name, key);
+        }
+    }
+
+    /// Google's SDKs read no token from a variable, so they are sent to ask Postern for one.
+    fn google(&mut self, inputs: &Inputs<'_>) {
+        if inputs.placeholders.iter().all(|(it, _)| it.authenticator.project().is_none()) {
+            return;
+        }
+        if !self.0.contains_key("GEMINI_API_KEY") {
+            self.set("GOOGLE_GENAI_USE_VERTEXAI", "true");
+        }
+        if inputs.way != Way::Gateway {
+            for name in ["GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"] {
+                self.set(name, "postern.internal");
+            }
+            self.set("METADATA_SERVER_DETECTION", "assume-present");
         }
     }
 

@@ -3,14 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
-use aws_lc_rs::rand::SystemRandom;
-use aws_lc_rs::signature::{RSA_PKCS1_SHA256, RsaKeyPair};
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{Method, Request, Uri};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use rustls::pki_types::PrivateKeyDer;
 use serde_json::{Value, json};
 
 use super::source::FetchedSecret;
@@ -141,21 +136,8 @@ impl Installation {
     }
 
     fn jwt(&self, pem: &Secret) -> Result<Secret, Unavailable> {
-        let unusable = |why: String| Unavailable::Withheld(format!("{}: {why}", self.private_key));
-        let key = match crate::tls::private_key(pem).map_err(|why| unusable(why.to_string()))? {
-            PrivateKeyDer::Pkcs1(der) => RsaKeyPair::from_der(der.secret_pkcs1_der()),
-            other => RsaKeyPair::from_pkcs8(other.secret_der()),
-        };
-        let key = key.map_err(|_| unusable("it is not an RSA key of 2048 bits or more".into()))?;
-        // GitHub allows ten minutes, and its clock may differ either way.
-        let now = Time::now().timestamp().as_second();
-        let claims = json!({ "iss": self.app_id, "iat": now - 60, "exp": now + 480 });
-        let parts = [json!({ "alg": "RS256", "typ": "JWT" }), claims];
-        let signed = parts.map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-        let mut signature = vec![0; key.public_modulus_len()];
-        key.sign(&RSA_PKCS1_SHA256, &SystemRandom::new(), signed.as_bytes(), &mut signature)
-            .map_err(|_| unusable("it cannot sign".into()))?;
-        Ok(Secret::new(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature))))
+        let jwt = super::jwt::sign(pem, None, json!({ "iss": self.app_id }));
+        jwt.map_err(|why| why.about(&self.private_key))
     }
 }
 

@@ -30,7 +30,7 @@ fn variable(name: &str) -> Result<Secret, Unavailable> {
 }
 
 /// While a writer has it open, the value that was read before stays in use.
-async fn file(path: &Path) -> Result<Secret, Unavailable> {
+pub(super) async fn file(path: &Path) -> Result<Secret, Unavailable> {
     let began = Instant::now();
     while began.elapsed() < WRITER_TIMEOUT {
         let (started, owned) = (SystemTime::now(), path.to_owned());

@@ -4,11 +4,14 @@ mod aws;
 mod cache;
 mod command;
 mod github;
+mod google;
 mod hashicorp;
+mod jwt;
 mod local;
 mod logins;
 pub mod oauth2;
 mod source;
+mod workload;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -31,6 +34,7 @@ use crate::upstream::Upstream;
 pub use cache::Health;
 use cache::{Cache, EntryHandle};
 pub use command::{CommandOutput, stop_prompting};
+pub use google::ambient as google_ambient;
 pub use local::{decode, read as read_local};
 pub use logins::{LoginSecrets, Logins};
 use source::{SecretSource, SecretSources};
@@ -127,6 +131,13 @@ impl Vault {
     /// Reads one of Postern's own secrets. Only a command's output is cached.
     pub async fn read(&self, reference: &SecretRef<String>) -> Result<Secret, Unavailable> {
         self.sources.read(reference).await
+    }
+
+    /// Makes a service's credential once more, for the cause that a sandbox's refusal leaves out.
+    pub async fn failure(&self, service: &Service, session: &SessionRecord) -> Option<Unavailable> {
+        let source =
+            SecretSource::new(&service.name, service.auth.as_ref()?, session, None).ok()?;
+        self.sources.fetch(&source).await.err()
     }
 
     /// `repos` are the lists of globs that a GitHub App's token is narrowed to.

@@ -16,7 +16,8 @@ use crate::upstream::{Upstream, WasSent};
 
 /// For a token that does not say how long it lasts.
 pub const ASSUMED_LIFETIME: Duration = Duration::from_secs(600);
-const TOKEN_EXCHANGE: &str = "urn:ietf:params:oauth:grant-type:token-exchange";
+pub(super) const JWT_BEARER: &str = "urn:ietf:params:oauth:grant-type:jwt-bearer";
+pub(super) const TOKEN_EXCHANGE: &str = "urn:ietf:params:oauth:grant-type:token-exchange";
 /// Only the errors of these three lists are logged: free text from a server may quote a secret.
 const OF_THE_REQUEST: [&str; 8] = [
     "invalid_request",
@@ -221,7 +222,7 @@ pub fn seconds(value: &Value) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds).ok().filter(|time| !time.is_zero())
 }
 
-async fn send(
+pub(super) async fn send(
     upstream: &Upstream,
     request: Result<Request<Bytes>, http::Error>,
 ) -> Result<Value, TokenError> {
@@ -254,7 +255,7 @@ async fn send(
 }
 
 impl TokenError {
-    fn no_token() -> Self {
+    pub(super) fn no_token() -> Self {
         Self::Unknown("the response holds no access token".into())
     }
 

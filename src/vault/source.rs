@@ -7,13 +7,14 @@ use rustls::ClientConfig;
 
 use super::command::Commands;
 use super::logins::Logins;
-use super::oauth2::{OAuthClient, TokenError};
-use super::{Key, Unavailable, aws, github, hashicorp, local};
+use super::oauth2::{self, ASSUMED_LIFETIME, OAuthClient, TokenError};
+use super::{Key, Unavailable, aws, github, google, hashicorp, local, workload};
 use crate::credential::SealingKeys;
+use crate::credential::google::Author;
 use crate::credential::sigv4::AwsKeys;
 use crate::domain::{
-    Auth, GivenSecret, Invalid, LoginName, OAuth2, OAuthGrant, Secret, SecretRef, SessionRecord,
-    VaultSettings,
+    Auth, Federation, GivenSecret, Invalid, LoginName, OAuth2, OAuthGrant, Secret, SecretRef,
+    SessionRecord, VaultSettings,
 };
 use crate::store::StoreError;
 use crate::upstream::Upstream;
@@ -27,6 +28,9 @@ pub enum SecretSource {
     OAuth2(Box<OAuth2<String>>),
     Login(LoginName, Box<OAuth2<String>>),
     GitHubApp(github::Installation),
+    /// Without a reference, the machine's own credentials.
+    Google(Option<SecretRef<String>>),
+    WorkloadIdentity(SecretRef<String>, Box<Federation>),
 }
 
 pub struct FetchedSecret {
@@ -60,6 +64,12 @@ impl SecretSource {
             Auth::Key(secret) => Self::Key(fill(&secret)?),
             Auth::Aws { keys: Some(keys) } => Self::AwsKeys(fill(&keys)?),
             Auth::Aws { keys: None } => Self::AwsChain,
+            Auth::Google { credentials } => {
+                Self::Google(credentials.as_ref().map(fill).transpose()?)
+            }
+            Auth::WorkloadIdentity { token, federation } => {
+                Self::WorkloadIdentity(fill(&token)?, federation)
+            }
             Auth::OAuth2(oauth) => {
                 let oauth = Box::new(oauth.resolve(session)?);
                 let OAuthGrant::RefreshToken { account } = &oauth.grant else {
@@ -122,10 +132,9 @@ impl SecretSources {
         let client = OAuthClient::of(&oauth.client, self.client_secret(oauth).await?);
         let client = client.ok_or_else(|| Unavailable::Withheld("it has no `token_url`".into()))?;
         let (subject, is_users) = match &oauth.grant {
-            OAuthGrant::TokenExchange { subject, subject_type } => (
-                Some((self.read(subject).await?, &**subject_type)),
-                matches!(subject, SecretRef::Session { .. }),
-            ),
+            OAuthGrant::TokenExchange { subject, subject_type } => {
+                (Some((self.read(subject).await?, &**subject_type)), is_given(subject))
+            }
             _ => (None, false),
         };
         let subject = subject.as_ref().map(|(token, kind)| (token, *kind));
@@ -175,6 +184,18 @@ impl SecretSources {
                 })
             }
             SecretSource::AwsChain => Ok(self.aws.keys().await?.into()),
+            SecretSource::Google(None) => google::ambient::token(&self.upstream).await,
+            SecretSource::Google(Some(reference)) => {
+                let author = if is_given(reference) { Author::User } else { Author::Operator };
+                let token =
+                    google::token(&self.upstream, &self.read(reference).await?, author).await;
+                token.map_err(|why| why.about(reference))
+            }
+            SecretSource::WorkloadIdentity(reference, federation) => {
+                let (identity, is_users) = (self.read(reference).await?, is_given(reference));
+                let token = workload::token(&self.upstream, federation, identity, is_users).await;
+                token.map_err(|why| why.about(&federation.token_url))
+            }
             SecretSource::OAuth2(oauth) => self.oauth2_token(oauth).await,
             SecretSource::Login(name, oauth) => {
                 let (settings, secret) = (&oauth.client, self.client_secret(oauth));
@@ -191,7 +212,19 @@ impl SecretSources {
     }
 }
 
+fn is_given(reference: &SecretRef<String>) -> bool {
+    matches!(reference, SecretRef::Session { .. })
+}
+
 impl FetchedSecret {
+    /// From a token endpoint's response to a request that was made at `asked`.
+    pub fn issued(response: &serde_json::Value, asked: SystemTime) -> Result<Self, Unavailable> {
+        let token = response["access_token"].as_str().and_then(|it| local::trim(it).ok());
+        let token = token.ok_or_else(TokenError::no_token)?;
+        let lifetime = oauth2::seconds(&response["expires_in"]).unwrap_or(ASSUMED_LIFETIME);
+        Ok(Self::token(token)?.lasting(asked, lifetime))
+    }
+
     pub fn token(token: Secret) -> Result<Self, Unavailable> {
         if token.expose().is_empty() || token.expose().contains(char::is_control) {
             let why = "a key is one line of text, and this is not";

@@ -4,6 +4,7 @@ mod advice;
 mod agents;
 mod base_url;
 mod bodies;
+mod clouds;
 mod decisions;
 mod diagnostics;
 mod grants;

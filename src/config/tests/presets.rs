@@ -18,6 +18,7 @@ fn every_request_of_every_preset_reaches_its_own_operation() {
             + match name {
                 "azure-openai" => "hosts = 'name.openai.azure.com'",
                 "registry" => "hosts = 'registry.example'",
+                "vertex" => "project = 'project'",
                 _ => "",
             };
         let all = config(&format!(

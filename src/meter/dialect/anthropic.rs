@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{
     CallSettings, Format, Output, Request, Thinking, USUAL_TOOL_USES, UsageReport, count, name,
-    reported, router, tool_kind,
+    reported, router, tool_kind, vertex,
 };
 use crate::domain::Refusal;
 use crate::meter::counts::{Counts, Item, Part};
@@ -71,6 +71,7 @@ pub fn settings(request: &Request<'_>) -> Result<CallSettings, Refusal> {
     };
     tools(request.body, &mut settings)?;
     router::settings(request, &mut settings)?;
+    vertex::claude(request, &mut settings)?;
     for fallback in json::each(request.body, "fallbacks") {
         // The word "default" leaves the choice to the provider. No list of models has it.
         let model = if fallback.is_string() { fallback } else { &fallback["model"] };

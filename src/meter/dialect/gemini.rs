@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::{
-    CallSettings, Format, Request, Thinking, USUAL_TOOL_USES, UsageReport, count, reported,
+    CallSettings, Format, Request, Thinking, USUAL_TOOL_USES, UsageReport, count, reported, vertex,
 };
 use crate::domain::Refusal;
 use crate::meter::counts::{Counts, Item, Part};
@@ -28,7 +28,7 @@ const RESPONSE: &[&str] =
     &["modelVersion", "usageMetadata.**", "promptFeedback.blockReason", "candidates.finishReason"];
 
 pub static GENERATE: Format = Format {
-    request: LazyLock::new(|| Shape::new(&[REQUEST]).or_snake_case()),
+    request: LazyLock::new(|| Shape::new(&[REQUEST, vertex::GEMINI_REQUEST]).or_snake_case()),
     settings,
     response: LazyLock::new(|| Shape::new(&[RESPONSE, SEARCHES])),
     absorb,
@@ -36,7 +36,7 @@ pub static GENERATE: Format = Format {
 };
 
 fn settings(request: &Request<'_>) -> Result<CallSettings, Refusal> {
-    let last = request.head.uri.path().rsplit('/').next().unwrap_or("");
+    let last = request.head.uri.path().trim_end_matches('/').rsplit('/').next().unwrap_or("");
     let last = percent_decode_str(last).decode_utf8_lossy();
     let (model, action) = last.rsplit_once(':').unwrap_or((&last, ""));
     // -1 leaves the budget to the model, and 0 turns thinking off.
@@ -73,10 +73,15 @@ fn settings(request: &Request<'_>) -> Result<CallSettings, Refusal> {
             }
         }
     }
+    vertex::gemini(request, &mut settings)?;
+    check_usage_shows(request, &mut settings);
+    Ok(settings)
+}
+
+pub fn check_usage_shows(request: &Request<'_>, settings: &mut CallSettings) {
     if hides_usage(request) {
         settings.unmeterable = Some("a response that is filtered, or is not JSON".into());
     }
-    Ok(settings)
 }
 
 /// Any Google API can be told to leave fields out of its response, or to send it in another form.
@@ -84,7 +89,7 @@ fn hides_usage(request: &Request<'_>) -> bool {
     let mut query = form_urlencoded::parse(request.head.uri.query().unwrap_or("").as_bytes());
     request.head.headers.contains_key("x-goog-fieldmask")
         || query.any(|(name, value)| match name.trim_start_matches('$') {
-            "key" | "prettyPrint" => false,
+            "key" | "access_token" | "prettyPrint" => false,
             "alt" => value != "sse" && !value.starts_with("json"),
             _ => true,
         })
@@ -107,7 +112,8 @@ fn absorb(report: &mut UsageReport, chunk: &Value) {
     }
     report.update(usage);
     report.name(&chunk["modelVersion"], &Value::Null);
-    report.tier = report.usage["serviceTier"].as_str().and_then(tier);
+    let named = report.usage["serviceTier"].as_str().and_then(tier);
+    report.tier = vertex::served_tier(&report.usage).or(named);
     let queries = SEARCHES.iter().map(|path| json::each(chunk, path).len() as u64).sum::<u64>();
     let each = bills_each_query(report.model.as_deref().unwrap_or(""));
     report.web_searches = report.web_searches.max(if each { queries } else { queries.min(1) });

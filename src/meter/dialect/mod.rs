@@ -7,6 +7,7 @@ mod openai;
 mod request;
 mod router;
 mod settings;
+mod vertex;
 
 use std::sync::LazyLock;
 

@@ -11,6 +11,8 @@ pub struct CallSettings {
     pub other_models: Vec<OtherModel>,
     pub provider_tools: Vec<String>,
     pub tier: Option<String>,
+    /// Where Vertex AI runs it: `global`, or a region.
+    pub location: Option<String>,
     pub streams: bool,
     /// It only fetches the response of an earlier call.
     pub retrieves: bool,

@@ -96,7 +96,7 @@ impl Card {
     }
 
     /// Fees for searches stay as they are.
-    pub(super) fn with_surcharge(mut self, percent: u64) -> Self {
+    pub fn with_surcharge(mut self, percent: u64) -> Self {
         for (_, rates) in &mut self.steps {
             for item in Item::ALL.into_iter().filter(|item| item.is_tokens()) {
                 rates[item] = rates[item].times(100 + percent, 100);

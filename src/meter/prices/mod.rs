@@ -140,6 +140,9 @@ impl Prices {
             // OpenRouter's `:nitro` and the like choose among the hosts of one model.
             let is_routed = lookup.provider.as_deref() == Some(OPENROUTER);
             let plain = name.split_once(':').filter(|_| is_routed).map(|it| it.0.to_owned());
+            // Vertex AI writes a version after `@`.
+            let is_googles = lookup.provider.as_deref() == Some("google");
+            let plain = plain.or(name.split_once('@').filter(|_| is_googles).map(|it| it.0.into()));
             [Some(name.clone()), names::with_dashed_date(name), plain].into_iter().flatten()
         };
         lookup.names.iter().flat_map(spellings).find_map(|name| {

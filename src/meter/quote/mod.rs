@@ -10,7 +10,8 @@ use super::counts::{Counts, Item};
 use super::dialect::{OtherModel, Output};
 use super::history::Quirks;
 use super::prices::{ASSUMED_OUTPUT, Card, OPENROUTER, Prices, Source};
-use crate::domain::{Charge, Code, Dialect, Refusal, Time, Usd};
+use super::traits::TRAITS;
+use crate::domain::{Charge, Code, Dialect, GoogleProject, Refusal, Time, Usd};
 pub use charge::Timing;
 pub use fit::{Additions, Rewritten};
 
@@ -30,6 +31,8 @@ pub(super) const BYTES_PER_TOKEN: u64 = 3;
 const ROUTED_PERCENT: (u64, u64) = (125, 400);
 /// The same where the router chooses the model, in percent of its most expensive model's.
 const AUTO_ROUTED_PERCENT: (u64, u64) = (5, 100);
+/// In percent of the table's prices, which are those of Vertex AI's global endpoint.
+const REGION_SURCHARGE: u64 = 10;
 
 /// What a quote depends on beside the call.
 #[derive(Clone)]
@@ -50,6 +53,8 @@ pub struct Quote {
     model: String,
     /// As asked for.
     tier: Option<String>,
+    /// Vertex AI was asked to run it in one region.
+    is_in_region: bool,
     /// The most that all but the output can cost.
     fixed: Usd,
     /// What a million more in the output limit can cost.
@@ -94,6 +99,7 @@ impl Quote {
             basis,
             model: settings.model.clone().unwrap_or_default(),
             tier: settings.tier.clone(),
+            is_in_region: settings.location.as_ref().is_some_and(|it| it != GoogleProject::GLOBAL),
             fixed: Usd::ZERO,
             output_rate: Usd::ZERO,
             own_limit: 0,
@@ -182,7 +188,12 @@ impl Quote {
             self.basis.prices.card(self.basis.provider.as_deref(), names, tier, self.basis.time)?;
         let is_unfounded = card.source == Source::Estimated
             && (self.may_bill_by_item || (self.basis.is_other_host && !card.has_family()));
-        (!is_unfounded).then_some(card)
+        let costs_more =
+            self.is_in_region && !names.iter().any(|it| TRAITS.one_price_everywhere.is_of(it));
+        (!is_unfounded).then(|| match costs_more {
+            true => Arc::new(Card::clone(&card).with_surcharge(REGION_SURCHARGE)),
+            false => card,
+        })
     }
 
     fn is_from(&self, provider: &str) -> bool {

@@ -3,6 +3,7 @@ mod prices;
 mod prompts;
 mod requests;
 mod responses;
+mod vertex;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,6 +1,7 @@
 //! Where secrets come from: files, a real Vault, token exchanges and AWS.
 
 mod aws;
+mod clouds;
 mod command;
 mod files;
 mod given;

@@ -229,6 +229,12 @@ async fn read_keys(snapshot: &SessionSnapshot, vault: &Arc<Vault>) -> anyhow::Re
                 continue;
             }
         }
+        if matches!(auth, Some(Auth::Google { .. } | Auth::WorkloadIdentity { .. }))
+            && snapshot.slot(vault, &issued).get().await.is_err()
+            && let Some(why) = vault.failure(&issued.service, &snapshot.record).await
+        {
+            anyhow::bail!("there is no access token for `{name}`: {why}");
+        }
         let Some(reference) = auth.and_then(Auth::secret) else {
             // AWS's files are read now, before the command could write a `credential_process` there.
             let found = snapshot.slot(vault, &issued).get().await;

@@ -3,9 +3,13 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+use zeroize::Zeroizing;
+
 use crate::cli::user_files::UserFiles;
 use crate::config::{Config, DEFAULT_PATHS};
-use crate::domain::{PriceSource, SecretRef, VaultAuth};
+use crate::credential::google::{Author, GoogleCredentials};
+use crate::domain::{Auth, PriceSource, SecretRef, VaultAuth};
+use crate::vault::{decode, google_ambient};
 
 /// Where Postern's own configs keep what they keep.
 #[derive(Default)]
@@ -24,6 +28,15 @@ pub fn policy_files(config: &Config) -> Vec<PathBuf> {
         files.push(path.clone());
     }
     files
+}
+
+/// The identity token that a file of Google's credentials names.
+fn subject_file(credentials: impl AsRef<Path>) -> Option<PathBuf> {
+    // Reading a pipe would use it up.
+    let path = Some(credentials.as_ref()).filter(|path| path.is_file())?;
+    let text = decode(&Zeroizing::new(std::fs::read(path).ok()?)).ok()?;
+    std::path::absolute(GoogleCredentials::parse(&text, Author::Operator).ok()?.subject_file()?)
+        .ok()
 }
 
 impl Secrets {
@@ -63,7 +76,18 @@ impl Secrets {
             false => {}
         }
         let auths = config.policy.services().iter().filter_map(|it| it.auth.as_ref());
-        auths.flat_map(|auth| auth.secrets()).for_each(|secret| self.note(secret));
+        for auth in auths {
+            let before = self.paths.len();
+            auth.secrets().for_each(|secret| self.note(secret));
+            if let Auth::Google { credentials } = auth {
+                let ambient = credentials.is_none().then(google_ambient::file).flatten();
+                self.paths.extend(ambient.and_then(|path| std::path::absolute(path).ok()));
+                let subjects = Vec::from_iter(self.paths[before..].iter().filter_map(subject_file));
+                self.paths.extend(subjects);
+                // With these, an SDK would look for that file, and not ask Postern.
+                self.variables.extend(google_ambient::FILE_VARIABLES.map(String::from));
+            }
+        }
 
         let Config { ca, fleet, listen, upstream, vault, .. } = config;
         let pairs = [&listen.proxy_tls, &listen.admin_tls].into_iter();
