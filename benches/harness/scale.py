@@ -1,11 +1,14 @@
 """Cost that must not grow with the policy or the fleet."""
 
+import os
+import re
+import signal
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from statistics import median
@@ -15,7 +18,7 @@ from .h2load import Load, Running
 from .lab import SMALL, fleet
 from .peers import PEERS
 from .postern import Postern
-from .process import expect
+from .process import expect, run
 from .proxy import Proxy, fetch
 from .table import Row, Table, figure
 from .turns import POSTERN, Bench, LoadTurn, paired_ratio, percentile
@@ -90,6 +93,52 @@ def scrape(bench: Bench) -> Iterator[Row]:
     seconds, slowest = beside_requests(bench, "scrape", crowded(bench).scrape)
     found = f"{figure(seconds * 1000)} ms; slowest request {figure(slowest)} ms"
     yield "A scrape of those", found, "100 ms", seconds <= 0.1
+
+
+def upgrade(bench: Bench) -> Iterator[Row]:
+    """Each probe makes a new connection, as those are what a restart would hold up."""
+    with Postern(bench.lab, bench.options.binaries[POSTERN]) as postern, ExitStack() as successors:
+        postern.admit(fleet(1000))
+        postern.take_traffic()
+        times: list[float] = []
+        done = threading.Event()
+
+        def probe() -> None:
+            with closing(postern.connect()) as connection:
+                expect("a response during an upgrade", fetch(connection, "/small"), (200, SMALL))
+
+        def load() -> None:
+            while not done.wait(0.002):
+                times.append(timed(probe) * 1000)
+
+        def replace_process() -> None:
+            said = run(postern.binary, "upgrade", "--config", postern.config)
+            process = os.pidfd_open(int(re.findall(r"process (\d+)", said)[0]))
+            successors.callback(end, process)
+
+        def end(process: int) -> None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(process, signal.SIGKILL)
+
+        probe()
+        with ThreadPoolExecutor() as pool:
+            loads = [pool.submit(load) for _ in range(4)]
+            took = []
+            try:
+                for _ in range(5):
+                    took.append(timed(replace_process))
+                    time.sleep(0.5)
+            finally:
+                done.set()
+            for it in loads:
+                it.result()
+    found = f"{figure(median(took) * 1000)} ms; slowest new connection {figure(max(times))} ms"
+    yield (
+        "An upgrade under load, with 1,000 sessions",
+        found,
+        "100 ms a connection",
+        max(times) <= 100,
+    )
 
 
 def burst(bench: Bench) -> Iterator[Row]:
@@ -171,6 +220,7 @@ TARGETS = {
     "crowd": crowd,
     "reload": reload,
     "scrape": scrape,
+    "upgrade": upgrade,
     "burst": burst,
     "report": report,
     "open-streams": open_model_streams,

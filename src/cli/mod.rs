@@ -40,7 +40,9 @@ pub struct Global {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Run the proxy
-    Serve,
+    Serve(serve::Args),
+    /// Replace the running proxy with the program that is now installed, and drop no connection
+    Upgrade,
     #[command(flatten)]
     Sandbox(sandbox::Command),
     #[command(flatten)]
@@ -56,7 +58,8 @@ enum Command {
 pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let outcome = match command {
-        Command::Serve => serve::run(&global),
+        Command::Serve(args) => serve::run(&global, args),
+        Command::Upgrade => serve::upgrade(&global),
         Command::Sandbox(command) => command.run(&global),
         Command::Policy(command) => command.run(&global),
         Command::Operate(command) => command.run(&global),

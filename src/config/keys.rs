@@ -65,6 +65,7 @@ pub const TOP: Keys = keys! {
     workers: Number, "Threads that serve sandboxes";
     max_memory: Text, "What all sessions together can make this node hold, such as \"2 GiB\"";
     drain_timeout: Text, "How long open streams may go on after SIGTERM";
+    upgrade_timeout: Text, "How long open streams may go on in the old process after `postern upgrade`";
     ledger_retention: Text, "How long ledger entries and ended sessions are kept";
     event_retention: Text, "How long events are kept";
     max_events: Number, "How many events are kept";

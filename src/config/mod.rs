@@ -84,6 +84,7 @@ pub struct Config {
     /// In bytes. Without a number, half of what the process may use.
     pub max_memory: Option<usize>,
     pub drain_timeout: Duration,
+    pub upgrade_timeout: Duration,
     /// Without one, everything is kept.
     pub ledger_retention: Option<Duration>,
     pub event_retention: EventRetention,
@@ -185,6 +186,7 @@ impl Config {
             workers: top.read("workers", |value| value.count(1..=1024)).map(|count| count as usize),
             max_memory: top.read("max_memory", |value| value.size(64)),
             drain_timeout: top.duration_or("drain_timeout", Duration::from_secs(30)),
+            upgrade_timeout: top.duration_or("upgrade_timeout", Duration::from_secs(3600)),
             ledger_retention: top.read("ledger_retention", Value::duration),
             event_retention: events::retention(&top),
             webhooks: events::webhooks(&top),

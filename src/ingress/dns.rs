@@ -41,7 +41,7 @@ const SERVICES: &str = "amqp amqps autodiscover couchbase couchbases etcd-client
     xmpp-client xmpp-server xmpps-client";
 const MAX_IN_FLIGHT: usize = 16_384;
 
-/// Serves the UDP socket until Postern exits: sandboxes need names while it drains.
+/// Serves the UDP socket until it is dropped: sandboxes need names while Postern drains.
 pub async fn datagrams(shared: Arc<ListenerState>, socket: std::net::UdpSocket) -> io::Result<()> {
     let socket = Arc::new(Datagrams::new(socket)?);
     let slots = Arc::new(Semaphore::new(MAX_IN_FLIGHT));
@@ -175,7 +175,7 @@ async fn answers(
         let mut local = local;
         if let (Ok(caller), Some(name), Some(address)) = (&caller, &askable, &mut local) {
             *address = synthetic_address(name, *address);
-            caller.session.remember(name, &[*address]);
+            shared.proxy.sessions.remember_answer(&caller.session, name, &[*address]);
         }
         // Clients ask for these beside A, which would make three records of one name.
         if local.is_some() || !matches!(question.query_type, RecordType::AAAA | RecordType::HTTPS) {
@@ -205,7 +205,7 @@ async fn answers(
         }));
     }
     if snapshot.permissions.has_tunnels() {
-        caller.session.remember(&name, &found);
+        shared.proxy.sessions.remember_answer(&caller.session, &name, &found);
     }
     Ok(address_records(found))
 }

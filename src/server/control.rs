@@ -1,14 +1,19 @@
-//! The admin and metrics listeners. They stay up through a drain.
+//! The admin and metrics listeners. They stay up through a drain, unless another process has them.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use axum::Router;
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
+use http::HeaderValue;
+use http::header::CONNECTION;
+use http_body::Body;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -21,6 +26,7 @@ use super::listeners::Listeners;
 use super::{Node, state};
 use crate::admin::{self, Control, SharedTokens};
 use crate::domain::{Actor, ReloadTrigger, Time};
+use crate::ingress::Stop;
 use crate::sandbox::firewall::FirewallStatus;
 use crate::scheduler::{self, abortable};
 use crate::session::PendingConnections;
@@ -30,6 +36,7 @@ use crate::socket::{self, Socket};
 const MAX_CONNECTIONS: usize = 8192;
 /// For a handshake, and for the head of the next request.
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const LAST_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Control for Node {
     fn reload(&self, actor: Actor) -> BoxFuture<'_, Result<(), String>> {
@@ -39,7 +46,7 @@ impl Control for Node {
     }
 
     fn is_ready(&self) -> bool {
-        !self.shared.stop.is_triggered()
+        (self.replaced.is_triggered() || !self.shared.stop.is_triggered())
             && self.proxy().sessions.check_lease(Time::now()).is_ok()
             && FirewallStatus::current_problem().is_none()
     }
@@ -65,15 +72,16 @@ pub async fn serve(
                 .await?;
         let router =
             admin::router(proxy.clone(), SharedTokens { full, read_only, owner }, node.clone());
-        accept(listener, router, node.admin_tls.clone())?;
+        accept(node, listener, router, node.admin_tls.clone())?;
     }
     if let Some(listener) = listeners.tcp.remove("metrics") {
-        accept(listener, admin::metrics_router(proxy.clone(), node.clone()), Arc::default())?;
+        accept(node, listener, admin::metrics_router(proxy.clone(), node.clone()), Arc::default())?;
     }
     Ok(())
 }
 
 fn accept(
+    node: &Node,
     listener: std::net::TcpListener,
     router: Router,
     tls: Arc<ArcSwapOption<ServerConfig>>,
@@ -82,15 +90,21 @@ fn accept(
     socket::tune((&listener).into())?;
     let (listener, pending) =
         (TcpListener::from_std(listener)?, PendingConnections::new(MAX_CONNECTIONS));
+    let (replaced, connections) = (node.replaced.clone(), node.control_connections.clone());
     tokio::spawn(async move {
         loop {
-            let Ok((stream, from)) = listener.accept().await else {
+            let accepted = tokio::select! {
+                biased;
+                () = replaced.triggered() => return,
+                accepted = listener.accept() => accepted,
+            };
+            let Ok((stream, from)) = accepted else {
                 tokio::time::sleep(super::workers::ACCEPT_BACKOFF).await;
                 continue;
             };
-            let (service, tls, pending) =
-                (TowerToHyperService::new(router.clone()), tls.load_full(), pending.clone());
-            tokio::spawn(abortable(async move {
+            let (router, tls) = (router.clone(), tls.load_full());
+            let (pending, replaced) = (pending.clone(), replaced.clone());
+            connections.spawn(abortable(async move {
                 let _slot = pending.enter(from.ip(), scheduler::current());
                 let mut socket = Socket::new(stream);
                 if let Some(config) = tls {
@@ -98,15 +112,37 @@ fn accept(
                     let Ok(Ok(secured)) = handshake.await else { return };
                     socket = secured;
                 }
-                let service = service_fn(|mut request| {
-                    request.extensions_mut().insert(from);
-                    service.call(request)
-                });
-                let mut server = http1::Builder::new();
-                server.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
-                let _ = server.serve_connection(TokioIo::new(socket), service).await;
+                serve_connection(socket, from, router, &replaced).await;
             }));
         }
     });
     Ok(())
+}
+
+/// After an upgrade, each client is made to connect again, and so reaches the new process.
+async fn serve_connection(socket: Socket, from: SocketAddr, router: Router, replaced: &Stop) {
+    let (router, is_streaming) = (TowerToHyperService::new(router), AtomicBool::new(false));
+    let service = service_fn(|mut request| {
+        request.extensions_mut().insert(from);
+        router.call(request).map_ok(|mut response| {
+            is_streaming.store(response.body().size_hint().exact().is_none(), Relaxed);
+            if replaced.is_triggered() {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            response
+        })
+    });
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(READ_TIMEOUT);
+    let mut connection = pin!(server.serve_connection(TokioIo::new(socket), service));
+    tokio::select! {
+        _ = &mut connection => return,
+        () = replaced.triggered() => {}
+    }
+    // Closing at once would fail a request that is on its way. A followed stream has no end to wait for.
+    while timeout(LAST_REQUEST_TIMEOUT, &mut connection).await.is_err()
+        && !is_streaming.load(Relaxed)
+    {
+        connection.as_mut().graceful_shutdown();
+    }
 }

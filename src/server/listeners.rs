@@ -1,4 +1,4 @@
-//! Binding the listeners, or taking them over from systemd.
+//! Binding the listeners, or taking them over from systemd or from the process that is being upgraded.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -6,6 +6,7 @@ use std::net::{Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::FromRawFd;
 
 use anyhow::Context;
+use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 use crate::domain::Listen;
@@ -18,11 +19,28 @@ pub struct Listeners {
     /// By their names in `[listen]`.
     pub tcp: BTreeMap<&'static str, TcpListener>,
     pub dns: Option<UdpSocket>,
+    /// A copy of each, for the process that takes over.
+    pub copies: Vec<(Binding, Socket)>,
+}
+
+/// Which listener a socket is, and why it has its address.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Binding {
+    name: String,
+    /// As `[listen]` gave it. `None` for a socket of systemd's, which counts in place of that.
+    configured: Option<SocketAddr>,
 }
 
 impl Listeners {
     pub fn open(listen: &Listen) -> anyhow::Result<Self> {
-        let mut inherited = inherited()?;
+        Self::take_over(listen, from_systemd()?)
+    }
+
+    /// Binds those that are not `inherited`, or whose address has changed.
+    pub fn take_over(
+        listen: &Listen,
+        mut inherited: Vec<(Binding, Socket)>,
+    ) -> anyhow::Result<Self> {
         let mut listeners = Self::default();
         let wanted = [
             ("transparent", listen.transparent),
@@ -31,33 +49,39 @@ impl Listeners {
             ("admin", listen.admin),
             ("metrics", listen.metrics),
         ];
-        for (name, address) in wanted {
+        for (name, configured) in wanted {
+            inherited.retain(|(it, _)| {
+                it.name != name || it.configured.is_none() || it.configured == configured
+            });
             let mut open = |kind: Type, address: Option<SocketAddr>| {
-                let is_it = |(passed, socket): &(String, Socket)| {
-                    passed == name && socket.r#type().ok() == Some(kind)
+                let is_it = |(passed, socket): &(Binding, Socket)| {
+                    passed.name == name && socket.r#type().ok() == Some(kind)
                 };
-                if let Some(at) = inherited.iter().position(is_it) {
-                    return Ok(Some(inherited.remove(at).1));
-                }
-                // Sandboxes are redirected in both families.
-                let both_families = matches!(name, "transparent" | "dns");
-                let bound = address.map(|address| {
-                    bind(address, kind, both_families).with_context(|| {
-                        format!("cannot listen on {address}, which is `{name}` under [listen]")
-                    })
-                });
-                bound.transpose()
+                let (binding, socket) = match (inherited.iter().position(is_it), address) {
+                    (Some(at), _) => inherited.remove(at),
+                    (None, None) => return anyhow::Ok(None),
+                    (None, Some(address)) => {
+                        // Sandboxes are redirected in both families.
+                        let both_families = matches!(name, "transparent" | "dns");
+                        let socket = bind(address, kind, both_families).with_context(|| {
+                            format!("cannot listen on {address}, which is `{name}` under [listen]")
+                        })?;
+                        (Binding { name: name.into(), configured }, socket)
+                    }
+                };
+                listeners.copies.push((binding, socket.try_clone()?));
+                Ok(Some(socket))
             };
-            let Some(stream) = open(Type::STREAM, address)? else { continue };
+            let Some(stream) = open(Type::STREAM, configured)? else { continue };
             if name == "dns" {
                 listeners.dns =
                     open(Type::DGRAM, stream.local_addr()?.as_socket())?.map(Into::into);
             }
             listeners.tcp.insert(name, stream.into());
         }
-        if let Some((name, _)) = inherited.first() {
+        if let Some((Binding { name, .. }, _)) = inherited.first() {
             anyhow::bail!(
-                "systemd passed a socket named {name:?}, which is no listener's or is one too many"
+                "a socket named {name:?} was passed, which is no listener's or is one too many"
             );
         }
         Ok(listeners)
@@ -92,8 +116,10 @@ fn bind(address: SocketAddr, kind: Type, both_families: bool) -> io::Result<Sock
 }
 
 #[expect(unsafe_code, reason = "an inherited descriptor is only a number")]
-fn inherited() -> io::Result<Vec<(String, Socket)>> {
-    // SAFETY: systemd opened these for this process, and they are taken over once, at the start.
-    let own = |(descriptor, name)| (name, unsafe { Socket::from_raw_fd(descriptor) });
+fn from_systemd() -> io::Result<Vec<(Binding, Socket)>> {
+    let own = |(descriptor, name)| {
+        // SAFETY: systemd opened these for this process, and they are taken over once, at the start.
+        (Binding { name, configured: None }, unsafe { Socket::from_raw_fd(descriptor) })
+    };
     Ok(sd_notify::listen_fds_with_names()?.map(own).collect())
 }

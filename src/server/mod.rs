@@ -11,9 +11,12 @@ mod recovery;
 mod reload;
 mod runs;
 mod state;
+mod upgrade;
 mod workers;
 
 use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -22,14 +25,21 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::Config;
+use crate::files::WRITER_TIMEOUT;
 use listeners::Listeners;
 pub use node::{Embedded, Node, upstream_and_vault};
 pub use reload::needs_prices;
 pub use runs::{RunStore, RunsAdmin, local_user};
+use upgrade::UpgradeListener;
+pub use upgrade::{Predecessor, SUCCESSOR_FLAG, request_upgrade};
 
-/// Runs until SIGTERM or SIGINT, and then drains. A second signal cuts the drain short.
-pub async fn serve(config: Option<&Path>) -> anyhow::Result<()> {
-    let config = Config::load_whole(config, &[], Duration::MAX)?;
+/// Runs until SIGTERM, SIGINT or an upgrade, and then drains. A second signal cuts the drain short.
+pub async fn serve(
+    config: Option<&Path>,
+    predecessor: Option<&mut Predecessor>,
+) -> anyhow::Result<()> {
+    let writer_timeout = if predecessor.is_some() { WRITER_TIMEOUT } else { Duration::MAX };
+    let config = Config::load_whole(config, &[], writer_timeout)?;
     harden().context("cannot set the process's limits")?;
     crate::vault::stop_prompting();
     let mut terminate = signal(SignalKind::terminate())?;
@@ -47,26 +57,42 @@ pub async fn serve(config: Option<&Path>) -> anyhow::Result<()> {
             "no upstream can be verified: install ca-certificates, or set `extra_roots`"
         );
     }
-    let listeners = Listeners::open(&config.listen)?;
-    let node = Node::start(config, listeners, None).await?;
-    node.record_first_config().await;
-    state::announce(&node)?;
-    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    let (node, upgrades) = match predecessor {
+        Some(predecessor) => predecessor.take_over(config).await?,
+        None => start(config).await?,
+    };
+    // The policy is followed for as long as streams are open under it.
+    let mut upkeep =
+        pin!(async { tokio::join!(reload::watch(&node, hangups), workers::return_memory()) });
     tokio::select! {
-        () = reload::watch(&node, hangups) => {}
-        () = workers::return_memory() => {}
+        _ = &mut upkeep => {}
+        () = upgrades.serve_until_retired(&node) => {}
         () = stop() => {}
     }
 
-    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    if !node.replaced.is_triggered() {
+        let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    }
     let grace = node.proxy().sessions.config().config.drain_timeout;
     tracing::info!("draining, for at most {}", humantime::format_duration(grace));
     tokio::select! {
+        _ = &mut upkeep => {}
         () = node.drain(grace) => {}
         () = stop() => {}
     }
     node.stop().await;
     Ok(())
+}
+
+async fn start(config: Config) -> anyhow::Result<(Arc<Node>, UpgradeListener)> {
+    let mut listeners = Listeners::open(&config.listen)?;
+    let node = Node::prepare(config, &listeners).await?;
+    let upgrades = UpgradeListener::bind(&node, std::mem::take(&mut listeners.copies));
+    node.listen(listeners, None).await?;
+    node.record_first_config().await;
+    state::announce(&node)?;
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    Ok((node, upgrades))
 }
 
 pub fn harden() -> nix::Result<()> {

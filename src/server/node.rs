@@ -43,6 +43,10 @@ pub struct Node {
     /// Held for the length of a reload.
     pub(super) reloading: tokio::sync::Mutex<reload::Stamps>,
     pub(super) webhooks: Webhooks,
+    /// Triggered once another process serves the listeners.
+    pub(super) replaced: Arc<Stop>,
+    /// To the admin and metrics listeners.
+    pub(super) control_connections: TaskTracker,
     workers: Arc<Workers>,
     _upkeep: AbortOnDropHandle<()>,
 }
@@ -73,11 +77,10 @@ struct NodeOptions {
 }
 
 impl Node {
-    /// With an `owner`, the admin token acts in that name.
-    pub(super) async fn start(
+    /// Does all that takes time. Nothing is served until [`Self::listen`].
+    pub(super) async fn prepare(
         config: Config,
-        mut listeners: Listeners,
-        owner: Option<Actor>,
+        listeners: &Listeners,
     ) -> anyhow::Result<Arc<Self>> {
         let (folder, fleet) = (&config.state_dir, &config.fleet);
         let stamps = reload::Stamps::of(&config.watched);
@@ -113,9 +116,17 @@ impl Node {
         node.admin_tls.store(admin_tls);
         let active = node.proxy().sessions.config().clone();
         node.webhooks.configure(&active.config.webhooks).await;
-        control::serve(&node, &mut listeners, owner).await?;
-        node.open(listeners)?;
         Ok(node)
+    }
+
+    /// With an `owner`, the admin token acts in that name.
+    pub(super) async fn listen(
+        self: &Arc<Self>,
+        mut listeners: Listeners,
+        owner: Option<Actor>,
+    ) -> anyhow::Result<()> {
+        control::serve(self, &mut listeners, owner).await?;
+        self.open(listeners)
     }
 
     /// The calling runtime must go on running until [`Self::stop`] returns.
@@ -142,7 +153,7 @@ impl Node {
         let (snapshot, _) = node.proxy().sessions.create(session, &local_user()).await?;
         node.proxy().sessions.serve_only(&snapshot.record.id);
         let tcp = BTreeMap::from([("transparent", tcp), ("dns", dns_tcp)]);
-        node.open(Listeners { tcp, dns: Some(dns_udp) })?;
+        node.open(Listeners { tcp, dns: Some(dns_udp), copies: Vec::new() })?;
         Ok((node, snapshot))
     }
 
@@ -242,6 +253,8 @@ impl Node {
             admin_tls: Arc::default(),
             reloading: stamps.into(),
             webhooks,
+            replaced: Arc::default(),
+            control_connections: TaskTracker::new(),
             workers: Workers::start(workers)?,
             _upkeep: AbortOnDropHandle::new(tokio::spawn(async move {
                 tokio::join!(proxy.sessions.upkeep(), refreshing);
@@ -249,7 +262,7 @@ impl Node {
         })
     }
 
-    fn open(&self, Listeners { mut tcp, dns }: Listeners) -> anyhow::Result<()> {
+    fn open(&self, Listeners { mut tcp, dns, .. }: Listeners) -> anyhow::Result<()> {
         let (shared, workers) = (&self.shared, &self.workers);
         if let Some(listener) = tcp.remove("transparent") {
             workers.accept(shared, listener, ingress::transparent)?;
@@ -265,9 +278,11 @@ impl Node {
         }
         if let Some(socket) = dns {
             let serving = ingress::dns::datagrams(shared.clone(), socket);
-            workers.spawn(async {
-                if let Err(error) = serving.await {
-                    tracing::error!("cannot serve DNS: {error}");
+            let replaced = self.replaced.clone();
+            workers.spawn(async move {
+                tokio::select! {
+                    Err(error) = serving => tracing::error!("cannot serve DNS: {error}"),
+                    () = replaced.triggered() => {}
                 }
             });
         }

@@ -80,7 +80,7 @@ impl Node {
                 tracing::error!("the config is not reloaded, and the old one stays:\n{error:#}")
             }
         }
-        if outcome.is_ok() {
+        if outcome.is_ok() && !self.replaced.is_triggered() {
             self.record_config(actor, trigger, Some(old.config.digest.clone())).await;
         }
         // Freeing a large policy takes a while, so no worker should be the last to hold it.
@@ -140,7 +140,9 @@ impl Node {
         proxy.pricing.configure(&config.prices, needs_prices(&config));
         let active = Arc::new(ActiveConfig { config, ca });
         proxy.sessions.activate(active.clone()).await;
-        self.webhooks.configure(&active.config.webhooks).await;
+        if !self.replaced.is_triggered() {
+            self.webhooks.configure(&active.config.webhooks).await;
+        }
         Ok(())
     }
 }

@@ -157,7 +157,8 @@ impl RunStore {
         // It then has the profile that every run has.
         let config = config.with_flags(&RunFlags::default())?;
         let listeners = Listeners::open(&config.listen)?;
-        let node = Node::start(config, listeners, Some(local_user())).await?;
+        let node = Node::prepare(config, &listeners).await?;
+        node.listen(listeners, Some(local_user())).await?;
         self.end_abandoned(&node.proxy().sessions).await?;
         let token = Secret::new(fs::read_to_string(self.folder.join("admin.token"))?);
         let address = *node.addresses.get("admin").context("the admin API did not start")?;

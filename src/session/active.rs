@@ -164,11 +164,16 @@ impl Session {
         Traffic { requests, refused, bytes_sent, bytes_received }
     }
 
-    pub fn remember(&self, name: &HostName, addresses: &[IpAddr]) {
+    pub(super) fn remember(&self, name: &HostName, addresses: &[IpAddr]) {
         let answers = &mut self.state.lock().answers;
         answers.retain(|(address, known)| known != name || !addresses.contains(address));
         addresses.iter().for_each(|address| answers.push_front((*address, name.clone())));
         answers.truncate(REMEMBERED_ANSWERS);
+    }
+
+    /// The oldest first.
+    pub(super) fn answers(&self) -> Vec<(IpAddr, HostName)> {
+        self.state.lock().answers.iter().rev().cloned().collect()
     }
 
     /// The names that this session was told are at an address, the latest first.

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::limits::Quota;
@@ -90,7 +91,7 @@ impl Sessions {
 
     async fn look_further(&self, source: IpAddr, token: Option<&str>) -> Result<Caller, Refusal> {
         let could_be_new = token.is_none_or(|token| self.key.sealed_id(token).is_some());
-        if could_be_new && self.lease.is_some() {
+        if could_be_new && self.has_peers.load(Relaxed) {
             // Another node may have made it a moment ago.
             self.refresh().await.map_err(|_| store::unavailable())?;
         }

@@ -3,6 +3,7 @@
 //! Every node keeps all active sessions in memory, and follows the store's feed of changes.
 
 mod active;
+mod answers;
 mod approvals;
 pub mod env;
 mod feed;
@@ -21,7 +22,7 @@ mod stream;
 mod upkeep;
 
 use std::net::IpAddr;
-use std::sync::atomic::AtomicI64;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -38,6 +39,7 @@ use crate::store::{Store, StoreError};
 use crate::telemetry::Telemetry;
 use crate::tls::Ca;
 pub use active::{ConnectionPermit, Session, gone};
+pub use answers::DnsAnswer;
 pub use grants::NewGrant;
 pub use identify::Caller;
 pub use issuers::Issuers;
@@ -57,6 +59,10 @@ pub struct Sessions {
     network: String,
     /// Set where other nodes share the store.
     lease: Option<Duration>,
+    /// Whether another server writes to the store: a node of the fleet, or the other side of an upgrade.
+    has_peers: AtomicBool,
+    /// Set during and after an upgrade, for the process that takes over.
+    answer_follower: Mutex<Option<std::sync::mpsc::SyncSender<DnsAnswer>>>,
     /// When the last reading of the feed began, in milliseconds.
     confirmed: AtomicI64,
     /// The only place where the policy is kept. Each session's snapshot is derived from it.
@@ -102,6 +108,8 @@ impl Sessions {
             sealing,
             network,
             lease,
+            has_peers: lease.is_some().into(),
+            answer_follower: Mutex::default(),
             confirmed: AtomicI64::new(0),
             active: ArcSwap::from_pointee(config),
             index: RwLock::default(),
@@ -143,9 +151,15 @@ impl Sessions {
         self.index.read().by_id.values().map(|session| session.quota.clone()).collect()
     }
 
+    /// From now on, it follows what other processes change in the store.
+    pub async fn share_store(&self) -> Result<(), StoreError> {
+        self.has_peers.store(true, Relaxed);
+        self.refresh().await
+    }
+
     /// Other nodes change a fleet's sessions, and other commands change a run's.
     fn shares_store(&self) -> bool {
-        self.lease.is_some() || self.sole.get().is_some()
+        self.has_peers.load(Relaxed) || self.sole.get().is_some()
     }
 
     fn session(&self, id: &str) -> Option<Arc<Session>> {

@@ -32,6 +32,7 @@ macro_rules! delegate_to_vectored_write {
 pub(crate) use delegate_to_vectored_write;
 
 mod buffer_tracking;
+mod channel;
 mod coalescing;
 mod tcp;
 pub mod tls;
@@ -51,6 +52,7 @@ use tokio::time::timeout;
 
 use crate::resources::{self, Allocation, SMALL_BUFFER};
 pub use buffer_tracking::{BufferState, BufferTracking, HTTP1_BUFFER};
+pub use channel::Channel;
 pub use coalescing::Coalescing;
 pub use tcp::{Tcp, tune};
 

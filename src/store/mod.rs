@@ -53,6 +53,7 @@ pub use open::Backend;
 pub use queue::{Hold, HoldOutcome, StoreHealth};
 pub use report::{GroupBy, ReportQuery, ReportRow};
 pub use rows::{Stored, StoredToken, WebhookProgress, WebhookRow};
+pub use schema::{FORMAT, OLDEST_WRITER};
 pub use sessions::Created;
 pub use sweep::Retention;
 pub use webhooks::WebhookStatus;

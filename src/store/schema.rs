@@ -6,9 +6,14 @@ use super::sql::{Database, Row, Statement, Step, only, values};
 
 /// The first script creates a store at `FIRST_FORMAT`, and each later one raises the format by one.
 /// A script that has been released never changes what it creates.
+///
+/// The last release goes on writing during an upgrade. So a script should only add, and be quick.
 const MIGRATIONS: &[&str] = &[include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
 const FIRST_FORMAT: usize = 2;
-const FORMAT: usize = FIRST_FORMAT + MIGRATIONS.len() - 1;
+pub const FORMAT: usize = FIRST_FORMAT + MIGRATIONS.len() - 1;
+/// The oldest format whose Postern may still use a store at `FORMAT`. Raise it if that one would
+/// misread a row, or drop a field when it rewrites a record.
+pub const OLDEST_WRITER: usize = 3;
 
 /// The one row of the table `postern`: the last numbers that were given out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,13 +27,18 @@ pub struct Sequences {
 
 impl Sequences {
     pub fn select() -> Statement {
-        Statement::new("SELECT format, version, seq, event FROM postern", values![])
+        Statement::new("SELECT format, oldest_writer, version, seq, event FROM postern", values![])
     }
 
-    /// Fails once a newer Postern has migrated the store under this one.
+    /// Fails once a newer Postern has migrated the store past what this one may use.
     pub fn read(rows: Vec<Row>) -> Result<Self> {
         let mut row = only(rows)?;
-        known_format(&mut row)?;
+        let format = released_format(&mut row)?;
+        ensure!(
+            row.count()? <= FORMAT as u64,
+            "the store has format {format}, from a newer Postern, and this one knows formats up to \
+             {FORMAT}: upgrade Postern"
+        );
         Ok(Self { version: row.count()?, seq: row.count()?, event: row.count()? })
     }
 
@@ -52,27 +62,28 @@ pub fn migrate(database: &mut dyn Database) -> Result<()> {
             "SELECT format FROM postern",
         ];
         let found = database.run(Step::Begin, &opening.map(plain))?.pop().unwrap_or_default();
-        let next = (known_format(&mut only(found)?)? + 1).max(FIRST_FORMAT);
+        let next = (released_format(&mut only(found)?)? + 1).max(FIRST_FORMAT);
         let Some(script) = MIGRATIONS.get(next - FIRST_FORMAT) else {
-            return database.run(Step::Commit, &[]).map(drop);
+            let found = database.run(Step::Commit, &[Sequences::select()])?.pop();
+            return Sequences::read(found.unwrap_or_default()).map(drop);
         };
-        let set_format = format!("UPDATE postern SET format = {next}");
+        let set_format = match next {
+            FORMAT => {
+                format!("UPDATE postern SET format = {next}, oldest_writer = {OLDEST_WRITER}")
+            }
+            _ => format!("UPDATE postern SET format = {next}"),
+        };
         let steps = script.split_terminator(";\n").chain([set_format.as_str()]);
         database.run(Step::Commit, &steps.map(plain).collect::<Vec<_>>())?;
     }
 }
 
-fn known_format(row: &mut Row) -> Result<usize> {
+fn released_format(row: &mut Row) -> Result<usize> {
     let format = usize::try_from(row.count()?)?;
     ensure!(
         format != 1,
         "the store has format 1, which only builds from before the first release wrote, and this \
          Postern cannot migrate it: start with an empty store"
-    );
-    ensure!(
-        format <= FORMAT,
-        "the store has format {format}, from a newer Postern, and this one knows formats up to \
-         {FORMAT}: upgrade Postern"
     );
     Ok(format)
 }

@@ -3,8 +3,10 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+
+use nix::fcntl::{FcntlArg, fcntl};
 
 #[derive(Debug, Clone)]
 pub enum AuditSink {
@@ -44,14 +46,25 @@ impl Sink {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self {
-            Self::Stdout(file) | Self::File(file, _) => match file.write(bytes)? {
-                0 => Err(io::ErrorKind::WriteZero.into()),
-                written => Ok(written),
-            },
-            Self::Discard => Ok(bytes.len()),
+        let (Self::Stdout(file) | Self::File(file, _)) = self else { return Ok(bytes.len()) };
+        // Two processes write during an upgrade, and only a file keeps a long write in one piece.
+        let kind = file.metadata()?.file_type();
+        let is_locked = (kind.is_fifo() || kind.is_socket()) && set_lock(file, libc::F_WRLCK);
+        let written = file.write(bytes);
+        if is_locked {
+            set_lock(file, libc::F_UNLCK);
+        }
+        match written? {
+            0 => Err(io::ErrorKind::WriteZero.into()),
+            written => Ok(written),
         }
     }
+}
+
+/// Unlike `flock`, this kind of lock also parts processes that inherited one descriptor.
+fn set_lock(file: &File, kind: libc::c_int) -> bool {
+    let whole = libc::flock { l_type: kind as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    fcntl(file, FcntlArg::F_SETLKW(&whole)).is_ok()
 }
 
 fn open_log(path: &Path) -> io::Result<File> {

@@ -10,7 +10,7 @@ use crate::upstream::UpstreamSettings;
 
 /// A run has a CA, a store and listeners of its own. It sends no webhooks: its store has the events
 /// of the user's other projects too.
-const FOR_SERVERS: [&str; 13] = [
+const FOR_SERVERS: [&str; 14] = [
     "admin_read_token",
     "admin_token",
     "ca",
@@ -22,6 +22,7 @@ const FOR_SERVERS: [&str; 13] = [
     "max_events",
     "session_metrics",
     "state_dir",
+    "upgrade_timeout",
     "webhook",
     "workers",
 ];

@@ -21,12 +21,13 @@ use nix::unistd::{
     ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, getegid, geteuid, setpgid,
 };
 
-use super::channel::{Channel, Report, readable};
+use super::channel::{Report, readable};
 use super::covers::Covers;
 use super::guard::{Guard, Notice, Protections};
 use super::nesting::NestingWatch;
 use super::trust::SystemRoots;
 use super::{Plan, Setup, files, mounts, network, ports, syscalls};
+use crate::socket::Channel;
 
 /// What init tells the monitor: that the command is making a namespace, and that no process is left.
 const NESTING: [u8; 1] = [1];

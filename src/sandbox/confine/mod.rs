@@ -47,7 +47,8 @@ use nix::unistd::{getpgrp, tcgetpgrp, tcsetpgrp};
 use serde::{Deserialize, Serialize};
 
 pub use crate::files::nofollow;
-use channel::{Channel, Report, readable};
+use crate::socket::Channel;
+use channel::{Report, readable};
 pub use files::{Mount, MountSource};
 pub use guard::{GuardPlan, Notice, linked_folders, real_parent};
 pub use inside::monitor;

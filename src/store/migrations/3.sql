@@ -1,3 +1,6 @@
+-- The oldest format whose Postern may still use this store.
+ALTER TABLE postern ADD COLUMN oldest_writer BIGINT NOT NULL DEFAULT 3;
+
 -- The id of the last event.
 ALTER TABLE postern ADD COLUMN event BIGINT NOT NULL DEFAULT 0;
 

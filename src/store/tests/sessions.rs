@@ -16,6 +16,7 @@ on_both!(
     nodes_start_together_and_only_one_gets_an_address,
     of_a_session_that_ended_long_ago_only_the_id_is_kept,
     a_store_in_a_newer_or_an_unreleased_format_is_left_alone,
+    a_migration_that_only_adds_leaves_the_store_usable,
 );
 
 fn at(id: &str, last: u8) -> SessionRecord {
@@ -193,7 +194,7 @@ async fn of_a_session_that_ended_long_ago_only_the_id_is_kept(db: &TestDb) {
 async fn a_store_in_a_newer_or_an_unreleased_format_is_left_alone(db: &TestDb) {
     let store = db.node().await;
     for (change, advice) in [
-        ("UPDATE postern SET format = 4 WHERE format = 3", "upgrade Postern"),
+        ("UPDATE postern SET format = 4, oldest_writer = 4", "upgrade Postern"),
         ("UPDATE postern SET format = 1 WHERE format = 4", "start with an empty store"),
     ] {
         run(&store, change).await;
@@ -201,4 +202,15 @@ async fn a_store_in_a_newer_or_an_unreleased_format_is_left_alone(db: &TestDb) {
         assert!(format!("{refused:#}").contains(advice), "{refused:#}");
         assert!(store.changes(None).await.is_err());
     }
+}
+
+async fn a_migration_that_only_adds_leaves_the_store_usable(db: &TestDb) {
+    let running = db.node().await;
+    create(&running, record("before")).await;
+    run(&running, "ALTER TABLE usage ADD COLUMN later BIGINT NOT NULL DEFAULT 0").await;
+    run(&running, "UPDATE postern SET format = format + 1").await;
+    create(&running, record("during")).await;
+    let restarted = db.node().await;
+    assert_eq!(restarted.changes(None).await.unwrap().1.len(), 2);
+    assert_eq!(run(&restarted, "SELECT 1 FROM postern WHERE format > oldest_writer").await, 1);
 }

@@ -258,3 +258,34 @@ fn the_debug_log_follows_a_call_by_its_id_and_has_no_credential() {
         }
     });
 }
+
+#[test]
+fn a_call_that_spans_an_upgrade_and_a_migration_is_charged_what_it_used() {
+    in_world(async |world| {
+        let (senders, mut responses) = tokio::sync::mpsc::unbounded_channel();
+        let respond = move |_: &Seen| {
+            let (sender, response) = streamed(&[JSON]);
+            senders.send(sender).unwrap();
+            response
+        };
+        world.origin(&["api.anthropic.com"], respond).await;
+        let mut postern = start(world, "").await;
+        let agent = Agent::new(&postern, json!({ "budget_usd": 1 })).await;
+        let open = agent.open(MESSAGES, message(1000)).await;
+
+        let database = rusqlite::Connection::open(postern.dir.join("state/postern.db")).unwrap();
+        let migration =
+            "ALTER TABLE ledger ADD COLUMN later TEXT; UPDATE postern SET format = format + 1";
+        database.execute_batch(migration).unwrap();
+        postern.cli(&["upgrade"]).await.ok();
+
+        let sender = responses.recv().await.unwrap();
+        sender
+            .send(json!({"usage": {"input_tokens": 1000, "output_tokens": 100}}).to_string())
+            .await;
+        drop(sender);
+        Reply::read(open).await.unwrap().expect(200);
+        assert_eq!(postern.process().wait().await, 0);
+        assert_eq!(agent.spent(&postern).await, usd(&json!("0.002")));
+    });
+}

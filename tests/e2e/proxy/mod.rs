@@ -17,6 +17,7 @@ mod socks;
 mod streams;
 mod swap;
 mod tunnels;
+mod upgrades;
 mod upstreams;
 mod websockets;
 

@@ -5,7 +5,7 @@ use tokio::net::TcpStream;
 use super::*;
 
 /// Speaks first, reads until the client has finished, and then answers.
-async fn greet(mut stream: TcpStream, greeting: &'static str) {
+pub async fn greet(mut stream: TcpStream, greeting: &'static str) {
     stream.write_all(greeting.as_bytes()).await.unwrap();
     let mut received = Vec::new();
     if stream.read_to_end(&mut received).await.is_ok() {
@@ -13,7 +13,7 @@ async fn greet(mut stream: TcpStream, greeting: &'static str) {
     }
 }
 
-async fn greeted(client: &Client, url: &str, greeting: &str) -> Box<dyn Io> {
+pub async fn greeted(client: &Client, url: &str, greeting: &str) -> Box<dyn Io> {
     let mut stream = client.stream(url).await.unwrap();
     let mut received = vec![0; greeting.len()];
     soon("the greeting", stream.read_exact(&mut received)).await.unwrap();

@@ -1,0 +1,118 @@
+"""Installs the package in the container that tests/recipes/systemd booted, and upgrades it."""
+
+import http.client
+import http.server
+import json
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+CONTAINER = int(sys.argv[1])
+stream_may_end = threading.Event()
+
+
+class Origin(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("content-length", "5")
+        self.end_headers()
+        if self.path == "/stream":
+            stream_may_end.wait()
+        self.wfile.write(b"hello")
+
+    def log_message(self, *_):
+        pass
+
+
+def eventually(what, condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+
+
+def inside(script, *, check=True):
+    children = Path(f"/proc/{CONTAINER}/task/{CONTAINER}/children").read_text().split()
+    enter = ["nsenter", "--all", "--root", "--wd", "--target", (children or ["0"])[-1]]
+    clean = ["env", "-i", "PATH=/usr/sbin:/usr/bin"]
+    done = subprocess.run(
+        [*enter, *clean, "bash", "-ec", script], text=True, capture_output=True, check=False
+    )
+    assert not (check and done.returncode), f"{script}: {done.stdout}{done.stderr}"
+    return done.stdout.strip()
+
+
+def main_pid():
+    return inside("systemctl show --value -p MainPID postern")
+
+
+def get(token, path):
+    connection = http.client.HTTPConnection("127.0.0.1", 3128, timeout=60)
+    login = {"proxy-authorization": f"Bearer {token}"}
+    connection.request("GET", f"http://origin.test{path}", headers=login)
+    response = connection.getresponse()
+    assert response.status == 200, response.read()
+    return response
+
+
+def upgrade_under_load(token):
+    stream_may_end.clear()
+    old, stream, done = main_pid(), get(token, "/stream"), threading.Event()
+
+    def load():
+        while not done.wait(0.01):
+            assert get(token, "/").read() == b"hello"
+
+    with ThreadPoolExecutor() as pool:
+        loads = [pool.submit(load) for _ in range(2)]
+        try:
+            assert "now serves" in inside("dpkg --install /postern.deb")
+            time.sleep(1)
+        finally:
+            done.set()
+        for it in loads:
+            it.result()
+    assert main_pid() not in (old, "0")
+    return old, stream
+
+
+def check_upgrade(token):
+    old, stream = upgrade_under_load(token)
+    new = main_pid()
+    stream_may_end.set()
+    assert stream.read() == b"hello"
+    eventually("the old process to end", lambda: not inside(f"ls /proc/{old}", check=False))
+    inside("systemctl is-active postern && systemctl reload postern")
+    assert main_pid() == new
+    assert get(token, "/").read() == b"hello"
+
+
+def check_crash_beside_the_old_process(token):
+    upgrade_under_load(token)
+    crashed = main_pid()
+    inside(f"kill -9 {crashed}")
+    eventually("a restart", lambda: main_pid() not in (crashed, "0"))
+    eventually("its start", lambda: inside("systemctl is-active postern", check=False) == "active")
+    assert get(token, "/").read() == b"hello"
+
+
+origin = http.server.ThreadingHTTPServer(("11.0.0.1", 80), Origin)
+threading.Thread(target=origin.serve_forever, daemon=True).start()
+state = "test -e /postern.deb && systemctl is-system-running"
+eventually("systemd", lambda: inside(state, check=False) in ("running", "degraded"))
+inside("""
+    dpkg --install /postern.deb
+    echo 'profile.default.allow = ["origin.test:80"]' >/etc/postern/policy.d/agents.toml
+    echo POSTERN_PRICES=off >>/etc/postern/secrets.env
+    systemctl enable --now postern-firewall postern""")
+session = json.loads(inside("postern session create --way connect --format json"))
+check_upgrade(session["POSTERN_TOKEN"])
+check_crash_beside_the_old_process(session["POSTERN_TOKEN"])
+inside("""
+    systemctl stop postern
+    systemctl enable --now postern-{transparent,dns,proxy,admin,metrics}.socket postern""")
+check_upgrade(session["POSTERN_TOKEN"])
+print("The package runs and upgrades under systemd, with and without its socket units.")
