@@ -22,7 +22,7 @@ pub fn for_anthropic(head: &mut Parts, bearer: &Place, token: &Secret) -> Result
     let all = HeaderValue::from_bytes(&all.join(&b','))
         .map_err(|_| Refusal::bad_request("`anthropic-beta` is not a list of names"))?;
     head.headers.insert(BETAS, all);
-    swap::add(head, bearer, token.expose())
+    swap::add(head, std::slice::from_ref(bearer), token.expose())
 }
 
 /// Any Google API can be told to bill another project than the one in its path. SDKs send the
