@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 
 use super::encode::{self, Amounts, LineStart};
 use super::sharded::Sharded;
@@ -23,10 +24,16 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 pub const REFUSALS_PER_SECOND: u64 = 100;
 /// What all clients without a session can have written in a minute. Beyond it, they are only counted.
 pub const UNAUTHENTICATED_QUOTA: u64 = 256 << 10;
+/// Those counts are written in one of this many rounds.
+const COUNTS_EVERY: u64 = 10;
 const NOT_WRITING: i64 = -1;
 
 pub struct AuditQueue {
     shards: Sharded<Pending>,
+    /// Of clients without a session, past their quota.
+    counts: Mutex<Pending>,
+    /// Up to this round, each takes those counts.
+    counts_until: AtomicU64,
     /// Counts the times that the writer has emptied the queue.
     round: AtomicU64,
     full: AtomicBool,
@@ -39,10 +46,12 @@ pub struct AuditQueue {
 struct Pending {
     line_start: LineStart,
     lines: Vec<u8>,
-    /// Refusal lines that later refusals may be merged into, keyed by the fields that must match.
-    merged: HashMap<Vec<u8>, (Vec<u8>, Amounts)>,
+    merged: Merged,
     bytes: usize,
 }
+
+/// Refusal lines that later refusals may be merged into, keyed by the fields that must match.
+type Merged = HashMap<Vec<u8>, (Vec<u8>, Amounts)>;
 
 /// How much of the queue one session has used.
 #[derive(Default)]
@@ -56,6 +65,8 @@ impl AuditQueue {
     pub fn new() -> Self {
         Self {
             shards: Sharded::default(),
+            counts: Mutex::default(),
+            counts_until: AtomicU64::new(0),
             round: AtomicU64::new(0),
             full: AtomicBool::new(false),
             started: Instant::now(),
@@ -73,7 +84,7 @@ impl AuditQueue {
     pub fn push(&self, account: &SessionTelemetry, record: &Record<'_>) -> bool {
         let mut pending = self.shards.local();
         let added = if account.fields.is_empty() {
-            pending.add_unauthenticated(account, record)
+            self.add_unauthenticated(&mut pending, account, record)
         } else if self.is_flood(account, record) {
             pending.merge_line(account, record, !self.has_capacity(&account.quota))
         } else {
@@ -94,8 +105,36 @@ impl AuditQueue {
         pending.bytes += line.len();
     }
 
+    /// Anyone who reaches a listener can cause these, so past their quota a line has none of their text.
+    fn add_unauthenticated(
+        &self,
+        pending: &mut Pending,
+        account: &SessionTelemetry,
+        record: &Record<'_>,
+    ) -> usize {
+        let (start, minute) = (pending.lines.len(), second_of_end(record) / 60);
+        let added = pending.add_line(account, record);
+        if account.quota.bytes_this_minute.add(minute, added as u64) <= UNAUTHENTICATED_QUOTA {
+            return added;
+        }
+        pending.lines.truncate(start);
+        let message = "clients without a session have used their share of the audit log";
+        let refusal = record.refusal.map(|refusal| Refusal::new(refusal.code, message));
+        let bare = Record { subject: Subject::Unreadable, refusal: refusal.as_ref(), ..*record };
+        self.counts.lock().merge_line(account, &bare, true);
+        0
+    }
+
+    /// Gives the number of a round that will take all that is queued now.
+    pub fn flush(&self) -> u64 {
+        // The next round may begin before this is stored.
+        let round = self.round() + 2;
+        self.counts_until.fetch_max(round, SeqCst);
+        round
+    }
+
     fn is_flood(&self, account: &SessionTelemetry, record: &Record<'_>) -> bool {
-        let (quota, second) = (&account.quota, record.time.millis().unsigned_abs() / 1000);
+        let (quota, second) = (&account.quota, second_of_end(record));
         record.decision == Outcome::Deny
             && record.charge.is_none()
             && (quota.refusals_this_second.add(second, 1) > REFUSALS_PER_SECOND
@@ -115,10 +154,10 @@ impl AuditQueue {
             }
             let merged = std::mem::take(&mut pending.merged);
             drop(pending);
-            for (line, amounts) in merged.into_values() {
-                batch.extend_from_slice(&line);
-                amounts.close(&mut batch);
-            }
+            write_merged(merged, &mut batch);
+        }
+        if round.is_multiple_of(COUNTS_EVERY) || round <= self.counts_until.load(SeqCst) {
+            write_merged(std::mem::take(&mut self.counts.lock().merged), &mut batch);
         }
         self.full.store(false, Relaxed);
         (round, batch)
@@ -147,6 +186,18 @@ impl AuditQueue {
     }
 }
 
+/// A slow request began in an earlier window, and by its start would open that window again.
+fn second_of_end(record: &Record<'_>) -> u64 {
+    (record.time + record.duration).millis().unsigned_abs() / 1000
+}
+
+fn write_merged(merged: Merged, batch: &mut Vec<u8>) {
+    for (line, amounts) in merged.into_values() {
+        batch.extend_from_slice(&line);
+        amounts.close(batch);
+    }
+}
+
 impl Pending {
     fn add_line(&mut self, account: &SessionTelemetry, record: &Record<'_>) -> usize {
         let start = self.lines.len();
@@ -155,20 +206,6 @@ impl Pending {
         encode::response(&mut self.lines, record);
         Amounts::of(record).close(&mut self.lines);
         self.lines.len() - start
-    }
-
-    /// Anyone who reaches a listener can cause these, so past their quota a line has none of their text.
-    fn add_unauthenticated(&mut self, account: &SessionTelemetry, record: &Record<'_>) -> usize {
-        let (start, minute) = (self.lines.len(), record.time.millis().unsigned_abs() / 60_000);
-        let added = self.add_line(account, record);
-        if account.quota.bytes_this_minute.add(minute, added as u64) <= UNAUTHENTICATED_QUOTA {
-            return added;
-        }
-        self.lines.truncate(start);
-        let message = "clients without a session have used their share of the audit log";
-        let refusal = record.refusal.map(|refusal| Refusal::new(refusal.code, message));
-        let bare = Record { subject: Subject::Unreadable, refusal: refusal.as_ref(), ..*record };
-        self.merge_line(account, &bare, true)
     }
 
     /// Over quota, refusals are merged by session and code alone, which bounds a flood's memory.

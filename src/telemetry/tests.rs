@@ -106,15 +106,20 @@ fn a_flood_of_like_refusals_shares_a_line_and_hides_no_other() {
 fn clients_without_a_session_are_all_counted_and_cannot_fill_the_disk() {
     let (queue, nobody) = (AuditQueue::new(), SessionTelemetry::default());
     let (refusal, mut log) = (Refusal::new(Code::NoSession, "no"), Vec::new());
-    for round in 0..10 {
-        for n in 0..100 {
+    for round in 0..95 {
+        for n in 0..10 {
             let facts = facts("a.test", &format!("/{round}/{n}/{}", "a".repeat(10_000)));
             queue.push(&nobody, &record(&facts, Some(&refusal).filter(|_| n % 2 == 0)));
         }
+        // It began in the minute before.
+        let (time, duration) = (Time::from_millis(1_799_999_991_000), Duration::from_secs(10));
+        queue.push(&nobody, &Record { time, duration, ..record(&facts("a.test", "/"), None) });
         log.extend(queue.drain().1);
     }
+    queue.flush();
+    log.extend(queue.drain().1);
     assert!(log.len() as u64 <= UNAUTHENTICATED_QUOTA + 10_000, "{}", log.len());
-    assert_eq!(parse(&log).iter().map(|line| line.count).sum::<u64>(), 1000);
+    assert_eq!(parse(&log).iter().map(|line| line.count).sum::<u64>(), 95 * 11);
 
     let (facts, time) = (facts("a.test", "/later"), Time::from_millis(1_800_000_060_123));
     queue.push(&nobody, &Record { time, ..record(&facts, Some(&refusal)) });

@@ -105,8 +105,8 @@ impl AuditWriter {
     }
 
     pub async fn flush(&self, limit: Duration) -> bool {
-        let round = self.shared.queue.round();
-        self.wait_until(|| self.shared.written_round.load(SeqCst) > round, limit).await
+        let round = self.shared.queue.flush();
+        self.wait_until(|| self.shared.written_round.load(SeqCst) >= round, limit).await
     }
 
     /// False if the writer's work has not made `condition` true within `limit`.
@@ -146,6 +146,9 @@ impl WriterState {
     fn run(&self, mut sink: Sink) {
         loop {
             let last = self.closed.load(SeqCst);
+            if last {
+                self.queue.flush();
+            }
             // Taken first, so that each one's line is in this batch or an earlier one.
             let finished = self.open.take_finished();
             let (round, batch) = self.queue.drain();
