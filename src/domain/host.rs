@@ -211,6 +211,16 @@ serde_as_text!(HostName);
 serde_as_text!(Host);
 serde_as_text!(Authority);
 
+/// What the limits of one unknown client go by. On the internet, an IPv6 client has a whole /64.
+pub fn client_of(source: IpAddr) -> IpAddr {
+    match source {
+        IpAddr::V6(address) if address.segments()[0] >> 13 == 1 => {
+            Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into()
+        }
+        _ => source,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

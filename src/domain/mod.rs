@@ -39,7 +39,7 @@ pub use event::{
 };
 pub use grant::{Basis, Grant, GrantId, MAX_GRANTS, Permission};
 pub use grant_view::GrantView;
-pub use host::{Authority, Host, HostName, Origin};
+pub use host::{Authority, Host, HostName, Origin, client_of};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
 pub use issuer::{Audience, JwtIssuer, Platform, SessionPattern};
 pub use money::{Usd, UsdInput};

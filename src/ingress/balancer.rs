@@ -7,6 +7,8 @@ use tokio::time::timeout;
 
 use super::protocol::READ_TIMEOUT;
 use super::state::ListenerState;
+use crate::domain::client_of;
+use crate::scheduler::{self, Owner};
 use crate::socket::Socket;
 
 const MAX_HEADER: usize = 4096;
@@ -24,7 +26,9 @@ pub async fn ends(shared: &ListenerState, socket: &mut Socket, from: SocketAddr)
     }
     let header = Box::pin(timeout(READ_TIMEOUT, read(socket))).await.ok()??;
     // A balancer's own health check names no client.
-    Some(header.map_or((from, None), |(client, dialled)| (client, Some(dialled))))
+    let Some((client, dialled)) = header else { return Some((from, None)) };
+    scheduler::set_owner(Owner::Unauthenticated(client_of(client.ip())));
+    Some((client, Some(dialled)))
 }
 
 async fn read(socket: &mut Socket) -> Option<Option<(SocketAddr, SocketAddr)>> {

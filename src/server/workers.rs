@@ -12,6 +12,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use tokio_util::task::TaskTracker;
 
+use crate::domain::client_of;
 use crate::ingress::ListenerState;
 use crate::resources;
 use crate::scheduler::{self, Owner, abortable, on_worker_idle, set_owner_and_wait};
@@ -95,8 +96,8 @@ impl Workers {
                         known.as_ref().map_or(&shared.pending.quota, |it| &it.quota),
                     );
                     let is_known = known.is_some();
-                    let owner = known
-                        .map_or(Owner::Unauthenticated(from.ip()), |it| Owner::Session(it.number));
+                    let stranger = Owner::Unauthenticated(client_of(from.ip()));
+                    let owner = known.map_or(stranger, |it| Owner::Session(it.number));
                     // It has a descriptor while it waits.
                     let waiting = shared.pending.enter(from.ip(), scheduler::current());
                     set_owner_and_wait(owner).await;

@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::limits::{RateLimit, RateLimiters};
+use crate::domain::client_of;
 use crate::policy::Profile;
 use crate::resources::{Fill, NODE, ResourceKind, ResourceQuota};
 use crate::scheduler::AbortHandle;
@@ -52,7 +53,7 @@ impl PendingConnections {
     }
 
     pub fn enter(self: &Arc<Self>, source: IpAddr, abort_handle: AbortHandle) -> PendingSlot {
-        let waiting = &mut *self.waiting.lock();
+        let (source, waiting) = (client_of(source), &mut *self.waiting.lock());
         if waiting.by_number.len() >= self.capacity {
             let own = waiting.by_source.get(&source).filter(|own| own.len() > self.capacity / 4);
             let oldest = own.and_then(BTreeSet::first).or(waiting.by_number.keys().next()).copied();
@@ -69,6 +70,7 @@ impl PendingConnections {
     /// shared memory. Where that source is the one that asks, it has to be near the limit first,
     /// so that its own large bodies take turns.
     pub async fn evict_for(&self, source: IpAddr, bytes: usize, fill: Fill) {
+        let source = client_of(source);
         let fits = |fill| self.quota.has_space(ResourceKind::Memory, bytes, fill);
         for _ in 0..MAX_EVICTION_ROUNDS {
             if fits(fill) || !self.waiting.lock().evict(fits(Fill::Most).then_some(source)) {
@@ -124,14 +126,19 @@ mod tests {
 
     #[test]
     fn a_flood_from_one_source_pushes_out_only_its_own_connections() {
-        let pending = PendingConnections::new(8);
-        let enter = |last: u8| {
-            let task = AbortHandle::new_pair().0;
-            (pending.enter([10, 0, 0, last].into(), task.clone()), task)
-        };
-        let (_slot, neighbour) = enter(1);
-        let flood: Vec<_> = (0..100).map(|_| enter(2)).collect();
-        assert_eq!(flood.iter().filter(|(_, task)| !task.is_aborted()).count(), 7);
-        assert!(!neighbour.is_aborted());
+        for (neighbour, flooder) in
+            [("10.0.0.1", "10.0.0.2"), ("fd00::1", "fd00::2"), ("2001:db8:1::1", "2001:db8:2::N")]
+        {
+            let pending = PendingConnections::new(8);
+            let enter = |source: &str| {
+                let task = AbortHandle::new_pair().0;
+                (pending.enter(source.parse().unwrap(), task.clone()), task)
+            };
+            let (_slot, neighbour) = enter(neighbour);
+            let flood = (0..100).map(|n| enter(&flooder.replace('N', &n.to_string())));
+            let flood = Vec::from_iter(flood);
+            assert_eq!(flood.iter().filter(|(_, task)| !task.is_aborted()).count(), 7);
+            assert!(!neighbour.is_aborted(), "{flooder}");
+        }
     }
 }

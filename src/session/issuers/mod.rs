@@ -5,7 +5,7 @@
 
 mod keys;
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 
 use super::{Caller, Sessions};
 use crate::credential::identity_token::{IdentityToken, PublicKey};
-use crate::domain::{Code, Invalid, JwtIssuer, Platform, Refusal, SessionId, Time};
+use crate::domain::{Code, Invalid, JwtIssuer, Platform, Refusal, SessionId, Time, client_of};
 use crate::upstream::Upstream;
 use keys::{KeyCache, NoKey};
 
@@ -65,7 +65,7 @@ impl Issuers {
         let (issuer, id) = claimed(&token, issuers).map_err(refused)?;
         let caller = sessions.named(source, &id).await?;
         let key = self.key(issuer, &token).await?;
-        self.verify(&token, &key, (network_of(source), caller.session.number))?;
+        self.verify(&token, &key, (client_of(source), caller.session.number))?;
         Ok(caller)
     }
 
@@ -135,14 +135,6 @@ async fn download(upstream: &Upstream, url: &Uri) -> anyhow::Result<Vec<PublicKe
     let response = upstream.fetch_up_to(MAX_KEY_SET, request).await?;
     ensure!(response.status().is_success(), "the response has status {}", response.status());
     Ok(PublicKey::all_in(response.body())?)
-}
-
-/// One IPv6 client has a whole /64.
-fn network_of(source: IpAddr) -> IpAddr {
-    match source {
-        IpAddr::V4(_) => source,
-        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
-    }
 }
 
 fn refused(why: impl std::fmt::Display) -> Refusal {
