@@ -16,8 +16,8 @@ pub fn run(global: &Global, args: Args) -> CommandResult {
     let mut predecessor = args.is_successor.then(Predecessor::attach).transpose()?;
     crate::telemetry::init_logging("info");
     let outcome = block_on(server::serve(global.config.as_deref(), predecessor.as_mut()));
-    if let (Some(predecessor), Err(error)) = (&mut predecessor, &outcome) {
-        predecessor.report_failure(error);
+    if let Some(predecessor) = &mut predecessor {
+        predecessor.report_end(outcome.as_ref().err());
     }
     outcome.map(|()| ExitCode::SUCCESS)
 }

@@ -41,13 +41,24 @@ const SERVICES: &str = "amqp amqps autodiscover couchbase couchbases etcd-client
     xmpp-client xmpp-server xmpps-client";
 const MAX_IN_FLIGHT: usize = 16_384;
 
-/// Serves the UDP socket until it is dropped: sandboxes need names while Postern drains.
-pub async fn datagrams(shared: Arc<ListenerState>, socket: std::net::UdpSocket) -> io::Result<()> {
+/// Serves the UDP socket, also while Postern drains. Once another process does, it answers the
+/// queries that it has taken, and returns.
+pub async fn datagrams(
+    shared: Arc<ListenerState>,
+    socket: std::net::UdpSocket,
+    replaced: Arc<super::Stop>,
+) -> io::Result<()> {
     let socket = Arc::new(Datagrams::new(socket)?);
     let slots = Arc::new(Semaphore::new(MAX_IN_FLIGHT));
     let mut buffer = [0; MAX_QUERY];
+    let mut replaced = std::pin::pin!(replaced.triggered());
     loop {
-        let Ok((length, sender)) = socket.receive(&mut buffer).await else { continue };
+        let received = tokio::select! {
+            biased;
+            () = &mut replaced => break,
+            received = socket.receive(&mut buffer) => received,
+        };
+        let Ok((length, sender)) = received else { continue };
         let (Ok(query), Ok(permit)) =
             (Message::from_vec(&buffer[..length]), slots.clone().try_acquire_owned())
         else {
@@ -62,6 +73,8 @@ pub async fn datagrams(shared: Arc<ListenerState>, socket: std::net::UdpSocket) 
             drop(permit);
         });
     }
+    let _ = slots.acquire_many(MAX_IN_FLIGHT as u32).await;
+    Ok(())
 }
 
 pub async fn stream(shared: Arc<ListenerState>, mut stream: TcpStream, from: SocketAddr) {

@@ -90,7 +90,7 @@ fn accept(
     socket::tune((&listener).into())?;
     let (listener, pending) =
         (TcpListener::from_std(listener)?, PendingConnections::new(MAX_CONNECTIONS));
-    let (replaced, connections) = (node.replaced.clone(), node.control_connections.clone());
+    let (replaced, connections) = (node.replaced.clone(), node.undrained.clone());
     tokio::spawn(async move {
         loop {
             let accepted = tokio::select! {

@@ -78,6 +78,8 @@ pub async fn serve(
     tokio::select! {
         _ = &mut upkeep => {}
         () = node.drain(grace) => {}
+        // Nothing serves, and systemd starts no other process until this one has ended.
+        () = node.successor_crashed.triggered() => {}
         () = stop() => {}
     }
     node.stop().await;
@@ -87,6 +89,7 @@ pub async fn serve(
 async fn start(config: Config) -> anyhow::Result<(Arc<Node>, UpgradeListener)> {
     let mut listeners = Listeners::open(&config.listen)?;
     let node = Node::prepare(config, &listeners).await?;
+    state::reseal(&node).await?;
     let upgrades = UpgradeListener::bind(&node, std::mem::take(&mut listeners.copies));
     node.listen(listeners, None).await?;
     node.record_first_config().await;

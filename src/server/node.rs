@@ -45,8 +45,11 @@ pub struct Node {
     pub(super) webhooks: Webhooks,
     /// Triggered once another process serves the listeners.
     pub(super) replaced: Arc<Stop>,
-    /// To the admin and metrics listeners.
-    pub(super) control_connections: TaskTracker,
+    /// Triggered if that process dies.
+    pub(super) successor_crashed: Stop,
+    /// Connections to the admin and metrics listeners, and DNS over UDP. They go on through a drain,
+    /// so only an upgrade waits for them.
+    pub(super) undrained: TaskTracker,
     workers: Arc<Workers>,
     _upkeep: AbortOnDropHandle<()>,
 }
@@ -111,7 +114,6 @@ impl Node {
         state::publish_ca(folder, &options.ca)?;
         let [proxy_tls, admin_tls] = reload::listener_tls(&config, &vault).await?;
         let node = Arc::new(Self::assemble(config, options, upstream, vault, addresses).await?);
-        state::reseal(&node).await?;
         node.proxy_tls.store(proxy_tls);
         node.admin_tls.store(admin_tls);
         let active = node.proxy().sessions.config().clone();
@@ -213,8 +215,7 @@ impl Node {
             if store.has_had_sessions().await? {
                 telemetry.note_earlier_lines();
             }
-            let folder = config.state_dir.join("open-requests");
-            recovery::recover(&folder, config.audit.as_deref(), &telemetry, &store).await?;
+            recovery::recover(&config, &telemetry, &store).await?;
         }
         let (key, network) = (TokenKey::new(&token_key), config.fleet.network.clone());
         let pricing =
@@ -254,7 +255,8 @@ impl Node {
             reloading: stamps.into(),
             webhooks,
             replaced: Arc::default(),
-            control_connections: TaskTracker::new(),
+            successor_crashed: Stop::default(),
+            undrained: TaskTracker::new(),
             workers: Workers::start(workers)?,
             _upkeep: AbortOnDropHandle::new(tokio::spawn(async move {
                 tokio::join!(proxy.sessions.upkeep(), refreshing);
@@ -277,14 +279,12 @@ impl Node {
             workers.accept(shared, listener, serve)?;
         }
         if let Some(socket) = dns {
-            let serving = ingress::dns::datagrams(shared.clone(), socket);
-            let replaced = self.replaced.clone();
-            workers.spawn(async move {
-                tokio::select! {
-                    Err(error) = serving => tracing::error!("cannot serve DNS: {error}"),
-                    () = replaced.triggered() => {}
+            let serving = ingress::dns::datagrams(shared.clone(), socket, self.replaced.clone());
+            workers.spawn(self.undrained.track_future(async {
+                if let Err(error) = serving.await {
+                    tracing::error!("cannot serve DNS: {error}");
                 }
-            });
+            }));
         }
         Ok(())
     }

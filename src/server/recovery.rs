@@ -1,19 +1,14 @@
 //! Writing the audit lines that an earlier process died without writing.
 
-use std::path::Path;
-
 use anyhow::Context;
 
+use crate::config::Config;
 use crate::store::Store;
 use crate::telemetry::{Abandoned, Line, Telemetry};
 
-/// Also starts this process's own journal, in `folder`.
-pub async fn recover(
-    folder: &Path,
-    audit_log: Option<&Path>,
-    telemetry: &Telemetry,
-    store: &Store,
-) -> anyhow::Result<()> {
+/// The first call also starts this process's own journal.
+pub async fn recover(config: &Config, telemetry: &Telemetry, store: &Store) -> anyhow::Result<()> {
+    let (folder, audit_log) = (&config.state_dir.join("open-requests"), config.audit.as_deref());
     let cannot = || format!("cannot recover the audit lines in {}", folder.display());
     let mut abandoned = Abandoned::find(folder).with_context(cannot)?;
     audit_log.map(|log| abandoned.skip_those_in(log)).transpose().with_context(cannot)?;

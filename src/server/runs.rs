@@ -158,6 +158,7 @@ impl RunStore {
         let config = config.with_flags(&RunFlags::default())?;
         let listeners = Listeners::open(&config.listen)?;
         let node = Node::prepare(config, &listeners).await?;
+        super::state::reseal(&node).await?;
         node.listen(listeners, Some(local_user())).await?;
         self.end_abandoned(&node.proxy().sessions).await?;
         let token = Secret::new(fs::read_to_string(self.folder.join("admin.token"))?);

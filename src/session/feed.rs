@@ -52,7 +52,7 @@ impl Sessions {
     /// A node that cannot read the store misses revocations, so it serves only until its lease ends.
     pub fn check_lease(&self, now: Time) -> Result<(), Refusal> {
         let confirmed = Time::from_millis(self.confirmed.load(Relaxed));
-        match self.lease {
+        match self.lease.get().copied() {
             Some(lease) if now > confirmed + lease => Err(store::unavailable()),
             _ => Ok(()),
         }

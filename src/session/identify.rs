@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::limits::Quota;
@@ -61,7 +60,7 @@ impl Sessions {
 
     /// The session that a JWT names. Whether to believe the JWT is up to the caller.
     pub(super) async fn named(&self, source: IpAddr, id: &SessionId) -> Result<Caller, Refusal> {
-        if self.lease.is_some() && self.session(id.as_str()).is_none() {
+        if self.has_peers() && self.session(id.as_str()).is_none() {
             // Another node may have made it a moment ago.
             Box::pin(self.refresh()).await.map_err(|_| store::unavailable())?;
         }
@@ -91,7 +90,7 @@ impl Sessions {
 
     async fn look_further(&self, source: IpAddr, token: Option<&str>) -> Result<Caller, Refusal> {
         let could_be_new = token.is_none_or(|token| self.key.sealed_id(token).is_some());
-        if could_be_new && self.has_peers.load(Relaxed) {
+        if could_be_new && self.has_peers() {
             // Another node may have made it a moment ago.
             self.refresh().await.map_err(|_| store::unavailable())?;
         }

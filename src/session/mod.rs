@@ -8,6 +8,7 @@ mod approvals;
 pub mod env;
 mod feed;
 mod grants;
+mod handover;
 mod identify;
 mod issued;
 mod issuers;
@@ -22,7 +23,7 @@ mod stream;
 mod upkeep;
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::AtomicI64;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -41,6 +42,7 @@ use crate::tls::Ca;
 pub use active::{ConnectionPermit, Session, gone};
 pub use answers::DnsAnswer;
 pub use grants::NewGrant;
+pub use handover::SecretsInUse;
 pub use identify::Caller;
 pub use issuers::Issuers;
 pub use limits::RateLimit;
@@ -57,10 +59,10 @@ pub struct Sessions {
     sealing: Arc<SealingKeys>,
     /// The scope of the source addresses that this node sees.
     network: String,
-    /// Set where other nodes share the store.
-    lease: Option<Duration>,
-    /// Whether another server writes to the store: a node of the fleet, or the other side of an upgrade.
-    has_peers: AtomicBool,
+    /// Set in a fleet, and in a process that an upgrade has replaced.
+    lease: OnceLock<Duration>,
+    /// Counts the other processes of upgrades.
+    peers: tokio_util::task::TaskTracker,
     /// Set during and after an upgrade, for the process that takes over.
     answer_follower: Mutex<Option<std::sync::mpsc::SyncSender<DnsAnswer>>>,
     /// When the last reading of the feed began, in milliseconds.
@@ -107,8 +109,8 @@ impl Sessions {
             key: Arc::new(key),
             sealing,
             network,
-            lease,
-            has_peers: lease.is_some().into(),
+            lease: lease.map(OnceLock::from).unwrap_or_default(),
+            peers: Default::default(),
             answer_follower: Mutex::default(),
             confirmed: AtomicI64::new(0),
             active: ArcSwap::from_pointee(config),
@@ -151,15 +153,14 @@ impl Sessions {
         self.index.read().by_id.values().map(|session| session.quota.clone()).collect()
     }
 
-    /// From now on, it follows what other processes change in the store.
-    pub async fn share_store(&self) -> Result<(), StoreError> {
-        self.has_peers.store(true, Relaxed);
-        self.refresh().await
+    /// Whether another server writes to the store.
+    fn has_peers(&self) -> bool {
+        self.lease.get().is_some() || !self.peers.is_empty()
     }
 
     /// Other nodes change a fleet's sessions, and other commands change a run's.
     fn shares_store(&self) -> bool {
-        self.has_peers.load(Relaxed) || self.sole.get().is_some()
+        self.has_peers() || self.sole.get().is_some()
     }
 
     fn session(&self, id: &str) -> Option<Arc<Session>> {

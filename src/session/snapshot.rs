@@ -129,7 +129,15 @@ impl SessionSnapshot {
         issued.slot.get_or_init(|| self.new_slot(vault, &issued.service, &[]))
     }
 
-    /// The same for a request with these grants, where that is another credential.
+    pub(super) fn services_with_cached_secret(&self) -> Vec<Arc<Service>> {
+        let credentials = self.credentials.lock();
+        let is_cached = |it: &&Arc<ServiceCredential>| {
+            it.slot.get().is_some_and(CredentialHandle::is_shared_and_cached)
+        };
+        credentials.values().filter(is_cached).map(|it| it.service.clone()).collect()
+    }
+
+    /// The same as [`Self::slot`] for a request with these grants, where that is another credential.
     pub fn slot_using(
         &self,
         vault: &Arc<Vault>,

@@ -69,6 +69,8 @@ pub struct CacheEntry {
     wanted: Notify,
     /// Nothing is fetched until a request first needs the value.
     started: AtomicBool,
+    /// Only one session uses it.
+    pub is_private: bool,
     /// Ends the refresher of a private entry, which keeps the values that it has.
     pub stopped: CancellationToken,
     /// Counts the slots that refer to this entry.
@@ -118,7 +120,7 @@ impl Cache {
         sources: &Arc<SecretSources>,
         replaces: Option<&CacheEntry>,
     ) -> EntryHandle {
-        let entry = Arc::<CacheEntry>::default();
+        let entry = Arc::new(CacheEntry { is_private: true, ..CacheEntry::default() });
         if let Some(old) = replaces {
             entry.known.lock().clone_from(&old.known.lock());
             entry.scrubber.store(old.scrubber.load_full());

@@ -238,6 +238,11 @@ impl CredentialHandle {
         self.entry.as_ref()?.0.scrubber.load_full()
     }
 
+    /// Whether it has a value now, and is not a secret that was given with its session.
+    pub fn is_shared_and_cached(&self) -> bool {
+        self.entry.as_ref().is_some_and(|(entry, _)| !entry.is_private && entry.current().is_some())
+    }
+
     pub async fn get(&self) -> Result<Arc<Material>, Refusal> {
         let (Some((entry, _)), None) = (&self.entry, &self.refusal) else {
             return Err(self.refusal());

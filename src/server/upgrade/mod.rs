@@ -20,6 +20,8 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
 use super::listeners::Binding;
+use crate::config::Config;
+use crate::session::SecretsInUse;
 pub use new_process::Predecessor;
 pub use old_process::UpgradeListener;
 
@@ -35,6 +37,8 @@ const MAX_REPLY: u64 = 1 << 20;
 struct Handover {
     listeners: Vec<Binding>,
     store_format: usize,
+    store: Option<String>,
+    secrets: SecretsInUse,
 }
 
 /// From the new process.
@@ -43,12 +47,19 @@ enum Progress {
     Prepared,
     Serving(Successor),
     Failed(String),
+    /// If the channel closes with no such message, the process has crashed.
+    Stopped,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Successor {
     pub pid: u32,
     pub version: String,
+}
+
+/// The reference to the database's URL, if the store is not in the state folder.
+fn store_of(config: &Config) -> Option<String> {
+    config.fleet.store.as_ref().map(ToString::to_string)
 }
 
 /// Where the Postern of a state folder takes requests to upgrade. An abstract name leaves no file behind.

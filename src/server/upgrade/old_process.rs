@@ -14,13 +14,15 @@ use tokio::net::UnixListener;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::{Handover, Progress, START_TIMEOUT, SUCCESSOR_FLAG, Successor, address};
+use super::{Handover, Progress, START_TIMEOUT, SUCCESSOR_FLAG, Successor, address, store_of};
 use crate::server::Node;
 use crate::server::listeners::Binding;
 use crate::server::workers::ACCEPT_BACKOFF;
 use crate::socket::Channel;
 
 const CHECK_RELOAD_EVERY: Duration = Duration::from_millis(250);
+/// A new process that has failed takes no calls of the admin API after this long.
+const LAST_CALLS: Duration = Duration::from_secs(5);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Dropping it closes its copies of the listeners.
@@ -72,10 +74,18 @@ impl UpgradeListener {
     }
 
     async fn replace(&self, socket: &UnixListener, node: &Arc<Node>) -> Result<Successor, String> {
-        let successor = self.start_successor(socket, node).await.map_err(|error| {
+        let proxy = node.proxy().clone();
+        let peer = proxy.sessions.share_store().await.map_err(|error| error.to_string())?;
+        let started = self.start_successor(socket, node).await;
+        tokio::spawn(async move {
+            sleep(LAST_CALLS).await;
+            proxy.sessions.stop_sharing(peer).await;
+        });
+        let successor = started.map_err(|error| {
             tracing::error!("the upgrade failed, and this process goes on: {error:#}");
             format!("{error:#}")
         })?;
+        node.proxy().sessions.start_lease();
         let _ = sd_notify::notify(&[NotifyState::MainPid(successor.pid)]);
         node.replaced.trigger();
         node.shared.stop.trigger();
@@ -92,12 +102,17 @@ impl UpgradeListener {
             std::process::id() != 1,
             "it is its container's first process, whose end would stop the new one. Replace the container"
         );
-        node.proxy().sessions.share_store().await?;
         let (ours, theirs) = UnixStream::pair()?;
         let mut channel = Channel::new(ours);
         let (bindings, sockets): (_, Vec<_>) =
             self.listeners.iter().map(|(binding, it)| (binding.clone(), it.as_raw_fd())).unzip();
-        channel.send(&Handover { listeners: bindings, store_format: crate::store::FORMAT })?;
+        let sessions = &node.proxy().sessions;
+        channel.send(&Handover {
+            listeners: bindings,
+            store_format: crate::store::FORMAT,
+            store: store_of(&sessions.config().config),
+            secrets: sessions.secrets_in_use(),
+        })?;
         channel.send_descriptors(&[&sockets[..], &[socket.as_raw_fd()]].concat())?;
 
         let (mut guard, node) = (CloseOnDrop(Some(channel.try_clone()?)), node.clone());
@@ -124,7 +139,7 @@ fn spawn(channel: OwnedFd) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn follow_start(mut channel: Channel, node: &Node) -> anyhow::Result<Successor> {
+fn follow_start(mut channel: Channel, node: &Arc<Node>) -> anyhow::Result<Successor> {
     loop {
         match channel.receive()?.context("the new process ended; the log may say why")? {
             Progress::Prepared => {
@@ -135,9 +150,22 @@ fn follow_start(mut channel: Channel, node: &Node) -> anyhow::Result<Successor> 
                     lists.try_for_each(|answers| channel.send(&answers))
                 })?;
             }
-            Progress::Serving(successor) => return Ok(successor),
+            Progress::Serving(successor) => {
+                let node = node.clone();
+                let watch = move || watch_for_crash(channel, &node);
+                std::thread::Builder::new().name("upgrade".into()).spawn(watch)?;
+                return Ok(successor);
+            }
+            Progress::Stopped => bail!("the new process was stopped"),
             Progress::Failed(why) => bail!("the new process did not start:\n{why}"),
         }
+    }
+}
+
+fn watch_for_crash(mut channel: Channel, node: &Node) {
+    if matches!(channel.receive::<Progress>(), Ok(None)) {
+        tracing::error!("the process that took over has died");
+        node.successor_crashed.trigger();
     }
 }
 
@@ -147,7 +175,7 @@ async fn retire(node: &Node) {
     let reloading = node.reloading.lock().await;
     node.webhooks.stop().await;
     drop(reloading);
-    node.control_connections.close();
+    node.undrained.close();
     let grace = node.proxy().sessions.config().config.upgrade_timeout;
     let outdated = async {
         while node.proxy().telemetry.last_reload_ok() {
@@ -155,7 +183,7 @@ async fn retire(node: &Node) {
         }
     };
     tokio::select! {
-        _ = async { tokio::join!(node.drain(grace), timeout(grace, node.control_connections.wait())) } => {}
+        _ = async { tokio::join!(node.drain(grace), timeout(grace, node.undrained.wait())) } => {}
         () = outdated => tracing::warn!("the old process cannot load the config, so it stops early"),
     }
 }

@@ -262,13 +262,7 @@ fn the_debug_log_follows_a_call_by_its_id_and_has_no_credential() {
 #[test]
 fn a_call_that_spans_an_upgrade_and_a_migration_is_charged_what_it_used() {
     in_world(async |world| {
-        let (senders, mut responses) = tokio::sync::mpsc::unbounded_channel();
-        let respond = move |_: &Seen| {
-            let (sender, response) = streamed(&[JSON]);
-            senders.send(sender).unwrap();
-            response
-        };
-        world.origin(&["api.anthropic.com"], respond).await;
+        let mut responses = by_hand(world, JSON).await;
         let mut postern = start(world, "").await;
         let agent = Agent::new(&postern, json!({ "budget_usd": 1 })).await;
         let open = agent.open(MESSAGES, message(1000)).await;
@@ -277,7 +271,7 @@ fn a_call_that_spans_an_upgrade_and_a_migration_is_charged_what_it_used() {
         let migration =
             "ALTER TABLE ledger ADD COLUMN later TEXT; UPDATE postern SET format = format + 1";
         database.execute_batch(migration).unwrap();
-        postern.cli(&["upgrade"]).await.ok();
+        postern.upgrade().await;
 
         let sender = responses.recv().await.unwrap();
         sender
@@ -287,5 +281,25 @@ fn a_call_that_spans_an_upgrade_and_a_migration_is_charged_what_it_used() {
         Reply::read(open).await.unwrap().expect(200);
         assert_eq!(postern.process().wait().await, 0);
         assert_eq!(agent.spent(&postern).await, usd(&json!("0.002")));
+    });
+}
+
+#[test]
+fn a_hold_of_the_old_process_counts_against_the_cap_in_the_new_one() {
+    in_world(async |world| {
+        let (mut responses, postern) = (by_hand(world, JSON).await, start(world, "").await);
+        // Each call may cost a cent.
+        let agent = Agent::new(&postern, json!({ "budget_usd": 0.015 })).await;
+        let open = agent.open(MESSAGES, message(1000)).await;
+        let sender = responses.recv().await.unwrap();
+        postern.upgrade().await;
+
+        let mut second = std::pin::pin!(agent.open(MESSAGES, message(1000)));
+        assert!(tokio::time::timeout(Duration::from_secs(1), &mut second).await.is_err());
+        assert!(responses.is_empty());
+        sender.send(json!({"usage": {"input_tokens": 10, "output_tokens": 10}}).to_string()).await;
+        drop(sender);
+        Reply::read(open).await.unwrap().expect(200);
+        assert_eq!(soon("the money that was freed", second).await.status(), 200);
     });
 }

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::os::unix::fs::symlink;
 
+use nix::sys::signal::{SIGKILL, SIGTERM, kill};
+
 use super::tunnels::{greet, greeted};
 use super::*;
 
@@ -28,7 +30,7 @@ fn upgrades_under_load_fail_nothing_and_lose_no_record() {
         let upgrades = async {
             let mut said = Vec::new();
             for _ in 0..3 {
-                said.push(scene.postern.cli(&["upgrade"]).await.ok());
+                said.push(scene.postern.upgrade().await);
                 let before = sent.get();
                 eventually("more requests", async || sent.get() > before + 12).await;
             }
@@ -56,7 +58,7 @@ fn the_old_process_cuts_the_streams_whose_session_or_rule_has_gone() {
         let others = scene.postern.client(Way::Connect).session(&other);
         let mut of_session = open_stream(&scene.client(Way::Transparent), endless_request()).await;
         let mut of_rule = open_stream(&others, request("GET https://open.test/", &[], "")).await;
-        scene.postern.cli(&["upgrade"]).await.ok();
+        scene.postern.upgrade().await;
 
         scene.postern.cli(&["session", "end", &scene.session.id]).await.ok();
         assert!(next_chunk(&mut of_session).await.is_err());
@@ -80,7 +82,7 @@ fn the_old_process_stops_at_its_timeout_or_when_it_cannot_follow_the_policy() {
             let session = postern.session(json!({ "profile": "default" })).await;
             let client = postern.client(Way::Connect).session(&session);
             let mut stream = open_stream(&client, endless_request()).await;
-            postern.cli(&["upgrade"]).await.ok();
+            postern.upgrade().await;
             if is_config_broken {
                 postern.write_config("key_of_a_later_version = 1");
             }
@@ -100,7 +102,7 @@ fn an_address_that_the_old_process_gave_still_names_its_tunnel() {
         let mut open = Vec::new();
         for _ in 0..2 {
             open.push(greeted(&client, "tcp://any.test:5432", "hello").await);
-            scene.postern.cli(&["upgrade"]).await.ok();
+            scene.postern.upgrade().await;
         }
         open.push(greeted(&client, "tcp://any.test:5432", "hello").await);
         for mut stream in open {
@@ -142,10 +144,13 @@ fn a_failed_upgrade_says_why_and_changes_nothing() {
         install(POSTERN.as_ref());
         postern.write_config(&format!("admin_token = \"env:UNSET\"\n{config}"));
         fails("UNSET").await;
+        let fleet = "[fleet]\nstore = 'env:URL'\ntoken_key = 'env:KEY'";
+        postern.write_config(&format!("{config}\n{fleet}\n[ca]\ncert = 'env:A'\nkey = 'env:B'"));
+        fails("`store` has changed").await;
 
         // A key that only a start reads is applied.
         postern.write_config(&format!("listen.metrics = \"127.0.0.1:9999\"\n{config}"));
-        postern.cli(&["upgrade"]).await.ok();
+        postern.upgrade().await;
         assert_eq!(postern.process().wait().await, 0);
         postern.client(Way::Transparent).get("http://127.0.0.1:9999/readyz").await.expect(200);
         assert!(world.host.connect(postern.address("metrics")).await.is_err());
@@ -169,8 +174,78 @@ fn clients_of_the_admin_api_move_to_the_new_process() {
             assert!(read_head(&mut stream).await.starts_with("HTTP/1.1 200"));
             open.push(stream);
         }
-        postern.cli(&["upgrade"]).await.ok();
+        postern.upgrade().await;
         assert_eq!(postern.process().wait().await, 0);
         postern.admin("GET", "/v1/whoami", Value::Null).await.expect(200);
+    });
+}
+
+#[test]
+fn an_old_process_that_cannot_read_the_store_cuts_its_streams_within_the_lease() {
+    in_world(async |world| {
+        endless(world, &["endless.test"]).await;
+        let scene = Scene::new(world, &format!("{OPEN}\n[fleet]\nlease = \"2s\"")).await;
+        let mut stream = open_stream(&scene.client(Way::Connect), endless_request()).await;
+        scene.postern.upgrade().await;
+        let store = rusqlite::Connection::open(scene.postern.dir.join("state/postern.db")).unwrap();
+        store.execute_batch("UPDATE postern SET format = 99, oldest_writer = 99").unwrap();
+        assert!(next_chunk(&mut stream).await.is_err());
+    });
+}
+
+#[test]
+fn what_the_old_process_had_open_at_a_kill_is_recorded_by_the_new_one() {
+    in_world(async |world| {
+        endless(world, &["endless.test"]).await;
+        let mut scene = Scene::new(world, OPEN).await;
+        let _stream = open_stream(&scene.client(Way::Connect), endless_request()).await;
+        let journals = scene.postern.dir.join("state/open-requests");
+        eventually("the journal", async || std::fs::read_dir(&journals).is_ok()).await;
+        scene.postern.upgrade().await;
+        scene.postern.kill().await;
+        scene.postern.audited(json!({ "host": "endless.test", "error": "crashed" })).await;
+        assert_eq!(scene.postern.audit().len(), 1);
+    });
+}
+
+#[test]
+fn only_after_a_crash_of_the_new_process_does_the_old_one_skip_its_drain() {
+    in_world(async |world| {
+        endless(world, &["endless.test"]).await;
+        for signal in [SIGKILL, SIGTERM] {
+            let config = format!("drain_timeout = \"1h\"\n[profile.default]\n{OPEN}");
+            let mut postern = world.postern(&config).await;
+            let session = postern.session(json!({ "profile": "default" })).await;
+            let client = postern.client(Way::Connect).session(&session);
+            let stream = open_stream(&client, endless_request()).await;
+            kill(postern.upgrade().await, signal).unwrap();
+            let is_closed = async || world.host.connect(postern.address("admin")).await.is_err();
+            eventually("the new process's end", is_closed).await;
+            assert!(postern.process().is_running());
+            postern.process().signal(SIGTERM);
+            if signal == SIGTERM {
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                assert!(postern.process().is_running());
+                drop(stream);
+            }
+            assert_eq!(postern.process().wait().await, 0);
+        }
+    });
+}
+
+#[test]
+fn a_dns_query_that_the_old_process_took_is_answered() {
+    in_world(async |world| {
+        world.origin(&["open.test"], ok).await;
+        let scene = Scene::new(world, OPEN).await;
+        world.dns.set_silent(true);
+        let upgrade = async {
+            eventually("the query", async || !world.dns.queries().is_empty()).await;
+            scene.postern.upgrade().await;
+            world.dns.set_silent(false);
+        };
+        // The sandbox asks only once. The resolver's silence may end in a failure, but not in none.
+        let (_, ()) = tokio::join!(scene.sandbox.resolve("open.test"), upgrade);
+        assert_eq!(scene.sandbox.resolve("open.test").await.len(), 1);
     });
 }

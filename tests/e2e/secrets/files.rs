@@ -87,3 +87,21 @@ fn debug_events_trace_the_upstream_without_a_secret_a_query_or_a_header() {
         assert!(!log.contains("-canary") && !log.contains("debug-key"), "{log}");
     });
 }
+
+#[test]
+fn an_upgrade_takes_over_only_once_it_has_the_secrets_that_are_in_use() {
+    in_world(async |world| {
+        world.write("key", "value-0");
+        let rig = Rig::start(world, "secret = 'file:../key'\n[vault]\nrefresh = '1h'", &[]).await;
+        assert_eq!(rig.key().await.unwrap(), "value-0");
+        std::fs::remove_file(world.dir.join("key")).unwrap();
+        let refused = rig.postern.cli(&["upgrade"]).await;
+        assert!(refused.code == 2 && refused.stderr.contains("service `api`"), "{refused:?}");
+        assert_eq!(rig.key().await.unwrap(), "value-0");
+
+        world.write("key", "value-1");
+        rig.postern.upgrade().await;
+        std::fs::remove_file(world.dir.join("key")).unwrap();
+        assert_eq!(rig.key().await.unwrap(), "value-1");
+    });
+}

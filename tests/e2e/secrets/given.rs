@@ -143,3 +143,23 @@ fn a_new_session_gets_no_value_that_was_rotated_before_it_was_made() {
         }
     });
 }
+
+#[test]
+fn only_an_upgrade_that_succeeds_moves_secrets_to_a_new_key() {
+    in_world(async |world| {
+        let mut rig = Rig::start(world, SERVICE, &[]).await;
+        rig.session = rig.postern.session(given("a", ALICE)).await;
+        world.write("new.key", "fedcba9876543210".repeat(4));
+        let rekeyed = format!("fleet.secret_key = 'file:../new.key'\n{}", config(SERVICE));
+        rig.postern.write_config(&format!("admin_token = 'env:UNSET'\n{rekeyed}"));
+        assert_eq!(rig.postern.cli(&["upgrade"]).await.code, 2);
+        // This makes the old process read all changes.
+        rig.postern.session(given("b", BOB)).await;
+        assert_eq!(rig.key().await.unwrap(), ALICE);
+
+        rig.postern.write_config(&rekeyed);
+        rig.postern.upgrade().await;
+        rig.until_logged("now under the first `secret_key`: 2").await;
+        assert_eq!(rig.key().await.unwrap(), ALICE);
+    });
+}

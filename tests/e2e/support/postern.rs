@@ -173,6 +173,13 @@ impl Postern {
         self.process().wait().await
     }
 
+    /// `postern upgrade`, which must succeed. [`Self::process`] stays the first process.
+    pub async fn upgrade(&self) -> nix::unistd::Pid {
+        let said = self.cli(&["upgrade"]).await.ok();
+        let number = said.split_once("process ").and_then(|(_, rest)| rest.split_once('.'));
+        nix::unistd::Pid::from_raw(number.unwrap().0.parse().unwrap())
+    }
+
     /// Stops it cleanly if it runs, and starts it on the same state and ports.
     pub async fn restart(&mut self) {
         if self.process().is_running() {
