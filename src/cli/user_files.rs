@@ -20,8 +20,7 @@ impl UserFiles {
     pub fn find() -> anyhow::Result<Self> {
         let no_home = "cannot tell the home folder: set HOME";
         let home = env::home_dir().filter(|it| it.is_absolute()).context(no_home)?;
-        let named = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
-        let config_folder = named.unwrap_or_else(|| home.join(".config")).join("postern");
+        let config_folder = crate::files::user_config_folder().context(no_home)?;
         Ok(Self { state: crate::pricing::user_folder().context(no_home)?, config_folder, home })
     }
 

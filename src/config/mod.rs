@@ -143,7 +143,7 @@ impl Config {
         let tree = value::parse(&source, &report);
         // What is left of a broken file would give errors that are not there.
         let is_broken = report.count() > 0;
-        let discarded = Diagnostics::default();
+        let discarded = Diagnostics::new(!is_projects);
         let top = Value::root(&source, &tree, if is_broken { &discarded } else { &report })
             .table(keys::TOP);
 
@@ -204,7 +204,14 @@ impl Config {
 }
 
 fn is_projects(named: Option<&Path>, located: &Path) -> bool {
-    named.is_none() && located.is_relative()
+    let is_here = |folder: &Path| {
+        folder.canonicalize().is_ok_and(|it| std::env::current_dir().is_ok_and(|here| here == it))
+    };
+    let is_own = || {
+        Path::new(DEFAULT_PATHS[1]).parent().is_some_and(is_here)
+            || crate::files::user_config_folder().as_deref().is_some_and(is_here)
+    };
+    named.is_none() && located.is_relative() && !is_own()
 }
 
 /// The error suggests a name that exists.

@@ -93,6 +93,9 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
         );
     }
     let Reach { sites, base, base_path } = reach?;
+    if let (Some(at), Some(ServiceKind::Registry(limits))) = (table.own("registry"), &registry) {
+        at.accept(limits.validate(&sites, &operations));
+    }
     Some(Service {
         name: entry.key.to_ascii_lowercase().into(),
         index,

@@ -12,7 +12,7 @@ pub const TOKEN_URL: &str = "https://oauth2.googleapis.com/token";
 pub const METADATA_FLAVOR: (&str, &str) = ("metadata-flavor", "Google");
 const STS_URL: &str = "https://sts.googleapis.com/v1/token";
 const IMPERSONATION_URL: &str = "service_account_impersonation_url";
-const ACCESS_TOKEN_PREFIX: &str = "ya29.";
+pub const ACCESS_TOKEN_PREFIX: &str = "ya29.";
 
 #[derive(Debug)]
 pub struct GoogleCredentials {

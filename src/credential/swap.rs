@@ -118,6 +118,13 @@ pub fn replace(
                     .get(span.clone())
                     .is_some_and(|old| is_old(&Cow::from(percent_decode_str(old))))
                 {
+                    // A server that reads the prefix otherwise could take the secret for a name.
+                    if &target[..span.start] != place.prefix() {
+                        return Err(Refusal::bad_request(
+                            "the path before the credential is oddly spelt",
+                        )
+                        .fix(format!("start it with {}", place.prefix())));
+                    }
                     let new = utf8_percent_encode(new, RESERVED_IN_PATH);
                     let target = format!("{}{new}{}", &target[..span.start], &target[span.end..]);
                     set_target(head, target)?;
@@ -287,6 +294,20 @@ mod tests {
     fn a_placeholder_after_a_semicolon_is_part_of_another_value() {
         let head = swapped(request(&format!("/?key={HELD}&text=a;key={HELD}"), None));
         assert_eq!(head.uri.to_string(), format!("/?key=re%26al&text=a;key={HELD}"));
+    }
+
+    #[test]
+    fn a_path_gets_the_secret_only_after_its_prefix_as_declared() {
+        let swapped = |start: &str| {
+            let mut head = request(&format!("{start}{HELD}/a"), None);
+            let places = ["/v2/{}".parse().unwrap()];
+            replace(&mut head, &places, |found| found == HELD.as_bytes(), "real").ok()?;
+            Some(head.uri.to_string())
+        };
+        assert_eq!(swapped("/v2/").unwrap(), "/v2/real/a");
+        for start in ["/V2/", "/v2%2F", "/%762/"] {
+            assert_eq!(swapped(start), None, "{start}");
+        }
     }
 
     #[test]

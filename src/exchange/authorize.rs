@@ -249,6 +249,12 @@ impl Permit {
         self.swaps() && matches!(subject, RecordSubject::Request(facts) if facts.credential.issued)
     }
 
+    /// Whether it is a login at a container registry.
+    pub(super) fn is_for_token_endpoint(&self) -> bool {
+        let operation = self.admission.record.operation.as_ref();
+        operation.is_some_and(|(service, operation)| service.is_token_endpoint(operation))
+    }
+
     /// For a WebSocket whose messages have to be read for tools, its facts as they were evaluated.
     pub(super) fn reads_tools(&self) -> Option<&Arc<Facts>> {
         let RecordSubject::Request(facts) = &self.admission.record.subject else { return None };

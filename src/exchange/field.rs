@@ -7,8 +7,8 @@ use http::request::Parts;
 use super::admission::Admission;
 use super::body::BufferedBody;
 use super::record::RecordSubject;
-use crate::credential::{TokenKey, swap};
-use crate::domain::{Place, Refusal, Secret};
+use crate::credential::TokenKey;
+use crate::domain::{Refusal, Secret};
 use crate::policy::{Credential, CredentialField, Facts, Intent, Service};
 use crate::session::{ServiceCredential, SessionSnapshot};
 use crate::telemetry::Outcome;
@@ -47,10 +47,9 @@ pub async fn read(
             });
             note(&mut found, &snapshot, owners.chain(issuer));
         }
-        // Most servers merge the query with the form.
-        swap::credentials(head, &Place::Query { key: field.keys()[0].clone() }, |value| {
-            found.foreign |= !sharing().any(|it| snapshot.credential(it).is(value));
-        });
+        for value in field.in_query(head) {
+            found.foreign |= !sharing().any(|it| snapshot.credential(it).is(value.as_bytes()));
+        }
     }
     Arc::make_mut(facts).credential = found;
     admission.record.subject = RecordSubject::Request(facts.clone());

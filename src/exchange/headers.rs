@@ -1,8 +1,8 @@
 //! The headers that belong to one hop, and the few that Postern has to change.
 
 use http::header::{
-    ACCEPT_ENCODING, ALT_SVC, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, EXPECT, HOST,
-    RANGE, SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
+    ACCEPT, ACCEPT_CHARSET, ACCEPT_ENCODING, ALT_SVC, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE,
+    COOKIE, EXPECT, HOST, RANGE, SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version, request, response};
 use hyper::ext::ReasonPhrase;
@@ -103,6 +103,19 @@ pub fn limit_codings(headers: &mut HeaderMap) {
     }
     if headers.contains_key(UPGRADE) {
         headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+    }
+}
+
+/// For a response whose fields are masked. They are found only in whole JSON, in UTF-8.
+pub fn keep_fields_readable(headers: &mut HeaderMap, is_always_json: bool) {
+    let names_other_charset = |value: &HeaderValue| {
+        let text = String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase();
+        text.split([',', ';']).any(|part| part.contains("charset") && !part.contains("utf-8"))
+    };
+    headers.remove(RANGE);
+    headers.remove(ACCEPT_CHARSET);
+    if is_always_json || headers.get_all(ACCEPT).iter().any(names_other_charset) {
+        headers.insert(ACCEPT, HeaderValue::from_static("application/json"));
     }
 }
 

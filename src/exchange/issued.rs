@@ -56,14 +56,14 @@ pub async fn swap_back(
 
 /// Whether a response's `issues` get placeholders. If not, they are only masked.
 pub fn applies(permit: &Permit, response: &Response<ResponseBody>) -> bool {
-    let Some((service, operation)) = &permit.admission.record.operation else { return false };
+    let Some((_, operation)) = &permit.admission.record.operation else { return false };
     // Under another type, the body could be a file in which the sandbox has put an outsider's token.
     let is_json = || headers::lists(response.headers(), &CONTENT_TYPE, "application/json");
     !operation.issues.is_empty()
         && response.status().is_success()
         // A meter may move the text.
         && permit.meter.is_none()
-        && (is_json() || service.is_token_endpoint(operation))
+        && (is_json() || permit.is_for_token_endpoint())
 }
 
 /// Holds the head until the start of the body has been read, and puts placeholders there. The relay

@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 
-use http::header::{CONTENT_TYPE, HOST, RANGE};
+use http::header::{CONTENT_TYPE, HOST};
 use http::request::Parts;
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
@@ -162,8 +162,7 @@ async fn inject(
         headers::limit_codings(&mut head.headers);
     }
     if secrets.scrub.has_fields() {
-        // A range could start inside a field.
-        head.headers.remove(RANGE);
+        headers::keep_fields_readable(&mut head.headers, permit.is_for_token_endpoint());
     }
     if let Some(swap) = &secrets.swap {
         credentials::attach(swap, always, has_issued, head, body).await?;
@@ -175,6 +174,7 @@ async fn inject(
 async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamBody> {
     let Prepared { request, facts, options, mut scrub, decode, _buffer } = prepared;
     permit.begin();
+    let is_always_json = permit.is_for_token_endpoint();
     // A meter and masked fields change the text, so it has to be decoded.
     let expectation = (decode && permit.meter.is_none() && !scrub.has_fields())
         .then(|| Expectation::of(&request));
@@ -224,10 +224,7 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
         poll_fn(|cx| early.poll_uploaded(cx, response.body_mut(), counter)).await;
     }
     // Some token servers label their JSON as text.
-    let operation = admission.record.operation.as_ref();
-    if let Some(label) = response.headers().get(CONTENT_TYPE)
-        && !operation.is_some_and(|(service, it)| service.is_token_endpoint(it))
-    {
+    if let Some(label) = response.headers().get(CONTENT_TYPE).filter(|_| !is_always_json) {
         scrub.set_content_type(label.as_bytes());
     }
     let coding = match expectation {

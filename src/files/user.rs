@@ -1,4 +1,4 @@
-//! The state folder of a user's runs, and its record of the places that they could write.
+//! A user's own folders, and the record of the places that their runs could write.
 
 use std::ffi::OsString;
 use std::io;
@@ -7,8 +7,17 @@ use std::path::{Path, PathBuf};
 
 /// The state folder of `postern run`.
 pub fn user_folder() -> Option<PathBuf> {
-    let named = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
-    Some(named.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("postern"))
+    Some(base_folder("XDG_STATE_HOME", ".local/state")?.join("postern"))
+}
+
+/// The folder of a user's own config.
+pub fn user_config_folder() -> Option<PathBuf> {
+    Some(base_folder("XDG_CONFIG_HOME", ".config")?.join("postern"))
+}
+
+fn base_folder(variable: &str, in_home: &str) -> Option<PathBuf> {
+    let named = std::env::var_os(variable).map(PathBuf::from).filter(|it| it.is_absolute());
+    named.or_else(|| Some(std::env::home_dir()?.join(in_home)))
 }
 
 #[derive(Clone)]

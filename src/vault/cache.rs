@@ -159,6 +159,16 @@ impl Cache {
         }
     }
 
+    /// Has these fetched again now. Their values serve meanwhile.
+    pub fn renew(&self, matches: impl Fn(&SecretSource) -> bool) {
+        // Later than any fetch that has begun.
+        let since = Time::now().millis() + 1;
+        for (_, entry) in self.entries.lock().iter().filter(|(source, _)| matches(source)) {
+            entry.wanted_since.fetch_max(since, Ordering::AcqRel);
+            entry.wanted.notify_one();
+        }
+    }
+
     pub fn health(&self) -> Health {
         let failures = self.failures.load(Ordering::Relaxed);
         let mut health = Health { failures, ..Health::default() };

@@ -107,6 +107,7 @@ impl Vault {
     /// Commands will run again, as a reload is how their user says that a value has changed.
     pub fn prepare(&self, policy: &Policy) {
         self.sources.commands.forget();
+        self.cache.renew(SecretSource::is_printed);
         let mut secrets = policy.services().iter().flat_map(|it| &it.auth).flat_map(Auth::secrets);
         if secrets.any(|secret| matches!(secret, SecretRef::Vault { .. })) {
             self.sources.hashicorp.stay_logged_in();

@@ -93,6 +93,14 @@ impl SecretSource {
         })
     }
 
+    /// Whether a command's output may itself be the credential.
+    pub fn is_printed(&self) -> bool {
+        let (Self::Key(it) | Self::AwsKeys(it) | Self::Google(Some(it))) = self else {
+            return false;
+        };
+        matches!(it, SecretRef::Command(_))
+    }
+
     /// Whether it is a stored value that its owner can replace at any time.
     pub fn can_be_rotated(&self) -> bool {
         let (Self::Key(reference) | Self::AwsKeys(reference)) = self else {

@@ -37,9 +37,9 @@ impl Args {
         File::open(&path).with_context(|| format!("cannot read {name}"))?;
         if self.wait {
             // Its mistakes are reported below.
-            let _ = Config::load_whole(Some(&path), &[], Duration::MAX);
+            let _ = Config::load_whole(named, &[], Duration::MAX);
         }
-        let config = match Config::load(Some(&path)) {
+        let config = match Config::load(named) {
             Ok(config) => config,
             Err(errors) => {
                 eprintln!("{errors}\n");

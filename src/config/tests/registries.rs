@@ -60,8 +60,19 @@ fn a_mount_takes_no_blob_from_outside_the_repositories() {
 }
 
 #[test]
-fn a_repository_with_a_tag_is_refused_with_the_cause() {
-    let text = "service.it = { preset = 'ghcr', secret = 'env:A', registry.repos = 'acme/app:1' }";
-    let problems = Config::from_toml(text, Path::new("postern.toml")).err().unwrap();
-    assert!(problems.to_string().contains("with no host or tag"), "{problems}");
+fn limits_that_would_not_hold_are_refused_with_the_cause() {
+    for (keys, cause) in [
+        ("preset = 'ghcr'; registry.repos = 'acme/app:1'", "with no host or tag"),
+        ("preset = 'ghcr'; registry.repos = ['*', '!ghcr.io/acme/a']", "with no host"),
+        ("preset = 'docker-hub'; registry.push = 'docker.io/acme/*'", "with no host"),
+        ("hosts = 'r.test'; registry.repos = 'acme/*'", "limits nothing"),
+        ("preset = 'ghcr'; registry.repos = 'a'; operations.pull = 'GET /v2/**'", "for `pull`"),
+        ("preset = 'ghcr'; registry.repos = 'a'; operations.x = '/v2/{name+}/x'", "for `x`"),
+    ] {
+        let text = format!("[service.it]\nsecret = 'env:A'\n{}", keys.replace(';', "\n"));
+        let problems = Config::from_toml(&text, Path::new("postern.toml")).err().unwrap();
+        assert!(problems.to_string().contains(cause), "{problems}");
+    }
+    // A mirror has other registries' names in its own.
+    limited("hosts = 'r.test'\nregistry.repos = 'docker.io/library/*'");
 }

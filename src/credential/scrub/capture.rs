@@ -103,6 +103,18 @@ mod tests {
     }
 
     #[test]
+    fn places_count_from_the_bodys_start_when_it_has_several_messages() {
+        let mut scrub = ScrubStream::default();
+        scrub.add_fields(["/token".parse().unwrap()].into());
+        scrub.capture(["/token".parse().unwrap()].into());
+        for _ in 0..2 {
+            scrub.push(Bytes::from_static(br#"{"token":"abcdefgh"}"#), true);
+        }
+        let places = scrub.take_captured().into_iter().map(|it| it.place);
+        assert_eq!(Vec::from_iter(places), [10..18, 30..38]);
+    }
+
+    #[test]
     fn what_is_kept_is_bounded() {
         let list = |count, length| {
             let items = vec![serde_json::json!({ "token": "x".repeat(length) }); count];

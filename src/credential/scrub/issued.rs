@@ -87,7 +87,8 @@ impl IssuedFields {
         }
         self.offset = self.offset.saturating_add(chunk.len());
         if last {
-            *self = Self { capture: self.capture.take(), ..Self::new(self.pointers.clone()) };
+            let (offset, capture) = (self.offset, self.capture.take());
+            *self = Self { offset, capture, ..Self::new(self.pointers.clone()) };
         }
         masked.map_or(chunk, Bytes::from)
     }

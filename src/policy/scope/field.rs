@@ -68,6 +68,15 @@ impl CredentialField {
         Ok(found.filter(|value| !value.text.is_empty()))
     }
 
+    /// The values in a query that some server would take for this field. Most merge it with the body.
+    pub fn in_query(&self, head: &Parts) -> Vec<String> {
+        let query = head.uri.query().unwrap_or_default().as_bytes();
+        let pairs = self.pairs(query).filter_map(|at| {
+            form_urlencoded::parse(query[at..].split(|byte| b"&;".contains(byte)).next()?).next()
+        });
+        pairs.filter(|(_, value)| !value.is_empty()).map(|(_, value)| value.into()).collect()
+    }
+
     fn in_json(&self, body: &[u8]) -> Result<Option<FieldValue>, Refusal> {
         let mut value = json::parse(body)?;
         for key in &self.keys {

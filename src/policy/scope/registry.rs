@@ -1,5 +1,7 @@
 //! A service's `registry` table: which repositories of a container registry, and which can be changed.
 
+use std::sync::Arc;
+
 use http::Method;
 use http::request::Parts;
 
@@ -8,7 +10,7 @@ use crate::domain::{Code, Invalid, Refusal};
 use crate::policy::evaluation::Evaluation;
 use crate::policy::path::Path;
 use crate::policy::service::Candidate;
-use crate::policy::{Endpoint, glob, variables};
+use crate::policy::{Endpoint, Operation, Site, glob, variables};
 
 /// Marks the name of a repository in an operation's path.
 const REPOSITORY: &str = "{repository+}";
@@ -32,6 +34,40 @@ impl RegistryLimits {
                 "write a repository as \"acme/app\", or several as \"acme/*\", with no host or tag",
             )),
         }
+    }
+
+    /// Refuses limits that would not hold as they read.
+    pub fn validate(&self, sites: &[Site], operations: &[Arc<Operation>]) -> Result<(), Invalid> {
+        if self.repos.is_none() && self.push.is_none() {
+            return Ok(());
+        }
+        let hosts = sites.iter().filter_map(|site| Some(site.host.single()?.to_string()));
+        // Clients write `docker.io` for `registry-1.docker.io`.
+        let hosts = Vec::from_iter(hosts.flat_map(|it| [it.replace("registry-1.", ""), it]));
+        for pattern in self.repos.iter().chain(&self.push).flatten() {
+            let first = pattern.trim_start_matches('!').split_once('/').map_or("", |it| it.0);
+            if first.contains('.') && hosts.iter().any(|host| host.eq_ignore_ascii_case(first)) {
+                return Err(Invalid(format!("write {pattern:?} with no host")));
+            }
+        }
+        for operation in operations {
+            let needs_name = |it: &&Endpoint| {
+                ["pull", "push", "delete"].contains(&&*operation.name)
+                    || it.pattern().contains("/v2/{")
+            };
+            if !operation.endpoints.iter().filter(needs_name).all(names_repository) {
+                let name = &operation.name;
+                return Err(Invalid(format!(
+                    "these limits would not hold for `{name}`: write {REPOSITORY} in its paths"
+                )));
+            }
+        }
+        if !operations.iter().flat_map(|it| &it.endpoints).any(names_repository) {
+            return Err(Invalid(format!(
+                "no operation has {REPOSITORY} in its path, so this limits nothing: add preset = \"registry\""
+            )));
+        }
+        Ok(())
     }
 
     pub(super) fn check(

@@ -48,11 +48,15 @@ pub fn is_secret_name(name: &str) -> bool {
         "_AUTH",
         "_AUTH_IDENT",
         "AUTHTOKEN",
+        "CLIENTSECRET",
         "PASSWORD",
         "PASSWD",
         "_PWD",
     ];
+    // Each unlocks a whole password manager: Bitwarden, and 1Password.
+    let starts = ["BW_SESSION", "OP_SESSION"];
     words.split('_').any(|word| anywhere.contains(&word))
+        || starts.iter().any(|start| words.starts_with(start))
         || endings.iter().any(|ending| words.ends_with(ending))
 }
 

@@ -4,12 +4,17 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
+use crate::credential::google;
 use crate::domain::Secret;
 use crate::vault::{Unavailable, local};
 
 const TOKEN_FIELDS: [&str; 3] = ["token", "access_token", "accessToken"];
-/// In seconds since 1970, or by RFC 3339.
+/// In seconds or milliseconds since 1970, or by RFC 3339.
 const EXPIRY_FIELDS: [&str; 4] = ["expires_at", "expires_on", "token_expiry", "Expiration"];
+/// As seconds this is the year 5138, and as milliseconds 1973.
+const FIRST_IN_MILLIS: Duration = Duration::from_secs(100_000_000_000);
+/// `gcloud auth print-access-token` gives no expiry, and its token may be near the end of its hour.
+const GOOGLE_LIFETIME: Duration = Duration::from_secs(180);
 /// Anything later is taken for this, so that no sum overflows.
 const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 
@@ -39,7 +44,8 @@ impl CommandOutput {
             // `pass` keeps notes below the password.
             _ => (local::trim(text.lines().next().unwrap_or_default())?, None),
         };
-        match stated.into_iter().chain(expires_in).min() {
+        let is_googles = secret.expose().starts_with(google::ACCESS_TOKEN_PREFIX);
+        match stated.into_iter().chain(expires_in).min().or(is_googles.then_some(GOOGLE_LIFETIME)) {
             Some(Duration::ZERO) => Err(Unavailable::Outage("its token has expired".into())),
             lifetime => Ok(Self { secret, expires: lifetime.map(|it| now + it.min(LONGEST)) }),
         }
@@ -52,7 +58,8 @@ fn lifetime(fields: &Value, now: SystemTime) -> Result<Option<Duration>, Unavail
         Duration::try_from_secs_f64(number).ok()
     };
     let time_left = |value: &Value| {
-        let since = seconds(value).or_else(|| {
+        let number = seconds(value).map(|it| if it < FIRST_IN_MILLIS { it } else { it / 1000 });
+        let since = number.or_else(|| {
             let time = value.as_str()?.parse::<jiff::Timestamp>().ok()?;
             Some(Duration::from_secs(time.as_second().try_into().unwrap_or(0)))
         });
@@ -92,6 +99,12 @@ mod tests {
         ] {
             assert_eq!(read(text, most).unwrap(), ("k".into(), left), "{text}");
         }
+        assert_eq!(read("ya29.k", None).unwrap().1, Some(180));
+        assert_eq!(read("ya29.k", Some(3000)).unwrap().1, Some(3000));
+        let (millis, then) = (br#"{"token": "k", "expires_at": 1800000060000}"#, 1_800_000_000);
+        let then = UNIX_EPOCH + Duration::from_secs(then);
+        let expires = CommandOutput::read(millis, None, then).unwrap().expires;
+        assert_eq!(expires, Some(then + Duration::from_secs(60)));
         let keys = "{\"AccessKeyId\": \"a\",\n\"Expiration\": \"1970-01-01T00:17:40+00:00\"}";
         assert_eq!(read(keys, None).unwrap(), (keys.into(), Some(60)));
         let pem = "-----BEGIN PRIVATE KEY-----\nk\n-----END PRIVATE KEY-----";

@@ -20,6 +20,10 @@ const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const OF_SYSTEMD: [&str; 4] = ["NOTIFY_SOCKET", "LISTEN_FDS", "LISTEN_FDNAMES", "LISTEN_PID"];
 /// The kernel reads no more of a script's first line.
 const MAX_SHEBANG: u64 = 256;
+/// Each may end a path, in a list, an option or a shell's line. It may also be part of a name.
+const SEPARATORS: &[u8] = b" \t\n:;,=@'\"<>|&()";
+/// The most words that one path is taken to span.
+const MAX_WORDS: usize = 8;
 
 /// What any run of this user could write. They are read each time, as another run may have begun.
 struct Writable(Vec<PathBuf>);
@@ -44,15 +48,12 @@ pub fn prepare(command: &SecretCommand) -> Result<Command, Unavailable> {
     if program.metadata().is_ok_and(|it| it.permissions().mode() & 0o002 != 0) {
         return Err(Unavailable::Withheld("anybody can write the program".into()));
     }
-    for word in first_line(&program).strip_prefix("#!").unwrap_or_default().split_whitespace() {
-        writable.check(word.as_ref(), "its interpreter")?;
+    for path in paths_in(first_line(&program).strip_prefix("#!").unwrap_or_default().as_ref()) {
+        writable.check(&path, "its interpreter")?;
     }
     for argument in &arguments {
-        let text = argument.to_string_lossy();
-        // As in `--config=PATH`, and `sh -c 'cat PATH'`.
-        let parts = text.split(['=', ' ', '\'', '"']).map(in_home);
         let is_path = |it: &PathBuf| it.is_absolute() || Path::new(FOLDER).join(it).exists();
-        for path in parts.chain([argument.clone()]).filter(is_path) {
+        for path in paths_in(argument.as_ref()).into_iter().filter(is_path) {
             writable.check(&path, "a path in its arguments")?;
         }
     }
@@ -61,14 +62,7 @@ pub fn prepare(command: &SecretCommand) -> Result<Command, Unavailable> {
     prepared.args(arguments).current_dir(FOLDER);
     // A project's venv or `.envrc` leaves variables such as PYTHONPATH that lead into it.
     for (name, value) in env::vars_os().filter(|(name, _)| name != "HOME") {
-        let mut parts = value.as_bytes().split(|byte| b": =".contains(byte));
-        let is_unsafe = |part: &[u8]| {
-            part.starts_with(b"/") && writable.around(OsStr::from_bytes(part).as_ref()).is_some()
-        };
-        if is_unsafe(value.as_bytes())
-            || parts.any(is_unsafe)
-            || OF_SYSTEMD.iter().any(|it| name == *it)
-        {
+        if writable.is_named_in(&value) || OF_SYSTEMD.iter().any(|it| name == *it) {
             prepared.env_remove(name);
         }
     }
@@ -78,6 +72,36 @@ pub fn prepare(command: &SecretCommand) -> Result<Command, Unavailable> {
 
 fn in_home(word: &str) -> PathBuf {
     word.strip_prefix("~/").zip(env::home_dir()).map_or(word.into(), |(rest, home)| home.join(rest))
+}
+
+/// Each part of a text that a program could take for a path, as in `--config=PATH`, `-IPATH`,
+/// `PATH:PATH` and `sh -c 'cat "PATH"'`.
+fn paths_in(text: &OsStr) -> Vec<PathBuf> {
+    let (text, home) = (text.as_bytes(), env::home_dir());
+    let as_path = |part: &[u8]| {
+        let mut homes = ["~/", "$HOME/", "${HOME}/"].into_iter();
+        match homes.find_map(|it| part.strip_prefix(it.as_bytes())).zip(home.as_ref()) {
+            Some((rest, home)) => home.join(OsStr::from_bytes(rest)),
+            None => OsStr::from_bytes(part).into(),
+        }
+    };
+    let is_end = |at: &usize| text.get(*at).is_none_or(|byte| SEPARATORS.contains(byte));
+    let ends = Vec::from_iter((0..=text.len()).filter(is_end));
+    let (mut paths, mut next) = (vec![as_path(text)], 0);
+    for (word, end) in ends.iter().enumerate() {
+        let mut start = std::mem::replace(&mut next, end + 1);
+        if text[start..].starts_with(b"-") {
+            let is_option = |byte: &&u8| **byte == b'-' || byte.is_ascii_alphabetic();
+            start += text[start..].iter().take_while(is_option).count();
+        }
+        // The `//app/key` of `op://app/key` is no file, but the rest of `file:///app/key` is.
+        let (before, rest) = text.split_at(start);
+        if !(before.ends_with(b":") && rest.starts_with(b"//") && !rest.starts_with(b"///")) {
+            paths
+                .extend(ends[word..].iter().take(MAX_WORDS).map(|end| as_path(&text[start..*end])));
+        }
+    }
+    paths
 }
 
 fn first_line(program: &Path) -> String {
@@ -105,9 +129,38 @@ impl Writable {
         steps.find_map(|step| self.0.iter().find(|place| step.starts_with(place))).map(|it| &**it)
     }
 
+    fn is_named_in(&self, text: &OsStr) -> bool {
+        paths_in(text).iter().any(|path| path.is_absolute() && self.around(path).is_some())
+    }
+
     fn check(&self, path: &Path, what: &str) -> Result<(), Unavailable> {
         let Some(place) = self.around(path) else { return Ok(()) };
         let why = format!("{what} is in {place:?}, which a sandbox can write or could before");
         Err(Unavailable::Withheld(why))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_writable_path_is_found_however_a_text_holds_it() {
+        let writable = Writable(vec!["/app".into(), "/srv/my app, v2".into(), in_home("~/app")]);
+        for text in [
+            "/usr/lib:/srv/my app, v2/src",
+            "--config=/srv/my app, v2/a.toml",
+            "-Mstrict -I/app/lib",
+            "--require \"/app/a.js\"",
+            "--import file:///app/a.js",
+            "/usr/lua/?.lua;/app/?.lua",
+            "cat </app/key",
+            ". \"$HOME/app/env\"",
+        ] {
+            assert!(writable.is_named_in(text.as_ref()), "{text}");
+        }
+        for text in ["", "-", "op://app/key", "team/app/key", "/application:/usr/app", "/srv/my"] {
+            assert!(!writable.is_named_in(text.as_ref()), "{text}");
+        }
     }
 }

@@ -6,10 +6,11 @@ use crate::support::*;
 
 const POLICY: &str = include_str!("../../../docs/policy.md");
 const APPROVALS: &str = include_str!("../../../docs/approvals.md");
-const SECRETS: &str = include_str!("../../../docs/secrets.md");
+pub const SECRETS: &str = include_str!("../../../docs/secrets.md");
+pub const REGISTRIES: &str = include_str!("../../../docs/registries.md");
 const CONFIG: &str = include_str!("../../../docs/config.md");
 
-fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
+pub fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
     let fenced = page.split("```").skip(1).step_by(2);
     fenced.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
 }
@@ -30,6 +31,10 @@ fn every_example_passes_check() {
             world.write("postern.toml", example);
             world.cli(&["check"]).await.ok();
         }
+        // As one file, since the last adds to the one before it.
+        world
+            .write("postern.toml", blocks(REGISTRIES, "toml").concat().replacen("default", "a", 1));
+        world.cli(&["check", "--strict"]).await.ok();
         for name in ["coding", "browser", "background"] {
             let path = format!("{}/config/{name}-agent.toml", env!("CARGO_MANIFEST_DIR"));
             world.cli(&["check", "--strict", "--config", &path]).await.ok();

@@ -6,7 +6,7 @@ mod base_url;
 pub mod forge;
 pub mod git;
 mod grants;
-mod manual;
+pub mod manual;
 mod presets;
 mod replay;
 mod scale;

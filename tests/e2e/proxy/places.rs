@@ -147,6 +147,8 @@ fn a_body_gets_the_secret_only_in_the_named_field_of_a_named_operation() {
         for (path, body, code) in [
             ("/send", "token=outsider", "foreign_credential"),
             ("/send?token=outsider", "token=PH", "foreign_credential"),
+            ("/send?token%5B%5D=outsider", "token=PH", "foreign_credential"),
+            ("/find?auth%5Bkey%5D=outsider", "q=1", "foreign_credential"),
             ("/send", "token=PH&text=a;token=PH", "bad_request"),
             ("/send", &format!("token=PH&a={long}{long}{long}"), "too_large"),
         ] {

@@ -2,6 +2,7 @@
 
 use super::process::Terminal;
 use super::user::User;
+use crate::policy::manual::{SECRETS, blocks};
 use crate::support::*;
 
 const CANARY: &str = "canary-Zq7wK2mVd9XbR4tLc8NfJ3hY";
@@ -32,7 +33,13 @@ fn a_key_from_pass_reaches_its_service_and_nothing_else() {
         let origin = world.origin(&["api.test"], echo).await;
         let user = User::new(world);
         set_up_pass(&user, "").await;
-        let done = user.run("--service api --audit audit.jsonl", SEARCH).run().await;
+        let mut run = user.run("--service api --audit audit.jsonl", SEARCH);
+        // What unlocks the other password managers.
+        for name in ["BW_SESSION", "BW_CLIENTSECRET", "OP_SESSION_my", "OP_SERVICE_ACCOUNT_TOKEN"] {
+            run.env(name, format!("unlocks-all-{name}"));
+        }
+        let done = run.run().await;
+        assert!(!done.stdout.contains("unlocks-all"), "{done:?}");
         assert_eq!(origin.last().header("authorization").unwrap(), format!("Bearer {CANARY}"));
         assert!(done.code == 0 && !format!("{done:?}").contains(CANARY), "{done:?}");
         let kept = user.sh("postern events --runs; grep -rla canary ~ || true").await;
@@ -40,6 +47,22 @@ fn a_key_from_pass_reaches_its_service_and_nothing_else() {
         assert!(!kept.contains(&*user.home.join(".local").to_string_lossy()), "{kept}");
         assert!(user.read("audit.jsonl").contains("api.test"));
         assert!(!user.read("audit.jsonl").contains(CANARY));
+    });
+}
+
+#[test]
+fn the_manuals_command_takes_a_key_from_pass() {
+    in_world(async |world| {
+        let origin = world.origin(&["api.anthropic.com"], echo).await;
+        let user = User::new(world);
+        set_up_pass(&user, "").await;
+        let agent =
+            "curl -fsS https://api.anthropic.com/v1/models -H \"x-api-key: $ANTHROPIC_API_KEY\"";
+        user.write("agent", &format!("#!/bin/sh\n{agent}"));
+        user.sh(&format!("chmod +x agent; pass mv api llm/anthropic; rm {OWN}")).await;
+        let shown = user.sh(blocks(SECRETS, "sh")[0]).await;
+        assert_eq!(origin.last().header("x-api-key"), Some(CANARY));
+        assert!(shown.contains("/v1/models") && !shown.contains(CANARY), "{shown}");
     });
 }
 
@@ -101,7 +124,7 @@ fn no_project_chooses_or_changes_a_command() {
         let touch = "sh -c 'touch ~/ran; echo key'";
         let in_project = format!("admin_token = \"command:{touch}\"\n{}", config(touch));
         user.write("postern.toml", &format!("{in_project}[profile.p]\nservices = 'api'"));
-        for line in ["trust", "serve", "run --profile p -- true"] {
+        for line in ["trust", "serve", "check", "run --profile p -- true"] {
             let refused = user.command(&user.postern).args(line.split(' ')).run().await;
             assert!(
                 refused.code != 0 && refused.stderr.contains("cannot run a command"),
@@ -123,9 +146,14 @@ fn no_project_chooses_or_changes_a_command() {
             run.env("PATH", &path).env("BASH_ENV", user.path("bin/get"));
             run
         };
-        for command in
-            ["get", "~/bin/linked", "~/bin/script", "sh ~/project/bin/get", "~/earlier/get"]
-        {
+        for command in [
+            "get",
+            "~/bin/linked",
+            "~/bin/script",
+            "sh ~/project/bin/get",
+            "sh -c 'sh <$HOME/project/bin/get'",
+            "~/earlier/get",
+        ] {
             let refused = run(command).run().await;
             assert!(
                 refused.code == 2 && refused.stderr.contains("a sandbox can write"),
@@ -133,6 +161,7 @@ fn no_project_chooses_or_changes_a_command() {
             );
         }
         run("bash -c 'test $PWD = / && echo key | cat'").ok().await;
+        user.sh("cd ~/.config/postern; postern check").await;
         assert!(!user.path("~/ran").exists());
 
         user.write("named.toml", &config(touch));

@@ -20,6 +20,6 @@ mod sessions;
 mod settings;
 mod setup;
 mod shares;
-mod user;
+pub mod user;
 mod ways_out;
 mod wire;

@@ -49,6 +49,18 @@ fn a_command_runs_once_for_all_sessions_and_again_after_a_reload() {
 }
 
 #[test]
+fn a_reload_runs_a_command_at_once_however_long_its_output_lasts() {
+    in_world(async |world| {
+        let path = script(world, "echo key-$(wc -l < runs)");
+        let service = format!("secret = 'command:--expires-in 24h {}'", path.display());
+        let rig = Rig::start(world, &service, &[]).await;
+        assert_eq!(rig.key().await.unwrap(), "key-1");
+        rig.postern.admin("POST", "/v1/reload", Value::Null).await.expect(200);
+        rig.until_key(Some("key-2")).await;
+    });
+}
+
+#[test]
 fn a_commands_token_is_renewed_and_never_outlasts_its_expiry() {
     in_world(async |world| {
         let print = r#"[ -e broken ] && exit 3; echo "{\"token\": \"canary-$(wc -l < runs)\", \"expires_in\": 4}""#;
@@ -61,6 +73,19 @@ fn a_commands_token_is_renewed_and_never_outlasts_its_expiry() {
         rig.until_logged("it failed (exit status: 3)").await;
         assert!(runs(world) <= 5, "each request ran it");
         rig.assert_hidden(&["canary"]).await;
+    });
+}
+
+#[test]
+fn the_cli_runs_a_named_configs_command_despite_a_mistake_in_the_file() {
+    in_world(async |world| {
+        let path = script(world, "echo an-admin-token-Zq7wK2mVd9XbR4tLc8Nf");
+        let text = format!("admin_token = 'command:{}'\n[broken", path.display());
+        let config = world.write("named.toml", text);
+        let mut list = world.command(POSTERN);
+        list.args(["session", "list", "--config"]).arg(config);
+        let failed = list.env("POSTERN_ADMIN_URL", "http://127.0.0.1:1").run().await;
+        assert!(failed.stderr.contains("cannot reach") && runs(world) == 1, "{failed:?}");
     });
 }
 

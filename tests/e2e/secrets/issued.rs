@@ -90,6 +90,33 @@ fn an_issued_token_gets_a_placeholder_however_its_response_is_framed() {
 }
 
 #[test]
+fn a_sandbox_cannot_ask_for_a_token_in_a_form_that_is_not_masked() {
+    in_world(async |world| {
+        world.write("key", KEY);
+        let origin = world.origin(&["api.test", "ghcr.io"], ok).await;
+        let config = "profile.default.services = ['api', 'ghcr']
+            service.api = { hosts = 'api.test', secret = 'file:../key', issues = '/token' }
+            service.ghcr = { preset = 'ghcr', secret = 'file:../key' }";
+        let postern = world.postern(config).await;
+        let session = postern.session(json!({ "profile": "default" })).await;
+        let own = "application/vnd.a+json; charset=UTF-8, */*";
+        for (url, asked, sent) in [
+            ("api.test/", own, own),
+            ("api.test/", "application/json;charset=UTF-16", JSON.1),
+            ("ghcr.io/token", "application/xml", JSON.1),
+            ("ghcr.io/v2/a/manifests/1", "application/xml", "application/xml"),
+        ] {
+            let headers = [("accept", asked), ("accept-charset", "utf-16")];
+            let call = request(&format!("GET https://{url}"), &headers, "");
+            postern.client(Way::Connect).session(&session).send(call).await.expect(200);
+            let seen = origin.last();
+            assert_eq!(seen.header("accept"), Some(sent));
+            assert_eq!(seen.header("accept-charset").is_some(), url.contains("manifests"));
+        }
+    });
+}
+
+#[test]
 fn an_issued_placeholder_works_on_every_node_and_only_for_its_session_and_operations() {
     in_world(async |world| {
         const ECHO: &str = "POST https://api.test/echo";

@@ -11,6 +11,8 @@ use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use parking_lot::Mutex;
 
 use super::*;
+use crate::policy::manual::{REGISTRIES, blocks};
+use crate::sandbox::user::User;
 
 const PASSWORD: &str = "canary-pass+Zq7wK2mVd9XbR4tLc8Nf";
 const REFRESH_TOKEN: &str = "canary-refresh-J3hYp6GsA1uE5oTiB0xD";
@@ -66,8 +68,8 @@ fn log_in(seen: &Seen, signer: &Identity, issued: &Mutex<Vec<String>>) -> http::
     let query = form_urlencoded::parse(seen.uri.query().unwrap_or_default().as_bytes());
     let fields = Vec::from_iter(query.chain(form_urlencoded::parse(&seen.body)));
     let has = |name: &str, value: &str| fields.contains(&(name.into(), value.into()));
-    let basic = format!("Basic {}", STANDARD.encode(format!("ada:{PASSWORD}")));
-    if seen.header("authorization") != Some(&basic)
+    let basic = |user| format!("Basic {}", STANDARD.encode(format!("{user}:{PASSWORD}")));
+    if !["ada", "acme"].into_iter().any(|user| seen.header("authorization") == Some(&basic(user)))
         && !has("password", PASSWORD)
         && !has("refresh_token", REFRESH_TOKEN)
     {
@@ -218,6 +220,34 @@ fn skopeo_pushes_and_pulls_with_placeholders_under_docker_hubs_names() {
     in_world(async |world| {
         let hosts = ["registry-1.docker.io", "auth.docker.io", "production.cloudfront.docker.com"];
         push_and_pull(world, "[service.hub]\npreset = 'docker-hub'", "docker.io", hosts).await;
+    });
+}
+
+#[test]
+fn the_manuals_login_and_pull_work_in_a_run() {
+    in_world(async |world| {
+        let (realm, cdn) = ("auth.docker.io", "production.cloudflare.docker.com");
+        let _registry = Registry::start(world, "registry-1.docker.io", realm, cdn).await;
+        let (layer, user) = (write_image(world), User::new(world));
+        user.sh("cp -r ../../box/image .").await;
+        let run = async |config: &str, script: &str| {
+            user.write("~/.config/postern/postern.toml", config);
+            let mut run = user.run("", &format!("set -e\n{script}"));
+            run.env("XDG_RUNTIME_DIR", world.dir.join("tmp"));
+            run.env("DOCKERHUB_TOKEN", PASSWORD).ok().await
+        };
+        let (config, script) = (blocks(REGISTRIES, "toml")[0], blocks(REGISTRIES, "sh")[0]);
+        let push = |to: &str| {
+            format!(
+                "{}\nskopeo copy oci:image docker://docker.io/{to}",
+                script.lines().next().unwrap()
+            )
+        };
+        run(&config.replace("scratch-${id}", "app"), &push("acme/app:1")).await;
+
+        let shown = run(config, &format!("{script}env")).await;
+        assert!(shown.contains("dckr_pat_") && !shown.contains(PASSWORD), "{shown}");
+        assert!(user.path(&format!("app/blobs/{}", layer.replace(':', "/"))).exists());
     });
 }
 
