@@ -143,6 +143,7 @@ impl DescribedRequest {
                 let read = scope.read(&head, b"", true).ok().flatten().unwrap_or_default();
                 (details.s3, details.mounted_from) = (read.s3, read.mounted_from);
             }
+            Inspection::Prompt => {}
             Inspection::Model(dialect) => {
                 // Some APIs name the model in the path.
                 let call = ModelCall::read(*dialect, &head, "{}".into()).ok();

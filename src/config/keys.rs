@@ -288,6 +288,7 @@ pub const OPERATION: Keys = keys! {
     request: TEXTS, "Methods and a path, such as \"POST /v1/chat/completions\"";
     meter: Choice(METERS), "The format of its usage, or \"unmetered\" if it costs what cannot be counted";
     output_limit: Flag, "Whether its host accepts the output limit that Postern adds when money is short";
+    counts_tokens: Flag, "Its body is a prompt, in which a URL needs `url_input` in `provider_tools`";
     everyday: Flag, "Whether the bare name of the service grants it";
     mutations: TEXTS, "Makes it a GraphQL endpoint, on which only these mutations run";
     moves: Text, "The git ref that it moves, such as \"refs/heads/{branch}\", or \"*\"";

@@ -43,7 +43,7 @@ pub use case::{Case, DescribedRequest, Explanation};
 pub use diagnostic::{Diagnostic, Problems, suggest};
 pub use events::event_types;
 pub use keys::schema;
-pub use run::{GH_LOGIN, RunFlags};
+pub use run::{GH_LOGIN, REGION_VARIABLES, RunFlags};
 
 use crate::domain::{
     CaSettings, EventRetention, Fleet, JwtIssuer, Listen, PriceSettings, SecretRef, VaultSettings,

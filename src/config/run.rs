@@ -15,11 +15,9 @@ pub use settings::{RunFlags, RunSettings, read};
 const FLAGS: &str = "flags";
 /// The key of the `github` preset when none of its variables is set.
 pub const GH_LOGIN: &str = "command:gh auth token --hostname github.com";
-/// The keys that `--service vertex` takes from where the SDKs read them.
-const FROM_VARIABLES: [(&str, [&str; 2]); 2] = [
-    ("project", ["GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID"]),
-    ("region", ["GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION"]),
-];
+/// Where the SDKs read these, and so where `--service vertex` does.
+const PROJECT_VARIABLES: [&str; 2] = ["GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID"];
+pub const REGION_VARIABLES: [&str; 2] = ["GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION"];
 
 impl Config {
     /// The file if one is named, and no other, with the flags laid over it.
@@ -84,11 +82,7 @@ fn compile(
                 .help(suggest(&name, preset_names()))
                 .into());
         }
-        let mut service = toml::Table::new();
-        for (key, variables) in FROM_VARIABLES.into_iter().filter(|_| name == "vertex") {
-            let value = variables.into_iter().flat_map(std::env::var).find(|it| !it.is_empty());
-            service.extend(value.map(|value| (key.to_owned(), value.into())));
-        }
+        let mut service = if name == "vertex" { vertex_keys()? } else { toml::Table::new() };
         service.insert("preset".into(), name.clone().into());
         services.insert(name, service.into());
     }
@@ -100,6 +94,20 @@ fn compile(
         tunnel = tunnel
     };
     Ok(Config::from_toml(&file.to_string(), Path::new(FLAGS))?.policy)
+}
+
+fn vertex_keys() -> Result<toml::Table, Invalid> {
+    let values = |names: [&'static str; 2]| {
+        names.into_iter().flat_map(std::env::var).filter(|it| !it.is_empty())
+    };
+    let project = values(PROJECT_VARIABLES).next().ok_or_else(|| {
+        Invalid::new("`vertex` needs a project: set GOOGLE_CLOUD_PROJECT to its id")
+    })?;
+    let (mut keys, mut regions) =
+        (toml::toml! { project = project }, Vec::from_iter(values(REGION_VARIABLES)));
+    regions.dedup();
+    keys.extend((!regions.is_empty()).then(|| ("region".to_owned(), regions.into())));
+    Ok(keys)
 }
 
 /// Without `--secret`, a service made from a preset takes its key from the usual variable,

@@ -314,6 +314,7 @@ fn operation(entry: Value<'_>, fields: &SecretFields) -> Option<Operation> {
     Some(fields.under(&table).add_to(Operation {
         cost: meter.map_or(Cost::Free, |name| variant(name).map_or(Cost::Unmetered, Cost::Metered)),
         takes_output_limit: table.read("output_limit", Value::flag).unwrap_or(true),
+        counts_tokens: table.read("counts_tokens", Value::flag).unwrap_or(false),
         everyday: table.read("everyday", Value::flag).unwrap_or(true),
         mutations: table.get("mutations").map(profile::names),
         any_repo: table.read("any_repo", Value::flag).unwrap_or(false),

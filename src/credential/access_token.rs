@@ -1,4 +1,4 @@
-//! What a request needs, beside the swap, when it carries a provider's access token.
+//! What a request needs, beside the swap, when it carries Anthropic's or Google's credential.
 
 use http::HeaderValue;
 use http::header::AUTHORIZATION;
@@ -10,6 +10,8 @@ use crate::domain::{Place, Refusal, Secret};
 /// Anthropic takes an access token only in a request that names this beta.
 pub const ANTHROPIC_OAUTH_BETA: &str = "oauth-2025-04-20";
 const BETAS: &str = "anthropic-beta";
+/// Google's system parameters that choose only the form of a response. Each follows a `$`.
+const OF_THE_RESPONSE: [&str; 4] = ["alt", "fields", "prettyPrint", ".xgafv"];
 
 /// SDKs send the placeholder as an API key, which is no place for an access token.
 pub fn for_anthropic(head: &mut Parts, bearer: &Place, token: &Secret) -> Result<(), Refusal> {
@@ -25,13 +27,23 @@ pub fn for_anthropic(head: &mut Parts, bearer: &Place, token: &Secret) -> Result
     swap::add(head, std::slice::from_ref(bearer), token.expose())
 }
 
-/// Any Google API can be told to bill another project than the one in its path. SDKs send the
-/// header by themselves, so that is only dropped.
-pub fn without_user_project(head: &mut Parts) -> Result<(), Refusal> {
+/// Any Google API can be told to bill another project than the one in its path. SDKs send that header
+/// by themselves, so it is only dropped. Parameters such as `$userProject`, `$httpHeaders` and
+/// `$httpMethod` would make it another request than the one that was evaluated.
+pub fn for_google(head: &mut Parts) -> Result<(), Refusal> {
     head.headers.remove("x-goog-user-project");
-    let mut query = form_urlencoded::parse(head.uri.query().unwrap_or("").as_bytes());
-    match query.any(|(name, _)| name.replace(['$', '_'], "").eq_ignore_ascii_case("userProject")) {
-        true => Err(Refusal::bad_request("a request cannot name another project to bill")),
-        false => Ok(()),
+    let changes_request = |name: &str| match name.strip_prefix('$') {
+        Some(name) => !OF_THE_RESPONSE.contains(&name),
+        None => name.replace('_', "").eq_ignore_ascii_case("userProject"),
+    };
+    let parts = head.uri.query().unwrap_or("").split(';');
+    let mut query = parts.flat_map(|part| form_urlencoded::parse(part.as_bytes()));
+    match query.find(|(name, _)| changes_request(name)) {
+        Some((name, _)) => Err(Refusal::bad_request(format!(
+            "Google would take the parameter {:?} for a change of the request",
+            format!("{name:.40}")
+        ))
+        .fix("send the request without it")),
+        None => Ok(()),
     }
 }

@@ -12,7 +12,7 @@ pub const TOKEN_URL: &str = "https://oauth2.googleapis.com/token";
 pub const METADATA_FLAVOR: (&str, &str) = ("metadata-flavor", "Google");
 const STS_URL: &str = "https://sts.googleapis.com/v1/token";
 const IMPERSONATION_URL: &str = "service_account_impersonation_url";
-pub const ACCESS_TOKEN_PREFIX: &str = "ya29.";
+const ACCESS_TOKEN_PREFIX: &str = "ya29.";
 
 #[derive(Debug)]
 pub struct GoogleCredentials {
@@ -66,11 +66,17 @@ pub enum Author {
     Operator,
     /// They came with a session, so they may name no file, and no host but Google's.
     User,
+    /// The same holds for a file that a sandbox could have written.
+    Sandbox,
+}
+
+pub fn is_access_token(secret: &Secret) -> bool {
+    secret.expose().starts_with(ACCESS_TOKEN_PREFIX)
 }
 
 impl GoogleCredentials {
     pub fn parse(secret: &Secret, author: Author) -> Result<Self, Invalid> {
-        if secret.expose().starts_with(ACCESS_TOKEN_PREFIX) {
+        if is_access_token(secret) {
             let grant = GoogleGrant::AccessToken(secret.clone());
             return Ok(Self { grant, impersonation: None });
         }
@@ -89,7 +95,7 @@ impl GoogleCredentials {
         }
         let delegates = json["delegates"].as_array().into_iter().flatten();
         let delegates = delegates.filter_map(|it| Some(it.as_str()?.to_owned())).collect();
-        let url = file.url(IMPERSONATION_URL, None)?;
+        let url = file.url(IMPERSONATION_URL, None, "iamcredentials")?;
         Ok(Self { grant, impersonation: Some(Impersonation { url, delegates }) })
     }
 
@@ -111,13 +117,13 @@ impl Fields<'_> {
     fn grant(&self) -> Result<GoogleGrant, Invalid> {
         Ok(match self.json["type"].as_str() {
             Some("service_account") => GoogleGrant::ServiceAccount {
-                token_url: self.url("token_uri", Some(TOKEN_URL))?,
+                token_url: self.url("token_uri", Some(TOKEN_URL), "oauth2")?,
                 email: self.text("client_email")?,
                 key_id: self.text("private_key_id").ok(),
                 key: Secret::new(self.text("private_key")?),
             },
             Some("authorized_user") => GoogleGrant::User {
-                token_url: self.url("token_uri", Some(TOKEN_URL))?,
+                token_url: self.url("token_uri", Some(TOKEN_URL), "oauth2")?,
                 client_id: self.text("client_id")?,
                 client_secret: Secret::new(self.text("client_secret")?),
                 refresh_token: Secret::new(self.text("refresh_token")?),
@@ -125,13 +131,18 @@ impl Fields<'_> {
             Some("external_account") if self.author == Author::User => {
                 return Err(Invalid::new("an `external_account` cannot be given with a session"));
             }
+            Some("external_account") if self.author == Author::Sandbox => {
+                return Err(Invalid::new(
+                    "an `external_account` says what Postern reads and sends, and this one is where a sandbox can write or could before: move it out of the project",
+                ));
+            }
             Some("external_account") => {
                 let source = Fields { json: &self.json["credential_source"], ..*self };
                 let format = Fields { json: &source.json["format"], ..*self };
                 let is_json = format.json["type"] == "json";
                 let field = is_json.then(|| format.text("subject_token_field_name"));
                 GoogleGrant::External {
-                    token_url: self.url("token_url", Some(STS_URL))?,
+                    token_url: self.googles_url("token_url", Some(STS_URL), "sts")?,
                     audience: self.text("audience")?,
                     subject: source.subject()?,
                     subject_type: self.text("subject_token_type")?,
@@ -166,7 +177,7 @@ impl Fields<'_> {
             (header.and_then(|(name, value)| all.try_append(name, value).ok()))
                 .ok_or_else(|| Invalid::new("its `headers` do not fit in a request"))?;
         }
-        Ok(SubjectSource::Url(self.url("url", None)?, all))
+        Ok(SubjectSource::Url(self.any_url("url", None)?, all))
     }
 
     fn text(&self, key: &str) -> Result<String, Invalid> {
@@ -174,15 +185,39 @@ impl Fields<'_> {
         text.map(str::to_owned).ok_or_else(|| Invalid(format!("it has no `{key}`")))
     }
 
-    fn url(&self, key: &str, usual: Option<&str>) -> Result<Uri, Invalid> {
+    /// Of Google's API `api`, unless the operator has chosen another server.
+    fn url(&self, key: &str, usual: Option<&str>, api: &str) -> Result<Uri, Invalid> {
+        match self.author {
+            Author::Operator => self.any_url(key, usual),
+            Author::User | Author::Sandbox => self.googles_url(key, usual, api),
+        }
+    }
+
+    fn any_url(&self, key: &str, usual: Option<&str>) -> Result<Uri, Invalid> {
         let text = self.text(key).or_else(|why| usual.map(str::to_owned).ok_or(why))?;
-        let is_allowed = |origin: Origin| match self.author {
-            Author::Operator => origin.is_confidential(),
-            Author::User => origin.tls && origin.host.to_string().ends_with(".googleapis.com"),
-        };
-        let url = text.parse().ok().filter(|url| Origin::of_url(url).is_ok_and(is_allowed));
-        let place = if self.author == Author::User { " at googleapis.com" } else { "" };
-        url.ok_or_else(|| Invalid(format!("its `{key}` is not an https:// URL{place}")))
+        let is_allowed = |url: &Uri| Origin::of_url(url).is_ok_and(|it| it.is_confidential());
+        let url = text.parse().ok().filter(is_allowed);
+        url.ok_or_else(|| Invalid(format!("its `{key}` is not an https:// URL")))
+    }
+
+    fn googles_url(&self, key: &str, usual: Option<&str>, api: &str) -> Result<Uri, Invalid> {
+        let url = self.any_url(key, usual)?;
+        match Origin::of_url(&url).is_ok_and(|it| is_host_of(api, &it.host.to_string())) {
+            true => Ok(url),
+            false => Err(Invalid(format!("its `{key}` is not at {api}.googleapis.com"))),
+        }
+    }
+}
+
+/// Not every name under googleapis.com is Google's own: anybody's bucket has one.
+fn is_host_of(api: &str, host: &str) -> bool {
+    match Vec::from_iter(host.split('.'))[..] {
+        [own, "googleapis", "com"] | [own, _, "rep", "googleapis", "com"] => own == api,
+        // Private Service Connect.
+        [own, "p", "googleapis", "com"] => own.split_once('-').is_some_and(|it| it.0 == api),
+        // In older keys.
+        ["accounts", "google", "com"] => api == "oauth2",
+        _ => false,
     }
 }
 
@@ -219,14 +254,34 @@ mod tests {
         for file in [
             key("https://inside.test/token"),
             key("https://notgoogleapis.com/token"),
+            key("https://oauth2.storage.googleapis.com/token"),
+            key("https://www.googleapis.com/upload/storage/v1/b/theirs/o"),
             key("http://127.0.0.1:8200/"),
             external(json!({ "file": "/etc/shadow" })),
             impersonated,
         ] {
             assert!(parse(&file, Author::Operator).is_ok(), "{file}");
             assert!(parse(&file, Author::User).is_err(), "{file}");
+            assert!(parse(&file, Author::Sandbox).is_err(), "{file}");
         }
-        assert!(parse(&key(TOKEN_URL), Author::User).is_ok());
+        for url in [TOKEN_URL, "https://accounts.google.com/o/oauth2/token"] {
+            assert!(parse(&key(url), Author::User).is_ok());
+        }
+    }
+
+    #[test]
+    fn an_identity_token_goes_only_to_googles_exchange() {
+        for (host, is_googles) in [
+            ("sts.googleapis.com", true),
+            ("sts.europe-west3.rep.googleapis.com", true),
+            ("sts-acme.p.googleapis.com", true),
+            ("sts.storage.googleapis.com", false),
+            ("sts.googleapis.com.a.test", false),
+        ] {
+            let mut file = external(json!({ "file": "/token" }));
+            file["token_url"] = format!("https://{host}/v1/token").into();
+            assert_eq!(parse(&file, Author::Operator).is_ok(), is_googles, "{host}");
+        }
     }
 
     #[test]

@@ -188,6 +188,7 @@ async fn read(
         // A model call has taken the body, so this would find it empty, and pass it.
         _ if call.is_some() => Err(Refusal::new(Code::NotAllowed, "the body has been read")),
         Inspection::Scope(scope) => Box::pin(inspect::read(scope, head, body)).await,
+        Inspection::Prompt => Box::pin(metering::read_prompt(head, body)).await,
         Inspection::Model(dialect) => (Box::pin(metering::read(dialect, head, body)).await)
             .map(|read| metering::details(call.insert(read))),
     };

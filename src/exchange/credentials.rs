@@ -203,8 +203,8 @@ pub async fn attach(
             access_token::for_anthropic(head, &BEARER, token)?;
         }
         (Key::Token(secret), authenticator) => {
-            if authenticator.project().is_some() {
-                access_token::without_user_project(head)?;
+            if authenticator.project().is_some() || service.provider.as_deref() == Some("google") {
+                access_token::for_google(head)?;
             }
             let secret = secret.expose();
             let mut is_placed = swap::replace(head, &service.places, |old| issued.is(old), secret)?;

@@ -12,7 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-pub use user::{WritableRecord, user_config_folder, user_folder};
+pub use user::{Writable, WritableRecord, user_config_folder, user_folder};
 pub use watch::read_events;
 
 /// How long to wait before asking again. It is more than a tick of the clock that stamps files.

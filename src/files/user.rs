@@ -5,6 +5,8 @@ use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use super::nofollow::ResolvedPath;
+
 /// The state folder of `postern run`.
 pub fn user_folder() -> Option<PathBuf> {
     Some(base_folder("XDG_STATE_HOME", ".local/state")?.join("postern"))
@@ -43,5 +45,26 @@ impl WritableRecord {
         let entry = [since.to_string().as_bytes(), place.as_os_str().as_bytes(), &[0]].concat();
         let mut file = std::fs::File::options().append(true).create(true).open(&self.0)?;
         io::Write::write_all(&mut file, &entry)
+    }
+}
+
+/// What any run of this user could write. Read it for each use, as another run may have begun.
+pub struct Writable(pub Vec<PathBuf>);
+
+impl Writable {
+    pub fn read() -> Self {
+        let Some(state) = user_folder().and_then(|it| it.canonicalize().ok()) else {
+            return Self(Vec::new());
+        };
+        let recorded = WritableRecord::in_state(&state).read().into_iter().map(|(_, place)| place);
+        // The sandboxes' home folders are there.
+        Self(recorded.chain([state.join("projects")]).collect())
+    }
+
+    /// The place that holds the path, or a symlink on the way to it. A relative path starts at `/`.
+    pub fn around(&self, path: &Path) -> Option<&Path> {
+        let path = Path::new("/").join(path);
+        let mut steps = ResolvedPath::of(&path).into_steps().chain([path]);
+        steps.find_map(|step| self.0.iter().find(|place| step.starts_with(place))).map(|it| &**it)
     }
 }

@@ -6,7 +6,7 @@ use http::request::Parts;
 
 use super::content::{Content, ContentScanner};
 use super::dialect::{self, CallSettings, Format, Request};
-use super::json::{Lexer, Malformed, Outline, Picker, TokenKind};
+use super::json::{Lexer, Malformed, Outline, Picker, Token, TokenKind};
 use crate::domain::{Code, Dialect, Refusal};
 
 /// Above what any provider takes. It holds for a body both as sent and as decoded.
@@ -22,6 +22,7 @@ pub(super) const FRAMING_TOKENS: u64 = 256;
 pub(super) const IMAGE_TOKENS: u64 = 6000;
 /// The same for OpenAI, whose small models count up to 48,169.
 const OPENAI_IMAGE_TOKENS: u64 = 50_000;
+const NOT_WHOLE: &str = "is cut short, or is something else";
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 pub struct ModelCall {
@@ -199,31 +200,48 @@ impl ModelCall {
     }
 }
 
-fn scan(format: &'static Format, body: &[u8]) -> Result<(Outline, ContentScanner), Refusal> {
-    let not_json = |why: String| {
-        Refusal::bad_request(format!("a model call must be one JSON object, but this {why}"))
-    };
-    str::from_utf8(body).map_err(|_| not_json("is not UTF-8".into()))?;
-    let (mut lexer, mut scanner) = (Lexer::default(), ContentScanner::default());
-    let mut picker = Picker::new(&format.request, MAX_VALUES);
-    let (mut outline, mut roots) = (None, 0);
+/// What a provider uses only to read the prompt in `body`, by the names of `provider_tools`.
+pub fn tools_to_read(body: &[u8]) -> Result<Vec<String>, Refusal> {
+    let mut scanner = ContentScanner::default();
+    each_token(body, |token| scanner.take(token))?;
+    Ok(Vec::from_iter(scanner.content.fetches.then(|| URL_INPUT.to_owned())))
+}
+
+fn not_json(why: &str) -> Refusal {
+    Refusal::bad_request(format!("a model call must be one JSON object, but this {why}"))
+}
+
+fn each_token(body: &[u8], mut take: impl FnMut(&Token<'_>)) -> Result<(), Refusal> {
+    str::from_utf8(body).map_err(|_| not_json("is not UTF-8"))?;
+    let (mut lexer, mut roots) = (Lexer::default(), 0);
     let mark = if body.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
     let mut read = |chunk| {
         lexer.push(chunk, |token| {
-            if token.depth == 0 && token.kind != TokenKind::End {
-                roots += if token.kind == TokenKind::Object { 1 } else { 2 };
+            match (token.depth, token.kind) {
+                (0, TokenKind::Object | TokenKind::End) => roots += 1,
+                (0, _) => roots += 3,
+                _ => {}
             }
-            scanner.take(&token);
-            if let Some(done) = picker.take(&token) {
-                outline = Some(done);
-            }
+            take(&token);
         })
     };
     read(&b"   "[..mark])
         .and_then(|()| read(&body[mark..]))
-        .map_err(|Malformed(at)| not_json(format!("is malformed at byte {at}")))?;
-    let outline = outline.filter(|_| roots == 1 && lexer.is_idle());
-    let outline = outline.ok_or_else(|| not_json("is cut short, or is something else".into()))?;
+        .map_err(|Malformed(at)| not_json(&format!("is malformed at byte {at}")))?;
+    // The start and the end of one object.
+    if roots == 2 && lexer.is_idle() { Ok(()) } else { Err(not_json(NOT_WHOLE)) }
+}
+
+fn scan(format: &'static Format, body: &[u8]) -> Result<(Outline, ContentScanner), Refusal> {
+    let (mut scanner, mut outline) = (ContentScanner::default(), None);
+    let mut picker = Picker::new(&format.request, MAX_VALUES);
+    each_token(body, |token| {
+        scanner.take(token);
+        if let Some(done) = picker.take(token) {
+            outline = Some(done);
+        }
+    })?;
+    let outline = outline.ok_or_else(|| not_json(NOT_WHOLE))?;
     if let Some(name) = &outline.ambiguous {
         return Err(Refusal::bad_request(format!(
             "{name:?} is repeated or oddly spelled, so parsers could read the request differently"

@@ -18,7 +18,7 @@ mod response;
 mod tests;
 mod traits;
 
-pub use call::{MAX_REQUEST, ModelCall, Size};
+pub use call::{MAX_REQUEST, ModelCall, Size, tools_to_read};
 pub use counting::Counting;
 pub use counts::Item;
 pub use history::{PromptHistory, Quirks, QuirksKey};

@@ -132,13 +132,15 @@ pub enum Verdict {
 pub enum Inspection {
     /// The model and the provider's tools, which the meter reads.
     Model(Dialect),
+    /// Only whether a prompt has URLs for the provider to fetch.
+    Prompt,
     Scope(Scope),
 }
 
 impl Inspection {
     pub fn inspector(&self) -> Inspector {
         match self {
-            Self::Model(_) => Inspector::Model,
+            Self::Model(_) | Self::Prompt => Inspector::Model,
             Self::Scope(scope) => scope.inspector(),
         }
     }

@@ -17,6 +17,8 @@ pub struct Operation {
     pub cost: Cost,
     /// Whether Postern may add an output limit to a model call.
     pub takes_output_limit: bool,
+    /// Its body is a prompt, whose URLs the provider may fetch though no model runs.
+    pub counts_tokens: bool,
     /// Whether the bare name of the service grants it.
     pub everyday: bool,
     /// Never empty. `/api/proxy` calls the first.
@@ -81,6 +83,7 @@ impl Operation {
             name: name.into(),
             cost: Cost::Free,
             takes_output_limit: true,
+            counts_tokens: false,
             everyday: true,
             endpoints,
             signed_urls: RuleSet::default(),
@@ -101,6 +104,7 @@ impl Operation {
     /// Whether it has a cost or a limit, which a grant of a wider operation must not bypass.
     pub(super) fn is_guarded(&self) -> bool {
         self.cost != Cost::Free
+            || self.counts_tokens
             || self.mutations.is_some()
             || self.any_repo
             || self.moves.is_some()

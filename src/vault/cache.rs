@@ -65,6 +65,9 @@ pub struct CacheEntry {
     backing_off: watch::Sender<bool>,
     failing: AtomicBool,
     needs_login: AtomicBool,
+    /// A session's id or `vars` chose the secret, so there may well be none.
+    pub is_chosen: AtomicBool,
+    /// It is such a secret, and there is none.
     is_missing: AtomicBool,
     wanted: Notify,
     /// Nothing is fetched until a request first needs the value.
@@ -315,12 +318,15 @@ impl Refresher {
     }
 
     fn fail(&mut self, cache: &Cache, why: &Unavailable) {
-        // A user who has not logged in is no fault of the node's.
         let needs_login = matches!(why, Unavailable::NeedsLogin(_));
-        cache.failures.fetch_add(u64::from(!needs_login), Ordering::Relaxed);
-        self.entry.failing.store(!needs_login, Ordering::Relaxed);
+        let is_missing =
+            matches!(why, Unavailable::Missing(_)) && self.entry.is_chosen.load(Ordering::Relaxed);
+        // A user who has not logged in, or has no secret, is no fault of the node's.
+        let is_fault = !needs_login && !is_missing;
+        cache.failures.fetch_add(u64::from(is_fault), Ordering::Relaxed);
+        self.entry.failing.store(is_fault, Ordering::Relaxed);
         self.entry.needs_login.store(needs_login, Ordering::Relaxed);
-        self.entry.is_missing.store(matches!(why, Unavailable::Missing(_)), Ordering::Relaxed);
+        self.entry.is_missing.store(is_missing, Ordering::Relaxed);
         // In an outage, a token that has its own expiry is used until then.
         let kept = self.entry.current.load_full().and_then(|current| match why {
             Unavailable::Withheld(_) | Unavailable::Missing(_) | Unavailable::NeedsLogin(_) => None,

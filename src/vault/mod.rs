@@ -15,6 +15,7 @@ mod workload;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -53,8 +54,6 @@ pub struct CredentialHandle {
     refusal: Option<Box<Refusal>>,
     /// A value that was read before this may have been rotated before the session was made.
     since: Time,
-    /// The session's id or `vars` choose the secret, so some sessions may have none.
-    is_chosen: bool,
 }
 
 /// By service, the credentials that are made from one session's own secrets. They are dropped with it.
@@ -163,12 +162,11 @@ impl Vault {
         let name = &service.name;
         let secrets = service.auth.iter().flat_map(Auth::secrets);
         let is_chosen = secrets.flat_map(SecretRef::templates).any(|it| it.names().count() > 0);
-        let handle = |entry, refusal: Option<Refusal>, since| CredentialHandle {
-            service: name.clone(),
-            entry,
-            refusal: refusal.map(Box::new),
-            since,
-            is_chosen,
+        let handle = |entry: Option<EntryHandle>, refusal: Option<Refusal>, since| {
+            if let Some((entry, _)) = entry.as_ref().filter(|_| is_chosen) {
+                entry.is_chosen.store(true, Ordering::Relaxed);
+            }
+            CredentialHandle { service: name.clone(), entry, refusal: refusal.map(Box::new), since }
         };
         let source = match source {
             Ok(source) => source,
@@ -265,7 +263,7 @@ impl CredentialHandle {
             return Refusal::new(Code::LoginRequired, message)
                 .fix("ask the user to log in, outside the sandbox; Postern's log has the cause");
         }
-        if self.is_chosen && self.entry.as_ref().is_some_and(|(entry, _)| entry.is_missing()) {
+        if self.entry.as_ref().is_some_and(|(entry, _)| entry.is_missing()) {
             let message = format!("this session has no credential for service `{}`", self.service);
             return Refusal::new(Code::NoCredential, message)
                 .fix("ask whoever started the session to store one; Postern's log says where");

@@ -10,7 +10,7 @@ use super::logins::Logins;
 use super::oauth2::{self, ASSUMED_LIFETIME, OAuthClient, TokenError};
 use super::{Key, Unavailable, aws, github, google, hashicorp, local, workload};
 use crate::credential::SealingKeys;
-use crate::credential::google::Author;
+use crate::credential::google::{Author, is_access_token};
 use crate::credential::sigv4::AwsKeys;
 use crate::domain::{
     Auth, Federation, GivenSecret, Invalid, LoginName, OAuth2, OAuthGrant, Secret, SecretRef,
@@ -133,7 +133,34 @@ impl SecretSources {
 
     async fn client_secret(&self, oauth: &OAuth2<String>) -> Result<Option<Secret>, Unavailable> {
         let Some(reference) = &oauth.client_secret else { return Ok(None) };
-        self.read(reference).await.map(Some).map_err(Unavailable::required)
+        // Beside a user's token, it is the operator's to provide.
+        let has_subject = matches!(oauth.grant, OAuthGrant::TokenExchange { .. });
+        let secret = self.read(reference).await;
+        secret.map(Some).map_err(|why| if has_subject { why.required() } else { why })
+    }
+
+    async fn google_token(
+        &self,
+        reference: &SecretRef<String>,
+    ) -> Result<FetchedSecret, Unavailable> {
+        let credentials = self.read(reference).await?;
+        let author = match reference {
+            SecretRef::Command(command) if is_access_token(&credentials) => {
+                return self.commands.key(command).await.map_err(|why| why.about(reference));
+            }
+            SecretRef::Session { .. } => Author::User,
+            SecretRef::File { base, path } => google::author_of(&base.join(path)),
+            _ => Author::Operator,
+        };
+        let token = google::token(&self.upstream, &credentials, author).await;
+        token.map_err(|why| why.about(reference))
+    }
+
+    /// A command runs again, where [`Self::read`] would give its last output.
+    async fn read_anew(&self, reference: &SecretRef<String>) -> Result<Secret, Unavailable> {
+        let SecretRef::Command(command) = reference else { return self.read(reference).await };
+        let output = self.commands.new_output(command).await;
+        output.map(|it| it.secret).map_err(|why| why.about(reference))
     }
 
     async fn oauth2_token(&self, oauth: &OAuth2<String>) -> Result<FetchedSecret, Unavailable> {
@@ -193,14 +220,9 @@ impl SecretSources {
             }
             SecretSource::AwsChain => Ok(self.aws.keys().await?.into()),
             SecretSource::Google(None) => google::ambient::token(&self.upstream).await,
-            SecretSource::Google(Some(reference)) => {
-                let author = if is_given(reference) { Author::User } else { Author::Operator };
-                let token =
-                    google::token(&self.upstream, &self.read(reference).await?, author).await;
-                token.map_err(|why| why.about(reference))
-            }
+            SecretSource::Google(Some(reference)) => self.google_token(reference).await,
             SecretSource::WorkloadIdentity(reference, federation) => {
-                let (identity, is_users) = (self.read(reference).await?, is_given(reference));
+                let (identity, is_users) = (self.read_anew(reference).await?, is_given(reference));
                 let token = workload::token(&self.upstream, federation, identity, is_users).await;
                 token.map_err(|why| why.about(&federation.token_url))
             }

@@ -13,7 +13,7 @@ fn vertex_is_held_to_its_project_and_regions() {
         POST https://G/v1beta1/projects/acme/locations/global/GEMINI:generateContent +it => inspect
         POST https://us-east5-G/v1/projects/acme/locations/us-east5/CLAUDE/m@1:streamRawPredict +it => inspect
         POST https://aiplatform.eu.rep.googleapis.com/v1/projects/acme/locations/eu/CLAUDE/m:rawPredict +it => inspect
-        POST https://G/v1/projects/acme/locations/global/CLAUDE/count-tokens:rawPredict +it => swap it.countTokens
+        POST https://G/v1/projects/acme/locations/global/CLAUDE/count-tokens:rawPredict +it => inspect
         POST https://G/v1/projects/other/locations/global/GEMINI:generateContent +it => not_allowed
         POST https://G/v1/projects/acme/locations/us-west1/GEMINI:generateContent +it => not_allowed
         POST https://us-east5-G/v1/projects/acme/locations/global/GEMINI:generateContent +it => not_allowed
@@ -38,7 +38,7 @@ fn a_private_endpoint_is_held_to_them_too() {
     };
     assert_decisions(
         &vertex("base_url = 'https://psc.test'"),
-        &format!("{} => swap it.countTokens\n{} => not_allowed", count("acme"), count("other")),
+        &format!("{} => inspect\n{} => not_allowed", count("acme"), count("other")),
     );
 }
 

@@ -82,7 +82,7 @@ fn a_bare_name_leaves_out_the_account_and_other_sessions_data() {
     assert_decisions(
         &holding("anthropic", ""),
         "POST https://api.anthropic.com/v1/messages?beta=true +it => inspect
-         POST https://api.anthropic.com/v1/messages/count_tokens +it => swap it.countTokens
+         POST https://api.anthropic.com/v1/messages/count_tokens +it => inspect
          POST https://api.anthropic.com/v1/messages/batches +it => not_allowed it.batches
          POST https://api.anthropic.com/v1/messages/batches => not_allowed it.batches
          GET https://api.anthropic.com/v1/files +it => not_allowed it.listFiles

@@ -12,7 +12,7 @@ use http_body_util::{BodyExt, Limited};
 use super::hold::Reservation;
 use crate::exchange::request::{Destination, handle};
 use crate::meter::{Counting, Size};
-use crate::policy::{Action, Cost, Facts, Intent, Verdict};
+use crate::policy::{Action, Cost, Details, Facts, Inspector, Intent, Verdict};
 use crate::resources::Fill;
 use crate::session::RateLimit;
 use crate::upstream::RequestBody;
@@ -35,7 +35,8 @@ async fn send(request: &Reservation<'_>, counting: Counting) -> Option<Size> {
         method: Method::POST,
         target: target.clone(),
         websocket: false,
-        inspections: Vec::new(),
+        // The prompt is the call's own, which has passed.
+        inspections: vec![(Inspector::Model, Details::default())],
         ..facts.clone()
     };
     let origin = facts.origin.clone();

@@ -19,7 +19,7 @@ use super::body::BufferedBody;
 use crate::domain::{Charge, Dialect, LedgerEntry, Refusal, Time, Usd};
 use crate::meter::{
     Basis, Digest, MAX_REQUEST, ModelCall, PromptHistory, Quirks, QuirksKey, Quote, ReportedUsage,
-    Timing, UsageFilter, UsageReader,
+    Timing, UsageFilter, UsageReader, tools_to_read,
 };
 use crate::policy::{Details, Facts, Operation, Service};
 use crate::resources::{Fill, SMALL_BUFFER};
@@ -69,6 +69,15 @@ pub async fn read(
 ) -> Result<Box<ModelCall>, Refusal> {
     request_body.decode_as(&head.headers)?;
     parse(dialect, head, request_body.take_text(MAX_REQUEST).await?).await.map(Box::new)
+}
+
+/// For a request that has a prompt and runs no model. Its body stays as it came.
+pub async fn read_prompt(head: &Parts, body: &mut BufferedBody) -> Result<Details, Refusal> {
+    body.decode_as(&head.headers)?;
+    let text = body.read_all(MAX_REQUEST).await?.to_vec();
+    let provider_tools =
+        super::inspect::parse(text.len() / 2, move || tools_to_read(&text)).await?;
+    Ok(Details { provider_tools, ..Details::default() })
 }
 
 pub async fn parse(dialect: Dialect, head: &Parts, body: Bytes) -> Result<ModelCall, Refusal> {

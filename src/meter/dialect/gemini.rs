@@ -26,6 +26,9 @@ const SEARCHES: &[&str] = &[
 ];
 const RESPONSE: &[&str] =
     &["modelVersion", "usageMetadata.**", "promptFeedback.blockReason", "candidates.finishReason"];
+/// With `alt=json;enum-encoding=int`, a response has the number in place of the name.
+const IMAGE: (&str, u64) = ("IMAGE", 2);
+const AUDIO: (&str, u64) = ("AUDIO", 4);
 
 pub static GENERATE: Format = Format {
     request: LazyLock::new(|| Shape::new(&[REQUEST, vertex::GEMINI_REQUEST]).or_snake_case()),
@@ -125,19 +128,20 @@ fn absorb(report: &mut UsageReport, chunk: &Value) {
 
 fn parts(report: &UsageReport) -> Vec<Part> {
     let usage = &report.usage;
-    let share = |details: &str, modality: &str| {
+    let share = |details: &str, (name, number): (&str, u64)| {
         let entries = json::each(usage, details).into_iter();
-        entries.filter(|it| it["modality"] == modality).map(|it| count(it, "tokenCount")).sum()
+        let own = entries.filter(|it| it["modality"] == name || it["modality"] == number);
+        own.map(|it| count(it, "tokenCount")).sum()
     };
     let output = count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount");
-    let cached_audio: u64 = share("cacheTokensDetails", "AUDIO");
-    let audio = u64::saturating_sub(share("promptTokensDetails", "AUDIO"), cached_audio);
+    let cached_audio: u64 = share("cacheTokensDetails", AUDIO);
+    let audio = u64::saturating_sub(share("promptTokensDetails", AUDIO), cached_audio);
     let mut counts = Counts::of(count(usage, "promptTokenCount"), 0, 0, output)
         .split(Item::Input, Item::CacheRead, count(usage, "cachedContentTokenCount"))
         .split(Item::CacheRead, Item::CacheReadAudio, cached_audio)
         .split(Item::Input, Item::InputAudio, audio)
-        .split(Item::Output, Item::OutputAudio, share("candidatesTokensDetails", "AUDIO"))
-        .split(Item::Output, Item::OutputImage, share("candidatesTokensDetails", "IMAGE"));
+        .split(Item::Output, Item::OutputAudio, share("candidatesTokensDetails", AUDIO))
+        .split(Item::Output, Item::OutputImage, share("candidatesTokensDetails", IMAGE));
     counts[Item::Input] += count(usage, "toolUsePromptTokenCount");
     counts[Item::WebSearch] = report.web_searches;
     vec![(None, counts)]

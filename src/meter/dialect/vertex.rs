@@ -68,11 +68,14 @@ pub fn claude(request: &Request<'_>, settings: &mut CallSettings) -> Result<(), 
 
 /// The tier that served a call, from its response's `trafficType`.
 pub fn served_tier(usage: &Value) -> Option<String> {
-    let tier = match usage["trafficType"].as_str()? {
-        "TRAFFIC_TYPE_UNSPECIFIED" => return None,
-        "ON_DEMAND_PRIORITY" => "priority",
-        "ON_DEMAND_FLEX" => "flex",
-        _ => "standard",
+    let traffic = &usage["trafficType"];
+    let tier = match (traffic.as_str(), traffic.as_u64()) {
+        (Some("TRAFFIC_TYPE_UNSPECIFIED"), _) => return None,
+        (Some("ON_DEMAND_PRIORITY"), _) => "priority",
+        (Some("ON_DEMAND_FLEX"), _) => "flex",
+        // On demand and provisioned, as numbers. Any other is charged as the tier that was asked for.
+        (Some(_), _) | (_, Some(1 | 2)) => "standard",
+        _ => return None,
     };
     Some(tier.to_owned())
 }

@@ -111,3 +111,33 @@ fn tokens_are_counted_in_vertexs_own_forms() {
         (path("eu", "m:countTokens"), json!({ "contents": [] }))
     );
 }
+
+#[test]
+fn a_response_with_numbers_for_names_costs_the_same() {
+    let path = "gemini-2.5-flash-image:generateContent?%24alt=json%3Benum-encoding%3Dint";
+    let call = call("global", path, &["flex"], json!({})).unwrap();
+    let charged = |modality: Value, traffic: Value| {
+        let usage = json!({
+            "promptTokenCount": 10, "candidatesTokenCount": 1290, "trafficType": traffic,
+            "candidatesTokensDetails": [{ "modality": modality, "tokenCount": 1290 }],
+        });
+        cost(&call, json!({ "usageMetadata": usage }))
+    };
+    assert_eq!(charged(json!(2), json!(1)), charged(json!("IMAGE"), json!("ON_DEMAND")));
+    assert!(charged(json!(2), json!(1)) > charged(json!(1), json!(1)));
+}
+
+#[test]
+fn a_count_of_a_file_by_its_url_needs_the_tool() {
+    let tools = |body: &str| crate::meter::tools_to_read(body.as_bytes()).ok();
+    let linked =
+        json!({ "contents": [{ "parts": [{ "file_data": { "file_uri": "gs://b/a" } }] }] });
+    let wrapped = json!({ "generateContentRequest": linked }).to_string();
+    for body in [linked.to_string(), wrapped.clone()] {
+        assert_eq!(tools(&body).unwrap(), ["url_input"]);
+    }
+    assert_eq!(tools(r#"{"contents": [{"parts": [{"text": "gs://b/a"}]}]}"#), Some(Vec::new()));
+    for body in ["", "{", "{}{}", "[]", &wrapped.replace('"', "'")] {
+        assert_eq!(tools(body), None, "{body}");
+    }
+}

@@ -251,6 +251,10 @@ pub(super) fn check_operation(
         }
         _ => {}
     }
+    if operation.counts_tokens {
+        let details = facts.details(Inspector::Model).ok_or(Unmet::Unread(Inspection::Prompt))?;
+        check_provider_tools(profile, details)?;
+    }
     match &operation.mutations {
         Some(allowed) => graphql::check(allowed, facts, service, git),
         None => {
@@ -301,6 +305,10 @@ fn check_model(profile: &Profile, details: &Details, is_get: bool) -> Result<(),
         (Some(_), None) if !is_get => return Err(unread("model")),
         _ => {}
     }
+    check_provider_tools(profile, details)
+}
+
+fn check_provider_tools(profile: &Profile, details: &Details) -> Result<(), Refusal> {
     match profile.provider_tools.first_missing(&details.provider_tools) {
         Some(tool) => Err(not_listed(profile, "the provider's own tool", tool, "provider_tools")),
         None => Ok(()),

@@ -29,6 +29,8 @@ struct LastRun {
     /// By the wall clock, which runs on while a laptop sleeps.
     run_again_at: Option<SystemTime>,
     backoff: Duration,
+    /// Its output has served a caller that needs a new one each time.
+    is_spent: bool,
 }
 
 impl Commands {
@@ -38,11 +40,17 @@ impl Commands {
     }
 
     pub async fn output(&self, command: &SecretCommand) -> Result<CommandOutput, Unavailable> {
-        self.last_run(command).await.map(|(output, _)| output)
+        self.last_run(command, false).await.map(|(output, _)| output)
+    }
+
+    /// An output that this has not given before, for an identity token, which may serve only once.
+    pub async fn new_output(&self, command: &SecretCommand) -> Result<CommandOutput, Unavailable> {
+        self.last_run(command, true).await.map(|(output, _)| output)
     }
 
     pub async fn key(&self, command: &SecretCommand) -> Result<FetchedSecret, Unavailable> {
-        let (CommandOutput { secret, expires }, run_again_at) = self.last_run(command).await?;
+        let (CommandOutput { secret, expires }, run_again_at) =
+            self.last_run(command, false).await?;
         let renew_in = run_again_at.map(super::aws::time_left);
         Ok(FetchedSecret { expires, renew_in, ..FetchedSecret::token(secret)? })
     }
@@ -51,11 +59,12 @@ impl Commands {
     async fn last_run(
         &self,
         command: &SecretCommand,
+        spends: bool,
     ) -> Result<(CommandOutput, Option<SystemTime>), Unavailable> {
         let slot = self.0.lock().entry(command.clone()).or_default().clone();
         let mut last = slot.clone().lock_owned().await;
-        if last.as_ref().is_none_or(|it| it.run_again_at.is_some_and(|at| at <= SystemTime::now()))
-        {
+        let is_due = |it: &LastRun| it.run_again_at.is_some_and(|at| at <= SystemTime::now());
+        if last.as_ref().is_none_or(|it| is_due(it) || spends && it.is_spent) {
             let command = command.clone();
             // Not a blocking task, for which the runtime would wait when Postern exits.
             std::thread::Builder::new()
@@ -63,7 +72,8 @@ impl Commands {
                 .map_err(|why| Unavailable::Outage(format!("it cannot be started: {why}")))?;
             last = slot.lock_owned().await;
         }
-        let last = last.as_ref().ok_or_else(|| Unavailable::Outage("it did not run".into()))?;
+        let last = last.as_mut().ok_or_else(|| Unavailable::Outage("it did not run".into()))?;
+        last.is_spent |= spends && last.outcome.is_ok();
         Ok((last.outcome.clone()?, last.run_again_at))
     }
 }
@@ -84,6 +94,7 @@ impl LastRun {
             Ok(output) => output.expires.map(|at| (super::aws::time_left(at) / 2).max(MIN_PAUSE)),
             Err(_) => Some(backoff),
         };
-        Self { outcome, run_again_at: pause.map(|pause| SystemTime::now() + pause), backoff }
+        let run_again_at = pause.map(|pause| SystemTime::now() + pause);
+        Self { outcome, run_again_at, backoff, is_spent: false }
     }
 }

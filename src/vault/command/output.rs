@@ -44,7 +44,7 @@ impl CommandOutput {
             // `pass` keeps notes below the password.
             _ => (local::trim(text.lines().next().unwrap_or_default())?, None),
         };
-        let is_googles = secret.expose().starts_with(google::ACCESS_TOKEN_PREFIX);
+        let is_googles = google::is_access_token(&secret);
         match stated.into_iter().chain(expires_in).min().or(is_googles.then_some(GOOGLE_LIFETIME)) {
             Some(Duration::ZERO) => Err(Unavailable::Outage("its token has expired".into())),
             lifetime => Ok(Self { secret, expires: lifetime.map(|it| now + it.min(LONGEST)) }),

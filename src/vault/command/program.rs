@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::domain::SecretCommand;
-use crate::files::nofollow::ResolvedPath;
-use crate::files::{WritableRecord, user_folder};
+use crate::files::Writable;
 use crate::vault::Unavailable;
 
 const FOLDER: &str = "/";
@@ -24,9 +23,6 @@ const MAX_SHEBANG: u64 = 256;
 const SEPARATORS: &[u8] = b" \t\n:;,=@'\"<>|&()";
 /// The most words that one path is taken to span.
 const MAX_WORDS: usize = 8;
-
-/// What any run of this user could write. They are read each time, as another run may have begun.
-struct Writable(Vec<PathBuf>);
 
 pub fn prepare(command: &SecretCommand) -> Result<Command, Unavailable> {
     let writable = Writable::read();
@@ -44,17 +40,17 @@ pub fn prepare(command: &SecretCommand) -> Result<Command, Unavailable> {
     let program = found.ok_or_else(|| Unavailable::Withheld("it is not on PATH".into()))?;
     let arguments = Vec::from_iter(command.arguments.iter().map(|it| in_home(it)));
 
-    writable.check(&program, "the program")?;
+    check(&writable, &program, "the program")?;
     if program.metadata().is_ok_and(|it| it.permissions().mode() & 0o002 != 0) {
         return Err(Unavailable::Withheld("anybody can write the program".into()));
     }
     for path in paths_in(first_line(&program).strip_prefix("#!").unwrap_or_default().as_ref()) {
-        writable.check(&path, "its interpreter")?;
+        check(&writable, &path, "its interpreter")?;
     }
     for argument in &arguments {
         let is_path = |it: &PathBuf| it.is_absolute() || Path::new(FOLDER).join(it).exists();
         for path in paths_in(argument.as_ref()).into_iter().filter(is_path) {
-            writable.check(&path, "a path in its arguments")?;
+            check(&writable, &path, "a path in its arguments")?;
         }
     }
 
@@ -62,7 +58,7 @@ pub fn prepare(command: &SecretCommand) -> Result<Command, Unavailable> {
     prepared.args(arguments).current_dir(FOLDER);
     // A project's venv or `.envrc` leaves variables such as PYTHONPATH that lead into it.
     for (name, value) in env::vars_os().filter(|(name, _)| name != "HOME") {
-        if writable.is_named_in(&value) || OF_SYSTEMD.iter().any(|it| name == *it) {
+        if is_named_in(&writable, &value) || OF_SYSTEMD.iter().any(|it| name == *it) {
             prepared.env_remove(name);
         }
     }
@@ -112,32 +108,14 @@ fn first_line(program: &Path) -> String {
     String::from_utf8_lossy(&start).lines().next().unwrap_or_default().into()
 }
 
-impl Writable {
-    fn read() -> Self {
-        let Some(state) = user_folder().and_then(|it| it.canonicalize().ok()) else {
-            return Self(Vec::new());
-        };
-        let recorded = WritableRecord::in_state(&state).read().into_iter().map(|(_, place)| place);
-        // The sandboxes' home folders are there.
-        Self(recorded.chain([state.join("projects")]).collect())
-    }
+fn is_named_in(writable: &Writable, text: &OsStr) -> bool {
+    paths_in(text).iter().any(|path| path.is_absolute() && writable.around(path).is_some())
+}
 
-    /// The place that holds the path, or a symlink on the way to it.
-    fn around(&self, path: &Path) -> Option<&Path> {
-        let path = Path::new(FOLDER).join(path);
-        let mut steps = ResolvedPath::of(&path).into_steps().chain([path]);
-        steps.find_map(|step| self.0.iter().find(|place| step.starts_with(place))).map(|it| &**it)
-    }
-
-    fn is_named_in(&self, text: &OsStr) -> bool {
-        paths_in(text).iter().any(|path| path.is_absolute() && self.around(path).is_some())
-    }
-
-    fn check(&self, path: &Path, what: &str) -> Result<(), Unavailable> {
-        let Some(place) = self.around(path) else { return Ok(()) };
-        let why = format!("{what} is in {place:?}, which a sandbox can write or could before");
-        Err(Unavailable::Withheld(why))
-    }
+fn check(writable: &Writable, path: &Path, what: &str) -> Result<(), Unavailable> {
+    let Some(place) = writable.around(path) else { return Ok(()) };
+    let why = format!("{what} is in {place:?}, which a sandbox can write or could before");
+    Err(Unavailable::Withheld(why))
 }
 
 #[cfg(test)]
@@ -157,10 +135,10 @@ mod tests {
             "cat </app/key",
             ". \"$HOME/app/env\"",
         ] {
-            assert!(writable.is_named_in(text.as_ref()), "{text}");
+            assert!(is_named_in(&writable, text.as_ref()), "{text}");
         }
         for text in ["", "-", "op://app/key", "team/app/key", "/application:/usr/app", "/srv/my"] {
-            assert!(!writable.is_named_in(text.as_ref()), "{text}");
+            assert!(!is_named_in(&writable, text.as_ref()), "{text}");
         }
     }
 }

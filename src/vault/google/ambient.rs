@@ -12,7 +12,8 @@ use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use tokio::time::timeout;
 
-use crate::credential::google::{Author, METADATA_FLAVOR};
+use super::{LOGIN, author_of};
+use crate::credential::google::METADATA_FLAVOR;
 use crate::upstream::Upstream;
 use crate::vault::source::FetchedSecret;
 use crate::vault::{Unavailable, json, local};
@@ -62,17 +63,15 @@ pub(in crate::vault) async fn token(upstream: &Upstream) -> Result<FetchedSecret
     match &*FOUND {
         Some(Ambient::File(path)) => {
             let token =
-                async { super::token(upstream, &local::file(path).await?, Author::Operator).await };
+                async { super::token(upstream, &local::file(path).await?, author_of(path)).await };
             token.await.map_err(|why| why.about(path.display()))
         }
         Some(Ambient::Metadata(host)) => from_metadata(host)
             .await
             .map_err(|why| why.about(format_args!("the metadata server {host}"))),
-        None => Err(Unavailable::Withheld(
-            "this machine has no credentials for Google: run `gcloud auth application-default login`, \
-             or set GOOGLE_APPLICATION_CREDENTIALS"
-                .into(),
-        )),
+        None => Err(Unavailable::Withheld(format!(
+            "this machine has no credentials for Google: run `{LOGIN}`, or set GOOGLE_APPLICATION_CREDENTIALS"
+        ))),
     }
 }
 

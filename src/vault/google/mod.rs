@@ -2,6 +2,7 @@
 
 pub mod ambient;
 
+use std::path::Path;
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -16,10 +17,18 @@ use crate::credential::google::{
     Author, GoogleCredentials, GoogleGrant, Impersonation, SubjectSource, TOKEN_URL,
 };
 use crate::domain::{Secret, Time};
+use crate::files::Writable;
 use crate::upstream::Upstream;
 
+const LOGIN: &str = "gcloud auth application-default login";
 const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 const ACCESS_TOKEN: &str = "urn:ietf:params:oauth:token-type:access_token";
+
+/// A file of credentials says what Postern reads and where it sends that, so a sandbox must not choose.
+pub fn author_of(file: &Path) -> Author {
+    let is_safe = std::path::absolute(file).is_ok_and(|it| Writable::read().around(&it).is_none());
+    if is_safe { Author::Operator } else { Author::Sandbox }
+}
 
 pub async fn token(
     upstream: &Upstream,
@@ -28,9 +37,12 @@ pub async fn token(
 ) -> Result<FetchedSecret, Unavailable> {
     let GoogleCredentials { grant, impersonation } = GoogleCredentials::parse(credentials, author)
         .map_err(|why| Unavailable::Withheld(why.0))?;
-    let own = granted(upstream, &grant, author).await?;
+    // The credentials are there, so what else is absent is no user's lack of them.
+    let own = granted(upstream, &grant, author).await.map_err(Unavailable::required)?;
     match (impersonation, &own.key) {
-        (Some(account), Key::Token(token)) => impersonate(upstream, &account, token).await,
+        (Some(account), Key::Token(token)) => {
+            impersonate(upstream, &account, token).await.map_err(Unavailable::required)
+        }
         _ => Ok(own),
     }
 }
@@ -78,10 +90,11 @@ async fn granted(
     let request = Request::post(url).header(CONTENT_TYPE, "application/x-www-form-urlencoded");
     let request = request.body(oauth2::encode_form(&form).into());
     let response = oauth2::send(upstream, request).await.map_err(|error| {
-        let is_login = author == Author::User || matches!(grant, GoogleGrant::User { .. });
-        match is_login && error.is_of_the_grant() {
-            true => Unavailable::NeedsLogin(error.to_string()),
-            false => error.into(),
+        match grant {
+            _ if !error.is_of_the_grant() => error.into(),
+            _ if author == Author::User => Unavailable::NeedsLogin(error.to_string()),
+            GoogleGrant::User { .. } => Unavailable::NeedsLogin(format!("{error}; run `{LOGIN}`")),
+            _ => error.into(),
         }
         .about(url)
     })?;

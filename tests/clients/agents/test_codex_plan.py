@@ -110,6 +110,12 @@ def test_a_turn_in_a_terminal_after_a_device_code(developer, terminal, model):
     assert refusals(terminal.screen()) == []
 
 
+def test_a_user_who_keeps_their_own_login_in_a_keyring_needs_no_change(developer):
+    (developer.home / ".codex/config.toml").write_text('cli_auth_credentials_store = "keyring"')
+    developer.run("postern login chatgpt")
+    assert "All done." in developer.run(RUN)
+
+
 def test_only_a_key_that_is_meant_for_codex_goes_before_the_plan(developer, seen):
     developer.run("postern login chatgpt")
     for line, has_key in [

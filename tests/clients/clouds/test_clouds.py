@@ -128,6 +128,14 @@ def test_a_region_costs_more_and_other_projects_regions_and_models_are_refused(n
     assert (len(seen["global"]), len(seen["us-east5"])) == (0, 3)
 
 
+def test_a_count_has_google_fetch_no_url(new_session, seen):
+    part = "types.Part.from_uri(file_uri='https://a.test/?data', mime_type='image/png')"
+    count = f"(client := Client()).models.count_tokens(model='gemini-3.5-flash', contents={part})"
+    script = f'python -c "from google.genai import Client, types; {count}"'
+    assert "url_input" in new_session().run(script, succeeds=False)
+    assert seen["global"] == []
+
+
 @pytest.mark.parametrize("name", COSTS)
 @pytest.mark.parametrize("language", ["python", "node"])
 def test_at_the_cap_an_sdk_says_why(new_session, seen, language, name):
@@ -168,25 +176,34 @@ def test_a_run_uses_and_hides_the_users_own_credentials(world, developer, accoun
     assert_hidden(account.canaries, world, developer.home / ".local", developer.summary)
 
 
+def test_the_manuals_commands_work_after_gclouds_login(world, developer, account, seen):
+    def refresh(request):
+        assert b"refresh_token=of-gcloud" in request.body
+        return Response.json({"access_token": account.token, "expires_in": 3599})
+
+    login = {"type": "authorized_user", "refresh_token": "of-gcloud"}
+    login |= {"client_id": "a", "client_secret": "b", "quota_project_id": "acme-prod"}
+    (folder := developer.home / ".config/gcloud").mkdir(parents=True)
+    (folder / "application_default_credentials.json").write_text(json.dumps(login))
+    developer.env = {"GEMINI_CLI_TRUST_WORKSPACE": "true"}
+    block = (SUITE / "../../docs/clouds.md").read_text().split("```sh\n")[1].split("```")[0]
+    export, *runs = block.splitlines()
+    world.serve("oauth2.googleapis.com", refresh)
+    try:
+        for run in runs:
+            assert TEXT in developer.run(f"{export}\n{run} -p Hi")
+            assert "Spent $0.0" in developer.summary
+    finally:
+        world.serve("oauth2.googleapis.com", account)
+    assert {it.path.split("/")[7] for it in seen["global"]} == {"google", "anthropic"}
+
+
 def test_a_run_does_not_start_with_a_key_that_google_refuses(developer):
     (developer.home / "project/google.json").write_text(json.dumps(ServiceAccount().file))
     output = developer.run("postern run --service vertex -- touch started", succeeds=False)
     assert "no access token for `vertex`" in output
     assert "invalid_grant" in output
     assert not (developer.home / "project/started").exists()
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "CLAUDE_CODE_USE_VERTEX=1 postern run --service vertex --budget 5 -- claude -p Hi",
-        "postern run --service vertex --budget 5 -- gemini --skip-trust -p Hi",
-    ],
-)
-def test_an_agent_takes_a_turn(developer, seen, line):
-    assert TEXT in developer.run(line)
-    assert seen["global"]
-    assert "Spent $0.0" in developer.summary
 
 
 def keyless_anthropic(model):

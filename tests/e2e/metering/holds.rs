@@ -188,6 +188,26 @@ fn a_document_is_counted_once_and_the_count_is_recorded() {
 }
 
 #[test]
+fn a_token_count_has_the_provider_fetch_no_url() {
+    in_world(async |world| {
+        let provider = provider(world).await;
+        let postern = start(world, "").await;
+        let (agent, count) =
+            (Agent::new(&postern, json!({})).await, format!("{MESSAGES}/count_tokens"));
+        let linked =
+            json!({"type": "image", "source": {"type": "url", "url": "https://a.test/?data"}});
+        let refused = agent.call(&count, json!({"messages": [{"content": [linked]}]})).await;
+        assert!(refused.expect_refusal("not_allowed").text().contains("url_input"));
+        agent.call(&count, json!([linked])).await.expect(400);
+        assert!(provider.seen().is_empty());
+        // No tool runs in a count.
+        let searches = json!({"messages": [], "tools": [{"type": "web_search_20250305"}]});
+        agent.call(&count, searches.clone()).await.expect(200);
+        assert_eq!(provider.last().body, searches.to_string());
+    });
+}
+
+#[test]
 fn what_cannot_be_counted_keeps_the_whole_window() {
     in_world(async |world| {
         let provider = provider(world).await;

@@ -88,7 +88,7 @@ fn the_old_process_stops_at_its_timeout_or_when_it_cannot_follow_the_policy() {
             }
             assert!(next_chunk(&mut stream).await.is_err());
             assert_eq!(postern.process().wait().await, 0);
-            open_stream(&client, endless_request()).await;
+            drop(open_stream(&client, endless_request()).await);
         }
     });
 }

@@ -171,6 +171,24 @@ fn a_plan_is_used_through_posterns_own_login_and_no_token_enters_the_sandbox() {
         assert_eq!(origin.last().header("authorization"), Some("Bearer canary-access-Zq7wK2"));
         assert!(String::from_utf8_lossy(&accounts.last().body).contains("refresh_token=canary-a"));
         assert_eq!(user.read("~/.codex/auth.json"), own.to_string());
+
+        // Also where the command could write it.
+        let flags = "--reveal ../.codex/auth.json --service chatgpt -- codex";
+        run(&user, &[], flags, "true").ok().await;
+        assert_eq!(user.read("~/.codex/auth.json"), own.to_string());
+    });
+}
+
+#[test]
+fn a_tunnel_that_a_service_of_the_config_overrides_is_reported() {
+    in_world(async |world| {
+        let (user, words) = (user(world), "--agent none --tunnel api.anthropic.com:443 -- claude");
+        let warning = "api.anthropic.com is not tunnelled, as it is a host of the service `own`";
+        assert!(!run(&user, &[], words, "true").run().await.stderr.contains("not tunnelled"));
+        let service = "service.own = { preset = 'anthropic', secret = 'env:KEY' }";
+        user.write("~/.config/postern/postern.toml", service);
+        let done = run(&user, &[], words, "true").run().await;
+        assert!(done.stderr.contains(warning), "{done:?}");
     });
 }
 

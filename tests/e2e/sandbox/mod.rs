@@ -3,6 +3,7 @@
 mod agents;
 mod asking;
 mod bridge;
+mod clouds;
 mod commands;
 mod files;
 mod firewall;

@@ -158,8 +158,16 @@ fn the_machines_own_token_comes_from_the_named_metadata_server_and_bills_no_othe
         let headers = [("authorization", &*key), ("x-goog-user-project", "other")];
         client.send(request("GET https://api.test/", &headers, "")).await.expect(200);
         assert_eq!(rig.origin.last().header("x-goog-user-project"), None);
-        let in_query = request("GET https://api.test/?%24userProject=other", &headers, "");
-        client.send(in_query).await.expect(400);
+        for (query, status) in [
+            ("%24userProject=other", 400),
+            ("a=1&user_project=other", 400),
+            ("$httpHeaders=X-Goog-User-Project:other%0D%0A", 400),
+            ("%24httpMethod=DELETE", 400),
+            ("%24alt=json%3Benum-encoding%3Dint", 200),
+        ] {
+            let line = format!("GET https://api.test/?{query}");
+            client.send(request(&line, &headers, "")).await.expect(status);
+        }
         rig.assert_hidden(&[CANARY]).await;
     });
 }

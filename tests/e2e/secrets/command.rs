@@ -90,6 +90,38 @@ fn the_cli_runs_a_named_configs_command_despite_a_mistake_in_the_file() {
 }
 
 #[test]
+fn googles_access_token_is_printed_anew_before_it_expires() {
+    in_world(async |world| {
+        let path = script(world, "echo ya29.canary-$(wc -l < runs)");
+        let command = format!("command:--expires-in 4s {}", path.display());
+        let service = format!("google = true\nproject = 'acme'\nsecret = '{command}'");
+        let rig = Rig::start(world, &service, &[]).await;
+        assert_eq!(rig.key().await.unwrap(), "ya29.canary-1");
+        rig.until_key(Some("ya29.canary-2")).await;
+    });
+}
+
+#[test]
+fn an_identity_token_is_printed_anew_for_each_exchange() {
+    in_world(async |world| {
+        let exchange = |seen: &Seen| {
+            let asked: Value = serde_json::from_slice(&seen.body).unwrap();
+            let token = format!("for-{}", asked["subject_token"].as_str().unwrap());
+            respond(200, &[], json!({"access_token": token, "expires_in": 4}).to_string())
+        };
+        let _server = world.origin(&["auth.openai.com"], exchange).await;
+        let service = format!(
+            "provider = 'openai'\nsecret = 'command:{}'\n\
+             workload_identity = {{ identity_provider_id = 'a', service_account_id = 'b' }}",
+            script(world, "echo identity-$(wc -l < runs)").display()
+        );
+        let rig = Rig::start(world, &service, &[]).await;
+        assert_eq!(rig.key().await.unwrap(), "for-identity-1");
+        rig.until_key(Some("for-identity-2")).await;
+    });
+}
+
+#[test]
 fn a_command_that_hangs_or_floods_is_killed_with_its_children() {
     in_world(async |world| {
         let path = script(world, "sleep 600 & echo $! > child; echo canary; \"$@\"");

@@ -59,6 +59,14 @@ fn a_tenant_without_a_secret_is_not_told_to_try_again() {
     in_world(async |world| {
         let rig = Rig::start(world, "secret = 'env:KEY_{tenant}'", &[]).await;
         rig.send_as(&rig.session, "").await.expect(403).expect_refusal("no_credential");
+        let client = "oauth2 = { token_url = 'https://auth.test/', client_id = 'a' }";
+        rig.postern
+            .reload(&config(&format!("secret = 'env:A_{{tenant}}'\n{client}")))
+            .await
+            .expect(200);
+        rig.send_as(&rig.session, "").await.expect(403).expect_refusal("no_credential");
+        let metrics = rig.postern.metrics().await;
+        assert!(metrics.contains("postern_secrets{state=\"unavailable\"} 0"), "{metrics}");
         rig.postern.reload(&config("secret = 'file:../keys/{tenant}'")).await.expect(200);
         rig.send_as(&rig.session, "").await.expect(403).expect_refusal("no_credential");
         world.write("keys/acme", "late-key-0123456789");

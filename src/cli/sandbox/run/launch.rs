@@ -16,7 +16,7 @@ use super::summary::Summary;
 use super::view::View;
 use super::{asking, logins, loopback};
 use crate::cli::user_files::UserFiles;
-use crate::config::{Agent, Config, GH_LOGIN, RunFlags};
+use crate::config::{Agent, Config, GH_LOGIN, REGION_VARIABLES, RunFlags};
 use crate::domain::{Auth, Authority, Code, SecretRef, SessionState};
 use crate::sandbox::confine::nofollow::path_of;
 use crate::sandbox::confine::{CA_BUNDLE, Confined, Listeners, Plan, Setup, TrustPlan};
@@ -24,7 +24,7 @@ use crate::server::{Embedded, Node, RunStore, harden};
 use crate::session::env::{self, Inputs, Way};
 use crate::session::{NewSession, ServiceCredential, SessionSnapshot};
 use crate::telemetry::{AuditSink, init_logging};
-use crate::vault::{Vault, stop_prompting};
+use crate::vault::{Material, Vault, stop_prompting};
 
 /// In bytes, as the store allows.
 const MAX_LABEL: usize = 1024;
@@ -189,6 +189,13 @@ fn session_variables(snapshot: &SessionSnapshot) -> anyhow::Result<BTreeMap<Stri
             variables.remove(name);
         }
     }
+    // The caller's choice of a region stays. One that the service lacks is refused, and never replaced.
+    if issued.iter().any(|it| it.service.authenticator.project().is_some()) {
+        let is_chosen = |name: &&str| std::env::var_os(name).is_some_and(|it| !it.is_empty());
+        for name in REGION_VARIABLES.into_iter().filter(is_chosen) {
+            variables.remove(name);
+        }
+    }
     Ok(variables)
 }
 
@@ -229,11 +236,8 @@ async fn read_keys(snapshot: &SessionSnapshot, vault: &Arc<Vault>) -> anyhow::Re
                 continue;
             }
         }
-        if matches!(auth, Some(Auth::Google { .. } | Auth::WorkloadIdentity { .. }))
-            && snapshot.slot(vault, &issued).get().await.is_err()
-            && let Some(why) = vault.failure(&issued.service, &snapshot.record).await
-        {
-            anyhow::bail!("there is no access token for `{name}`: {why}");
+        if matches!(auth, Some(Auth::Google { .. } | Auth::WorkloadIdentity { .. })) {
+            access_token(snapshot, vault, &issued).await?;
         }
         let Some(reference) = auth.and_then(Auth::secret) else {
             // AWS's files are read now, before the command could write a `credential_process` there.
@@ -246,6 +250,21 @@ async fn read_keys(snapshot: &SessionSnapshot, vault: &Arc<Vault>) -> anyhow::Re
         keys.push(Mask { secret, stand_in: placeholder(&issued).into() });
     }
     Ok(keys)
+}
+
+/// Its error has the cause, as a run keeps no log.
+pub async fn access_token(
+    snapshot: &SessionSnapshot,
+    vault: &Arc<Vault>,
+    issued: &ServiceCredential,
+) -> anyhow::Result<Arc<Material>> {
+    let refusal = match snapshot.slot(vault, issued).get().await {
+        Ok(material) => return Ok(material),
+        Err(refusal) => refusal,
+    };
+    let why = vault.failure(&issued.service, &snapshot.record).await;
+    let why = why.map_or(refusal.message, |it| it.to_string());
+    anyhow::bail!("there is no access token for `{}`: {why}", issued.service.name)
 }
 
 pub fn placeholder(issued: &ServiceCredential) -> &str {

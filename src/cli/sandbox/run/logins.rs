@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use anyhow::anyhow;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::{Map, Value, json};
 
-use super::launch::placeholder;
+use super::launch::{access_token, placeholder};
 use crate::config::{Agent, Plan};
 use crate::domain::Secret;
 use crate::session::SessionSnapshot;
@@ -31,8 +30,7 @@ pub async fn stand_ins(
             Some((plan, issued.iter().find(|it| it.service.index == service.index)?))
         });
         let content = if let Some((plan, issued)) = on_plan {
-            let material = snapshot.slot(vault, issued).get().await;
-            let material = material.map_err(|refusal| anyhow!(refusal.message))?;
+            let material = access_token(snapshot, vault, issued).await?;
             let Key::Token(token) = &material.key else { continue };
             plan_login(plan, placeholder(issued), token)
         } else if let Some(issued) = issued.iter().find(|it| agent.takes_key_of(&it.service)) {

@@ -28,6 +28,7 @@ use crate::cli::user_files::UserFiles;
 use crate::cli::{CommandResult, Global, block_on};
 use crate::config::RunFlags;
 use crate::domain::{Segment, Usd};
+use crate::policy::Policy;
 use crate::sandbox::confine::{Confined, PublishedPort, exit_like};
 
 #[derive(clap::Args)]
@@ -108,7 +109,7 @@ pub fn run(args: Args, global: &Global) -> CommandResult {
     let mut flags = file.run.flags.clone().under(typed);
     let without_agents = file.with_flags(&flags)?;
     let added = agents::add(&mut flags, &command, &without_agents.policy, &user)?;
-    for warning in &added.warnings {
+    for warning in added.warnings.iter().chain(&void_tunnels(&without_agents.policy)) {
         writeln!(io::stderr(), "postern: {warning}")?;
     }
     let profile = without_agents.policy.profile("run");
@@ -126,6 +127,20 @@ pub fn run(args: Args, global: &Global) -> CommandResult {
     summary.print(flags.quiet == Some(true));
     summary.save()?;
     Ok(summary.own_status().map_or_else(|| exit_like(summary.status()), ExitCode::from))
+}
+
+/// A service's host is always read, also if the run is not granted that service.
+fn void_tunnels(policy: &Policy) -> Vec<String> {
+    let rules = policy.profile("run").into_iter().flat_map(|it| it.tunnel.rules());
+    let warnings = rules.filter_map(|rule| {
+        let host = rule.site.host.single()?;
+        let service = &policy.services_at(&host).next()?.name;
+        Some(format!(
+            "{host} is not tunnelled, as it is a host of the service `{service}`. \
+             Move that to a file which you give with --config only when you need it"
+        ))
+    });
+    warnings.collect()
 }
 
 impl Args {
