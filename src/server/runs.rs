@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 
@@ -20,6 +21,8 @@ use crate::store::{Backend, Retention, Store, StoreError};
 use crate::tls::create_private_dir;
 use crate::vault::{Logins, Vault};
 
+/// For reading what a command sent just before it ended, such as why it gave up a handshake.
+const LAST_BYTES: Duration = Duration::from_millis(100);
 /// A node that serves nothing but the admin API.
 const ADMIN_ONLY: &str = r#"
     state_dir = "."
@@ -194,6 +197,7 @@ impl LiveRun {
     /// Stops the node, and ends the session. If that fails, the next to open the store ends it.
     pub async fn end(self, node: &Node) {
         let user = local_user();
+        node.drain(LAST_BYTES).await;
         let (_, ended) = tokio::join!(node.stop(), node.proxy().store.end_session(&self.id, &user));
         if ended.is_ok() {
             fs::remove_file(&self.path).ok();

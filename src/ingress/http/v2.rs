@@ -65,7 +65,7 @@ async fn accept(route: Arc<impl Route>, socket: Coalescing, flow: &Arc<Flow>) ->
     let tasks = TaskTracker::new();
     // Whether no stream was open at the last tick, and none has been since.
     let (mut was_idle, mut sent_goaway) = (false, false);
-    let mut has_quota = false;
+    let (mut has_quota, mut is_new) = (false, true);
     loop {
         let next = poll_fn(|cx| {
             // On the proxy listener, it is a stream that finds out whose the connection is.
@@ -82,6 +82,9 @@ async fn accept(route: Arc<impl Route>, socket: Coalescing, flow: &Arc<Flow>) ->
             next = next => {
                 let (request, reply) = next?.ok()?;
                 was_idle = false;
+                if std::mem::take(&mut is_new) && stop.is_triggered() {
+                    connection.graceful_shutdown();
+                }
                 let request = request.map(|body| (!body.is_end_stream()).then(|| flow.reader(body)));
                 let stream = stream(route.clone(), flow.clone(), request, reply);
                 tokio::spawn(child(tasks.track_future(stream)));
@@ -89,11 +92,17 @@ async fn accept(route: Arc<impl Route>, socket: Coalescing, flow: &Arc<Flow>) ->
                 continue;
             }
             () = &mut stopped => {
-                connection.graceful_shutdown();
-                timer.as_mut().reset(Instant::now() + DRAIN_TICK);
+                // Some clients do not try again if a GOAWAY comes before their first request.
+                if !is_new {
+                    connection.graceful_shutdown();
+                }
+                timer.as_mut().reset(Instant::now() + DRAIN_TICK * if is_new { 2 } else { 1 });
                 continue;
             }
             () = &mut timer => {}
+        }
+        if stop.is_triggered() {
+            connection.graceful_shutdown();
         }
         // A client may take its time over the last of a response, while its session lasts.
         let has_unsent =

@@ -25,14 +25,14 @@ fn cost(call: &ModelCall, response: Value) -> Usd {
 #[test]
 fn a_region_costs_a_tenth_more_but_for_older_models() {
     for (model, reported, global, regional) in [
-        ("claude-haiku-4-5@20251001", "claude-haiku-4-5-20251001", "0.501", "0.5511"),
-        ("claude-opus-5@default", "claude-opus-5", "2.505", "2.7555"),
-        ("claude-sonnet-4@20250514", "claude-sonnet-4-20250514", "1.503", "1.503"),
+        ("claude-haiku-4-5@20251001", "claude-haiku-4-5-20251001", "0.0501", "0.05511"),
+        ("claude-opus-5@default", "claude-opus-5", "0.2505", "0.27555"),
+        ("claude-sonnet-4@20250514", "claude-sonnet-4-20250514", "0.1503", "0.1503"),
     ] {
         let at = |location| {
-            let body = json!({ "max_tokens": 100_000 });
+            let body = json!({ "max_tokens": 10_000 });
             let call = call(location, &format!("{model}:rawPredict"), &[], body).unwrap();
-            let usage = json!({ "input_tokens": 1000, "output_tokens": 100_000 });
+            let usage = json!({ "input_tokens": 100, "output_tokens": 10_000 });
             let cost = cost(&call, json!({ "model": reported, "usage": usage }));
             assert!(quote(&call, "google").worst() > cost, "{model} in {location}");
             cost

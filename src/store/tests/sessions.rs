@@ -212,5 +212,5 @@ async fn a_migration_that_only_adds_leaves_the_store_usable(db: &TestDb) {
     create(&running, record("during")).await;
     let restarted = db.node().await;
     assert_eq!(restarted.changes(None).await.unwrap().1.len(), 2);
-    assert_eq!(run(&restarted, "SELECT 1 FROM postern WHERE format > oldest_writer").await, 1);
+    assert_eq!(run(&restarted, "SELECT format FROM postern WHERE format > oldest_writer").await, 1);
 }
