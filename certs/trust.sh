@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes this machine or image trust Postern's CA. See README.md beside this file.
+# Makes this machine or image trust Postern's CA. It is what `postern ca trust` runs.
 set -eu
 
 usage() {
@@ -15,7 +15,7 @@ EOF
 }
 
 fail() {
-    printf 'trust.sh: %s\n' "$*" >&2
+    printf '%s: %s\n' "${0##*/}" "$*" >&2
     exit 1
 }
 

@@ -9,7 +9,7 @@ mod user_files;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
@@ -53,6 +53,11 @@ enum Command {
     Openapi,
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    Man {
+        /// Such as ~/.local/share/man/man1
+        folder: PathBuf,
+    },
 }
 
 pub fn main() -> ExitCode {
@@ -65,6 +70,7 @@ pub fn main() -> ExitCode {
         Command::Operate(command) => command.run(&global),
         Command::Openapi => openapi(),
         Command::Completions { shell } => completions(shell),
+        Command::Man { folder } => man_pages(&folder),
     };
     outcome.unwrap_or_else(|error| {
         let closed_pipe = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;
@@ -86,6 +92,13 @@ fn completions(shell: clap_complete::Shell) -> CommandResult {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "postern", &mut script);
     io::Write::write_all(&mut io::stdout(), &script)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn man_pages(folder: &Path) -> CommandResult {
+    std::fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
+        .with_context(|| format!("cannot write to {}", folder.display()))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -10,7 +10,7 @@ use crate::config::Agent;
 use crate::domain::{Invalid, Origin, Secret};
 use crate::policy::Service;
 
-/// Where `certs/trust.sh` leaves the public roots and Postern's CA, on every distribution.
+/// Where `postern ca trust` leaves the public roots and Postern's CA, on every distribution.
 pub const DEFAULT_CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 const CA_VARIABLES: [&str; 14] = [

@@ -2,7 +2,8 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::process::ExitCode;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, ensure};
 use http::Method;
@@ -14,6 +15,8 @@ use crate::cli::{CommandResult, Global};
 use crate::config::Config;
 use crate::tls::Ca;
 
+const TRUST_SCRIPT: &str = include_str!("../../../certs/trust.sh");
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -24,14 +27,33 @@ pub struct Args {
 enum Action {
     /// Replace Postern's own CA. Running sandboxes keep working
     Rotate,
+    /// Make this machine or image trust the CA. Run it in the sandbox's image, not on Postern's host
+    Trust {
+        /// What `postern ca` printed
+        ca_file: PathBuf,
+        /// [default: each one that is found]
+        #[arg(value_parser = ["system", "java", "chromium"])]
+        stores: Vec<String>,
+    },
+    /// Print `postern ca trust` as a shell script, for an image that has no Postern
+    Script,
 }
 
 pub async fn run(global: &Global, args: Args) -> CommandResult {
-    let config = Config::load(global.config.as_deref())?;
+    let config = || Config::load(global.config.as_deref());
     match args.action {
-        None => output::text(&certificate(&config)?),
-        Some(Action::Rotate) => rotate(global, &config).await,
+        None => output::text(&certificate(&config()?)?),
+        Some(Action::Rotate) => rotate(global, &config()?).await,
+        Some(Action::Trust { ca_file, stores }) => trust(&ca_file, &stores),
+        Some(Action::Script) => output::text(TRUST_SCRIPT),
     }
+}
+
+fn trust(ca_file: &Path, stores: &[String]) -> CommandResult {
+    let mut script = Command::new("sh");
+    script.args(["-c", TRUST_SCRIPT, "postern"]).arg(std::path::absolute(ca_file)?).args(stores);
+    ensure!(script.status().context("cannot run sh")?.success(), "the CA is not trusted");
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Postern's own CA is made if need be, so that an image can be built before the first start.

@@ -52,7 +52,7 @@ pub enum Command {
     Prices(prices::Args),
     /// Follow the decisions of a server, or of your runs
     Tail(Targeted<tail::Args>),
-    /// Print the CA certificate that sandboxes must trust, or rotate it
+    /// Print the CA certificate that sandboxes must trust, add it to an image, or rotate it
     Ca(ca::Args),
     /// Check a deployment, and say what to do about each fault
     Doctor(doctor::Args),

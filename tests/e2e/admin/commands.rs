@@ -150,6 +150,16 @@ fn doctor_finds_what_is_wrong() {
 }
 
 #[test]
+fn each_command_has_a_man_page() {
+    let folder = tempfile::tempdir().unwrap();
+    let pages = folder.path().join("man/man1");
+    assert!(std::process::Command::new(POSTERN).arg("man").arg(&pages).status().unwrap().success());
+    let page = |name| std::fs::read_to_string(pages.join(name)).unwrap();
+    assert!(page("postern.1").contains(r"postern\-run(1)"));
+    assert!(page("postern-session-create.1").contains(r"\-\-budget"));
+}
+
+#[test]
 fn completions_know_the_commands() {
     for shell in ["bash", "zsh", "fish"] {
         let output = std::process::Command::new(POSTERN).args(["completions", shell]).output();

@@ -4,7 +4,6 @@ use std::fs;
 
 use crate::support::*;
 
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/certs/trust.sh");
 const POLICY: &str = "[profile.default]\nallow = ['api.test']";
 
 async fn curl(sandbox: &Sandbox, flags: &[&str]) -> Output {
@@ -13,7 +12,7 @@ async fn curl(sandbox: &Sandbox, flags: &[&str]) -> Output {
 }
 
 #[test]
-fn the_script_makes_the_system_trust_the_ca_however_the_file_was_saved() {
+fn the_command_and_its_script_make_the_system_trust_the_ca_however_the_file_was_saved() {
     in_world(async |world| {
         world.origin(&["api.test"], ok).await;
         let postern = world.postern(POLICY).await;
@@ -29,14 +28,19 @@ fn the_script_makes_the_system_trust_the_ca_however_the_file_was_saved() {
         assert_ne!(curl(&sandbox, &[]).await.code, 0);
 
         let pem = postern.ca_pem();
-        for saved in [format!("\u{feff}{}", pem.trim().replace('\n', "\r\n")), pem.clone()] {
-            world.command(SCRIPT).arg(world.write("ca.crt", saved)).arg("system").ok().await;
+        world.write("trust.sh", world.command(POSTERN).args(["ca", "script"]).ok().await);
+        let ways = [(POSTERN, &["ca", "trust"][..]), ("sh", &["trust.sh"])];
+        let files = [format!("\u{feff}{}", pem.trim().replace('\n', "\r\n")), pem.clone()];
+        for ((program, first), saved) in ways.into_iter().zip(files) {
+            world.write("ca.crt", saved);
+            world.command(program).args(first).args(["ca.crt", "system"]).ok().await;
             assert_eq!(fs::read_to_string("/etc/ssl/certs/ca-certificates.crt").unwrap(), pem);
             assert_eq!(curl(&sandbox, &[]).await.ok(), "ok");
         }
-        let mut with_key = world.command(SCRIPT);
-        let with_key = with_key.arg(postern.dir.join("state/ca.key")).arg("system").run().await;
-        assert!(with_key.code == 1 && with_key.stderr.contains("private key"), "{with_key:?}");
+        let mut with_key = world.command(POSTERN);
+        let with_key = with_key.args(["ca", "trust"]).arg(postern.dir.join("state/ca.key"));
+        let with_key = with_key.run().await;
+        assert!(with_key.code == 2 && with_key.stderr.contains("private key"), "{with_key:?}");
     });
 }
 
