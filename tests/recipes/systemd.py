@@ -1,16 +1,15 @@
-"""Installs the package in the container that tests/recipes/systemd booted, and upgrades it."""
+"""Installs the package in a container with systemd, and upgrades it under load."""
 
 import http.client
 import http.server
 import json
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import suppress
 
-CONTAINER = int(sys.argv[1])
+from debian_host import eventually, from_manual, inside, install, start
+
 stream_may_end = threading.Event()
 
 
@@ -21,28 +20,11 @@ class Origin(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         if self.path == "/stream":
             stream_may_end.wait()
-        self.wfile.write(b"hello")
+        with suppress(ConnectionError):
+            self.wfile.write(b"hello")
 
     def log_message(self, *_):
         pass
-
-
-def eventually(what, condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.1)
-
-
-def inside(script, *, check=True):
-    children = Path(f"/proc/{CONTAINER}/task/{CONTAINER}/children").read_text().split()
-    enter = ["nsenter", "--all", "--root", "--wd", "--target", (children or ["0"])[-1]]
-    clean = ["env", "-i", "PATH=/usr/sbin:/usr/bin"]
-    done = subprocess.run(
-        [*enter, *clean, "bash", "-ec", script], text=True, capture_output=True, check=False
-    )
-    assert not (check and done.returncode), f"{script}: {done.stdout}{done.stderr}"
-    return done.stdout.strip()
 
 
 def main_pid():
@@ -91,28 +73,24 @@ def check_upgrade(token):
 
 
 def check_crash_beside_the_old_process(token):
-    upgrade_under_load(token)
-    crashed = main_pid()
+    _, stream = upgrade_under_load(token)
+    crashed, began = main_pid(), time.monotonic()
     inside(f"kill -9 {crashed}")
     eventually("a restart", lambda: main_pid() not in (crashed, "0"))
     eventually("its start", lambda: inside("systemctl is-active postern", check=False) == "active")
+    assert time.monotonic() - began < 25, "the restart waited for the old process's drain"
+    stream.close()
     assert get(token, "/").read() == b"hello"
 
 
 origin = http.server.ThreadingHTTPServer(("11.0.0.1", 80), Origin)
 threading.Thread(target=origin.serve_forever, daemon=True).start()
-state = "test -e /postern.deb && systemctl is-system-running"
-eventually("systemd", lambda: inside(state, check=False) in ("running", "degraded"))
-inside("""
-    dpkg --install /postern.deb
-    echo 'profile.default.allow = ["origin.test:80"]' >/etc/postern/policy.d/agents.toml
-    echo POSTERN_PRICES=off >>/etc/postern/secrets.env
-    systemctl enable --now postern-firewall postern""")
+install()
+inside("""echo 'profile.default.allow = ["origin.test:80"]' >/etc/postern/policy.d/agents.toml""")
+start()
 session = json.loads(inside("postern session create --way connect --format json"))
 check_upgrade(session["POSTERN_TOKEN"])
 check_crash_beside_the_old_process(session["POSTERN_TOKEN"])
-inside("""
-    systemctl stop postern
-    systemctl enable --now postern-{transparent,dns,proxy,admin,metrics}.socket postern""")
+inside(from_manual(".socket postern"))
 check_upgrade(session["POSTERN_TOKEN"])
 print("The package runs and upgrades under systemd, with and without its socket units.")
