@@ -29,6 +29,7 @@ mod service;
 mod tests;
 mod value;
 mod variables;
+mod watched;
 mod workload;
 
 use std::collections::BTreeMap;

@@ -62,8 +62,20 @@ impl TokenKey {
     }
 
     pub fn placeholder(&self, session: &SessionRecord, service: &str, shape: &KeyShape) -> String {
-        let stem = self.for_session(session, "placeholder", service.as_bytes());
-        let bytes = (0u32..).flat_map(|block| self.mac(&[&stem, &block.to_be_bytes()]));
+        match session.watcher {
+            Some(_) => Self::common_placeholder(service, shape),
+            None => self.fill(&self.for_session(session, "placeholder", service.as_bytes()), shape),
+        }
+    }
+
+    /// That of every watched session, whose sandbox gets its variables before the session exists.
+    /// Anyone can work it out: the address selects the session, and this only marks a place.
+    pub fn common_placeholder(service: &str, shape: &KeyShape) -> String {
+        Self::new(&Secret::new("common placeholder")).fill(service.as_bytes(), shape)
+    }
+
+    fn fill(&self, stem: &[u8], shape: &KeyShape) -> String {
+        let bytes = (0u32..).flat_map(|block| self.mac(&[stem, &block.to_be_bytes()]));
         shape.fill(bytes.map(|byte| char::from(ALPHABET[usize::from(byte) % ALPHABET.len()])))
     }
 

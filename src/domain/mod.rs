@@ -25,6 +25,7 @@ mod time;
 mod token;
 mod usage;
 mod var;
+mod watched;
 
 pub use approval::{
     APPROVED_FOR, ActiveApproval, Approval, ApprovalBudget, ApprovalClosed, ApprovalDecided,
@@ -63,6 +64,7 @@ pub use time::Time;
 pub use token::{AdminToken, Role, TokenScope};
 pub use usage::{Charge, ChargeLine, LedgerEntry, Tokens, Traffic, Usage};
 pub use var::{VarValue, Vars};
+pub use watched::{BUDGET_LABEL, LabelRules, LabelSettings, POOL_LABEL, PROFILE_LABEL};
 
 /// Why a piece of text is not a value of some type, worded for the person who typed it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -25,6 +25,9 @@ pub struct SessionRecord {
     pub sources: Vec<IpAddr>,
     /// Made for an address by a profile's `sources`, not through the API.
     pub implicit: bool,
+    /// Who reports its container or pod. Such a session has no idle timeout, and common placeholders.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub watcher: Option<Segment>,
     pub vars: Vars,
     pub labels: BTreeMap<String, String>,
     /// `service.operation` globs that narrow the profile's.
@@ -180,6 +183,7 @@ impl SessionRecord {
             network: String::new(),
             sources: Vec::new(),
             implicit: false,
+            watcher: None,
             vars: Default::default(),
             labels: Default::default(),
             services: None,

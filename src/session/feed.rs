@@ -101,6 +101,7 @@ impl Sessions {
         for source in sources {
             index.barred.remove(source);
             index.by_source.insert(*source, session.clone());
+            self.arrivals.get().inspect(|arrivals| arrivals.release(*source));
         }
         index.by_id.insert(record.id.clone(), session);
     }

@@ -100,6 +100,9 @@ impl Sessions {
             if self.at(address).is_none() {
                 self.first_sight(address).await?;
             }
+            if self.at(address).is_none() {
+                self.wait_for_session(address).await;
+            }
         }
         self.known(address, token).unwrap_or_else(|| {
             let (message, fix) = match token {

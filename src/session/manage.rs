@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::SHA256;
 
-use super::grants::add_checked;
+use super::grants::{NewGrant, add_checked};
 use super::secrets::{self, SecretChanges};
 use super::snapshot::EffectiveLimits;
 use super::{Session, SessionSnapshot, Sessions};
@@ -62,10 +62,21 @@ impl Sessions {
     ) -> Result<(Arc<SessionSnapshot>, bool), StoreError> {
         let is_confined = new.is_confined;
         let grants = new.permissions.iter().cloned().map(Into::into).collect();
-        let (policy, secrets) = (self.policy(), std::mem::take(&mut new.secrets));
-        secrets.check(&policy).map_err(invalid)?;
+        let secrets = std::mem::take(&mut new.secrets);
+        secrets.check(&self.policy()).map_err(invalid)?;
         let mut record = new.into_record(&self.network);
         self.give_secrets(&mut record, &secrets);
+        self.start(record, grants, actor, is_confined).await
+    }
+
+    pub(super) async fn start(
+        &self,
+        mut record: SessionRecord,
+        grants: Vec<NewGrant>,
+        actor: &Actor,
+        is_confined: bool,
+    ) -> Result<(Arc<SessionSnapshot>, bool), StoreError> {
+        let policy = self.policy();
         check(&record, &policy).map_err(invalid)?;
         policy.check_vars(&record.vars).map_err(invalid)?;
         if let (Some(services), Some(profile)) = (&record.services, policy.profile(&record.profile))
@@ -202,6 +213,7 @@ impl NewSession {
             network: self.network.unwrap_or_else(|| own_network.to_owned()),
             sources: self.sources,
             implicit: false,
+            watcher: None,
             vars: self.vars,
             labels: self.labels,
             services: self.services,

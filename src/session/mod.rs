@@ -5,6 +5,7 @@
 mod active;
 mod answers;
 mod approvals;
+mod arrivals;
 pub mod env;
 mod feed;
 mod grants;
@@ -21,6 +22,7 @@ mod secrets;
 mod snapshot;
 mod stream;
 mod upkeep;
+mod watched;
 
 use std::net::IpAddr;
 use std::sync::atomic::AtomicI64;
@@ -51,6 +53,7 @@ pub use pending::{PendingConnections, PendingSlot};
 pub use secrets::{MAX_SECRET, MAX_SECRETS, SecretChanges};
 pub use snapshot::{ServiceCredential, SessionSnapshot};
 pub use stream::{Stream, StreamHandle};
+pub use watched::WatchedSandbox;
 
 pub struct Sessions {
     store: Store,
@@ -77,6 +80,9 @@ pub struct Sessions {
     implicit_session_rate: limits::Rate,
     first_addresses: Mutex<links::FirstAddresses>,
     sole: OnceLock<SessionId>,
+    reported: tokio::sync::Mutex<watched::Reported>,
+    /// Set where a sandbox may connect before its watcher has reported it.
+    arrivals: OnceLock<arrivals::Arrivals>,
 }
 
 /// What a reload replaces, all at once.
@@ -120,6 +126,8 @@ impl Sessions {
             implicit_session_rate: limits::Rate::default(),
             first_addresses: Mutex::default(),
             sole: OnceLock::new(),
+            reported: Default::default(),
+            arrivals: OnceLock::new(),
         };
         sessions.refresh().await?;
         sessions.activate(sessions.config().clone()).await;

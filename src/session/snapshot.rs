@@ -213,7 +213,8 @@ impl EffectiveLimits {
         };
         Self {
             budget: lower(record.budget.or(profile.budget), profile.max_budget),
-            idle_timeout: lower(record.idle_timeout, profile.idle_timeout),
+            idle_timeout: lower(record.idle_timeout, profile.idle_timeout)
+                .filter(|_| record.watcher.is_none()),
             deadline: lower(record.deadline, profile.max_lifetime.map(|l| record.created_at + l)),
         }
     }

@@ -1,6 +1,7 @@
 //! Commands that confine a sandbox.
 
 mod demo;
+mod env;
 mod firewall;
 mod run;
 
@@ -21,6 +22,8 @@ pub enum Command {
     Trust(run::TrustArgs),
     /// Print or load the nftables rules that route sandboxes through Postern
     Firewall(firewall::Args),
+    /// Print the variables for a container or pod that gets its session from a label
+    Env(env::Args),
     #[command(name = MONITOR_COMMAND, hide = true)]
     Monitor { channel: i32 },
 }
@@ -32,6 +35,7 @@ impl Command {
             Self::Run(args) => run::run(*args, global),
             Self::Trust(args) => run::trust(&args, global),
             Self::Firewall(args) => firewall::run(&args, global),
+            Self::Env(args) => env::run(&args, global),
             Self::Monitor { channel } => monitor(channel).map(|()| ExitCode::SUCCESS),
         }
     }

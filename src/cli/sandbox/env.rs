@@ -1,0 +1,72 @@
+//! `postern env`
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use crate::cli::{CommandResult, Global};
+use crate::config::{Agent, Config, profile_named};
+use crate::credential::TokenKey;
+use crate::domain::{Secret, Segment, Vars};
+use crate::policy::Permissions;
+use crate::session::env::{self, DEFAULT_CA_BUNDLE, Inputs, Way};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The profile that the sandbox's label names
+    #[arg(long, default_value = "default")]
+    profile: String,
+    /// Where the sandbox has the public roots and Postern's CA, if not in the system's bundle
+    #[arg(long, value_name = "PATH")]
+    ca_bundle: Option<String>,
+    /// How to print them
+    #[arg(long, default_value = "shell")]
+    format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// For `eval`
+    Shell,
+    /// An environment file
+    Dotenv,
+    /// One object
+    Json,
+}
+
+pub fn run(args: &Args, global: &Global) -> CommandResult {
+    let config = Config::load(global.config.as_deref())?;
+    let ca_bundle = args.ca_bundle.as_deref().unwrap_or(DEFAULT_CA_BUNDLE);
+    let variables = variables(&config, &args.profile, ca_bundle)?;
+    let text = match args.format {
+        Format::Shell => env::as_shell(&variables),
+        Format::Dotenv => env::as_dotenv(&variables),
+        Format::Json => serde_json::to_string_pretty(&variables)? + "\n",
+    };
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// They are the same for every watched session of the profile, and hold nothing secret.
+pub fn variables(
+    config: &Config,
+    profile: &str,
+    ca_bundle: &str,
+) -> anyhow::Result<BTreeMap<String, String>> {
+    let profile = profile_named(&config.policy, profile)?;
+    let permissions =
+        Permissions::new(&config.policy, profile, &Segment::random("s-"), &Vars::default());
+    let services = permissions.possible_services().into_iter().filter(|it| it.auth.is_some());
+    let placeholders =
+        Vec::from_iter(services.map(|it| (it, TokenKey::common_placeholder(&it.name, &it.shape))));
+    let mut variables = env::environment(&Inputs {
+        way: Way::Transparent,
+        token: &Secret::new(""),
+        placeholders: placeholders.iter().map(|(service, it)| (*service, it.as_str())).collect(),
+        agents: Agent::of(profile).collect(),
+        proxy_url: None,
+        ca_bundle,
+    })?;
+    variables.remove("POSTERN_TOKEN");
+    Ok(variables)
+}
