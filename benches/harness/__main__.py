@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import confined, features, grants, hostile, logins, scale, workloads
+from . import confined, containers, features, grants, hostile, logins, scale, workloads
 from .lab import Lab
 from .peers import PEERS
 from .process import WrongResultError
@@ -18,6 +18,7 @@ GROUPS = {
     "scale": (list(scale.TARGETS), scale.measure),
     "grants": (list(grants.TARGETS), grants.measure),
     "run": (list(confined.TARGETS), confined.measure),
+    "containers": (containers.TARGETS, containers.measure),
     "logins": (list(logins.KINDS), logins.measure),
     "hostile": (list(hostile.ATTACKS), hostile.measure),
 }

@@ -159,9 +159,5 @@ TARGETS = {
 
 def measure(bench: Bench, chosen: Collection[str]) -> int:
     table = Table("`postern run`", "Work", "On the clock", "Target")
-    # The other groups keep one core for the proxy. A run has them all, as on a developer's machine.
-    for_load = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {bench.lab.proxy_cpu, *for_load})
-    table.against_targets(row for name in chosen for row in TARGETS[name](bench))
-    os.sched_setaffinity(0, for_load)
-    return table.missed
+    with bench.lab.all_cores():
+        return table.against_targets(row for name in chosen for row in TARGETS[name](bench))

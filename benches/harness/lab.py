@@ -165,6 +165,16 @@ class Lab:
         finally:
             _checked(LIBC.setns(self._outside, CLONE_NEWNET))
 
+    @contextmanager
+    def all_cores(self) -> Iterator[None]:
+        """For work that is timed on the clock, and so keeps no core for the proxy."""
+        for_load = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {self.proxy_cpu, *for_load})
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, for_load)
+
     def socket(self, source: str = SANDBOX, kind: int = socket.SOCK_STREAM) -> socket.socket:
         with self.inside():
             made = socket.socket(socket.AF_INET, kind)

@@ -133,18 +133,21 @@ pub(super) async fn create(
     api.check(&setting)?;
     let mut new = new.try_into()?;
     caller.limit(&mut new)?;
-    // So that the orchestrator starts no sandbox on this host that nothing would confine.
     let own_network = api.proxy.sessions.config().config.fleet.network.clone();
-    if !new.sources.is_empty()
-        && new.network.as_ref().is_none_or(|network| *network == own_network)
-        && let Some(problem) = FirewallStatus::current_problem()
+    if !new.sources.is_empty() && new.network.as_ref().is_none_or(|network| *network == own_network)
     {
-        let message = format!("the firewall may not confine a sandbox: {problem}");
-        return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "firewall_down", message));
+        check_firewall()?;
     }
     let (snapshot, is_new) = api.proxy.sessions.create(new, &caller.actor).await?;
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, api.credentials(&caller, &snapshot, &setting)?))
+}
+
+/// So that an orchestrator starts no sandbox on this host that nothing would confine.
+pub(super) fn check_firewall() -> Result<(), Problem> {
+    let Some(problem) = FirewallStatus::current_problem() else { return Ok(()) };
+    let message = format!("the firewall may not confine a sandbox: {problem}");
+    Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "firewall_down", message))
 }
 
 /// Show an active session's credentials again

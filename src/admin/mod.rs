@@ -27,6 +27,7 @@ pub mod sessions;
 mod span;
 pub mod tokens;
 pub mod usage;
+pub mod watchers;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;

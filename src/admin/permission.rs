@@ -15,7 +15,7 @@ pub enum Permission {
     Approve,
     /// Sessions, their credentials and their grants.
     Manage,
-    /// Pools, and the logins that all of them share.
+    /// Pools, and what all of them share: logins and watchers.
     ManagePools,
     ManageTokens,
     ManageNode,

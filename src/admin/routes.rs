@@ -11,7 +11,7 @@ use super::logins;
 use super::permission::Permission;
 use super::{
     Admin, approvals, audit, credentials, events, grants, history, node, pools, prices, sessions,
-    tokens, usage,
+    tokens, usage, watchers,
 };
 
 pub struct Route {
@@ -48,6 +48,7 @@ routes! {
     sessions::keepalive => Manage,
     sessions::end => Manage,
     sessions::end_all => Manage,
+    watchers::put => ManagePools,
 
     grants::create => Manage,
     grants::list => Read,

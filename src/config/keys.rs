@@ -74,6 +74,7 @@ pub const TOP: Keys = keys! {
     admin_read_token: Text, "A reference to the read-only token";
     listen: Table(LISTEN), "Where Postern listens";
     issuer: List(&Table(ISSUER)), "Hosted platforms whose JWTs name a session";
+    docker: Table(DOCKER), "The Docker or Podman whose labelled containers get sessions";
     ca: Table(CA), "An imported CA, in place of one made on first start";
     fleet: Table(FLEET), "What several nodes share";
     upstream: Table(UPSTREAM), "How upstreams are reached";
@@ -115,6 +116,19 @@ pub const ISSUER: Keys = keys! {
     audience: Text, "The URL by which the platform reaches the proxy listener";
     claims: Named(&TEXTS), "The values that claims must have, such as your team's id";
     session: Text, "The session that a JWT names: a prefix and one claim, such as \"vercel-{sandbox_name}\"";
+};
+
+pub const DOCKER: Keys = keys! {
+    socket: Text, "The socket of Docker's or Podman's API";
+    token_file: Text, "The file with the orchestrator's token of the firewall's helper";
+    daemon_config: Text, "Docker's daemon.json";
+    network: Named(&Table(DOCKER_NETWORK)), "The networks of sandboxes, by name";
+};
+
+pub const DOCKER_NETWORK: Keys = keys! {
+    profiles: TEXTS, "The profiles that the label `postern.profile` may name";
+    pools: TEXTS, "The pools that the label `postern.pool` may name. The first is the default";
+    subnet: Text, "The addresses that the network is made with";
 };
 
 const CA: Keys = keys! {

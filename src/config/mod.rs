@@ -12,6 +12,7 @@ mod auth;
 mod builtin;
 mod case;
 mod diagnostic;
+mod docker;
 mod events;
 mod files;
 mod issuer;
@@ -51,6 +52,7 @@ use crate::domain::{
     Webhook,
 };
 use crate::policy::{Policy, Profile};
+use crate::sandbox::docker::DockerSettings;
 use crate::upstream::UpstreamSettings;
 use diagnostic::{Diagnostics, SourceFile};
 use files::{included, read};
@@ -74,6 +76,7 @@ pub struct Config {
     pub audit: Option<PathBuf>,
     pub listen: Listen,
     pub issuers: Vec<JwtIssuer>,
+    pub docker: Option<DockerSettings>,
     pub ca: Option<CaSettings>,
     pub fleet: Fleet,
     pub vault: VaultSettings,
@@ -179,6 +182,7 @@ impl Config {
             audit: top.read("audit", |value| value.path().filter(|path| !path.ends_with("-"))),
             listen: node::listen(&top.table("listen")),
             issuers: issuer::read(&top),
+            docker: docker::read(&top, &policy),
             ca: node::ca(&top),
             fleet: node::fleet(&top),
             vault: node::vault(&top.table("vault")),

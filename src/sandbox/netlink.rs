@@ -4,7 +4,8 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::sys::socket::{
-    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
+    AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, send,
+    socket,
 };
 
 const HEADER: usize = 16;
@@ -60,6 +61,29 @@ pub fn query(protocol: SockProtocol, message: &[u8], expected: u16) -> Option<Ve
     let length = recv(socket.as_raw_fd(), &mut response, MsgFlags::MSG_DONTWAIT).ok()?;
     let (kind, body) = messages(&response[..length]).next()?;
     (kind == expected).then(|| body.to_vec())
+}
+
+/// The bodies of all the responses to a message with `NLM_F_DUMP`.
+pub fn dump(protocol: SockProtocol, message: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+    let (socket, mut datagram, mut all) = (sent(protocol, message)?, vec![0; 64 << 10], Vec::new());
+    loop {
+        let length = recv(socket.as_raw_fd(), &mut datagram, MsgFlags::MSG_DONTWAIT)?;
+        for (kind, body) in messages(&datagram[..length]) {
+            match i32::from(kind) {
+                libc::NLMSG_DONE => return Ok(all),
+                libc::NLMSG_ERROR => return Err(io::Error::other("the kernel refused a listing")),
+                _ => all.push(body.to_vec()),
+            }
+        }
+    }
+}
+
+/// A socket that gets the notices of one multicast group.
+pub fn subscribe(protocol: SockProtocol, group: u32) -> io::Result<OwnedFd> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let socket = socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
+    bind(socket.as_raw_fd(), &NetlinkAddr::new(0, 1 << (group - 1)))?;
+    Ok(socket)
 }
 
 /// The kernel has queued its responses by the time that this returns.

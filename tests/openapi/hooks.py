@@ -22,6 +22,7 @@ REASONS = {
     # They relate one parameter to another.
     "listSessions": "`after` goes only with the order `id`|is given twice",
     "endSessions": "give a filter|is given twice",
+    "putWatcher": "is given twice",
 }
 
 

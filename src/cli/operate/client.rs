@@ -43,21 +43,19 @@ pub struct AdminClient {
 impl AdminClient {
     /// The Postern that the environment names, or else the one that runs with this config.
     pub async fn find(global: &Global) -> Result<Self> {
-        let variable = |name| std::env::var(name).ok().filter(|it| !it.trim().is_empty());
         let config = LazyCell::new(|| Config::despite_mistakes(global.config.as_deref()));
         let config = || config.as_ref().map_err(|problems| anyhow!("{problems}"));
-        let url = match variable(URL_VARIABLE) {
-            Some(url) => url.trim().trim_end_matches('/').to_owned(),
-            None => local_url(config()?)?,
-        };
-        if !url.parse::<Uri>().is_ok_and(|it| matches!(it.scheme_str(), Some("http" | "https"))) {
-            bail!("{URL_VARIABLE} must be a URL such as http://127.0.0.1:15000");
-        }
+        let url = named_url().unwrap_or_else(|| local_url(config()?))?;
         let token = match variable(TOKEN_VARIABLE) {
             Some(token) => Secret::new(token),
             None => local_token(config()?).await?,
         };
         Self::at(url, token)
+    }
+
+    /// The same Postern, for a caller that has a token of its own.
+    pub fn with_token(config: &Config, token: Secret) -> Result<Self> {
+        Self::at(named_url().unwrap_or_else(|| local_url(config))?, token)
     }
 
     pub async fn of_runs(store: &RunStore) -> Result<Self> {
@@ -160,6 +158,20 @@ impl AdminClient {
             Err(_) => bail!("{} responded with {}", self.url, head.status),
         }
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|it| !it.trim().is_empty())
+}
+
+fn named_url() -> Option<Result<String>> {
+    let url = variable(URL_VARIABLE)?.trim().trim_end_matches('/').to_owned();
+    Some(
+        match url.parse::<Uri>().is_ok_and(|it| matches!(it.scheme_str(), Some("http" | "https"))) {
+            true => Ok(url),
+            false => Err(anyhow!("{URL_VARIABLE} must be a URL such as http://127.0.0.1:15000")),
+        },
+    )
 }
 
 fn local_url(config: &Config) -> Result<String> {

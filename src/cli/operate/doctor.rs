@@ -14,7 +14,7 @@ use crate::cli::{CommandResult, Global, NO};
 use crate::config::Config;
 use crate::domain::Time;
 use crate::pricing::PriceTable;
-use crate::sandbox::firewall::{self, FirewallStatus};
+use crate::sandbox::firewall::{self, DockerStatus, FirewallStatus};
 
 const CA_WARNING_DAYS: u64 = 30;
 const PRICES_WARNING_DAYS: u64 = 30;
@@ -61,6 +61,7 @@ pub async fn run(global: &Global, args: Args) -> CommandResult {
     let config = Config::load(global.config.as_deref());
     let all_profiles = config.iter().flat_map(|config| config.policy.profiles());
     let max_connections = all_profiles.map(|profile| profile.max_connections).max().unwrap_or(0);
+    let has_docker = config.as_ref().is_ok_and(|config| config.docker.is_some());
     let mut findings = match config {
         Ok(config) => vec![profiles(&config), state_folder(&config.state_dir)],
         Err(_) => vec![fail("config", "it cannot be loaded", "run `postern check` to see why")],
@@ -81,6 +82,9 @@ pub async fn run(global: &Global, args: Args) -> CommandResult {
             let fix = "the other checks need a running Postern and its admin token";
             findings.push(fail("server", format!("{error:#}"), fix));
         }
+    }
+    if has_docker {
+        findings.extend(docker());
     }
     if args.json { output::json(&findings) } else { output::text(&render(&findings)) }?;
     Ok(if findings.iter().any(|it| it.level == Level::Fail) { NO } else { ExitCode::SUCCESS })
@@ -249,6 +253,23 @@ fn firewall(status: &Status, max_connections: u32) -> Vec<Finding> {
         warn("firewall", found, "use Linux 5.12 and nftables 0.9.9, or later")
     }));
     findings
+}
+
+/// The helper's messages say what to do.
+fn docker() -> Vec<Finding> {
+    let is_running = FirewallStatus::read().is_some_and(|helper| helper.problem().is_none());
+    let Some(DockerStatus { failure, warnings }) = DockerStatus::read().filter(|_| is_running)
+    else {
+        let fix = "start postern-firewall.service, or `postern firewall --watch`";
+        return vec![fail("docker", "no helper follows it, so new containers are cut off", fix)];
+    };
+    let state = match failure {
+        Some(why) => Finding { level: Level::Fail, ..ok("docker", why) },
+        None => ok("docker", "the helper follows it"),
+    };
+    let warnings =
+        warnings.into_iter().map(|it| Finding { level: Level::Warn, ..ok("docker", it) });
+    [state].into_iter().chain(warnings).collect()
 }
 
 fn table_finding(table: &str, status: &Status, max_connections: u32) -> Finding {

@@ -22,7 +22,7 @@ use super::user_files::UserFiles;
 use super::{CommandResult, Global, NO, block_on, terminal};
 use crate::admin::Problem;
 use crate::server::RunStore;
-use client::AdminClient;
+pub(super) use client::AdminClient;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use super::docker::flags;
 use crate::cli::{CommandResult, Global};
 use crate::config::{Agent, Config, profile_named};
 use crate::credential::TokenKey;
 use crate::domain::{Secret, Segment, Vars};
 use crate::policy::Permissions;
+use crate::sandbox::confine::CA_BUNDLE;
 use crate::session::env::{self, DEFAULT_CA_BUNDLE, Inputs, Way};
 
 #[derive(clap::Args)]
@@ -22,6 +25,9 @@ pub struct Args {
     /// How to print them
     #[arg(long, default_value = "shell")]
     format: Format,
+    /// Where `--format docker` writes the variables and the CA
+    #[arg(long, value_name = "FOLDER", default_value = flags::DEFAULT_FOLDER)]
+    dir: PathBuf,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -32,16 +38,21 @@ enum Format {
     Dotenv,
     /// One object
     Json,
+    /// Flags for `docker run` or `podman run`, with the label and the CA too
+    Docker,
 }
 
 pub fn run(args: &Args, global: &Global) -> CommandResult {
     let config = Config::load(global.config.as_deref())?;
-    let ca_bundle = args.ca_bundle.as_deref().unwrap_or(DEFAULT_CA_BUNDLE);
+    // A mount over the system's bundle would break the package that updates it.
+    let usual = if matches!(args.format, Format::Docker) { CA_BUNDLE } else { DEFAULT_CA_BUNDLE };
+    let ca_bundle = args.ca_bundle.as_deref().unwrap_or(usual);
     let variables = variables(&config, &args.profile, ca_bundle)?;
     let text = match args.format {
         Format::Shell => env::as_shell(&variables),
         Format::Dotenv => env::as_dotenv(&variables),
         Format::Json => serde_json::to_string_pretty(&variables)? + "\n",
+        Format::Docker => flags::write(&config, &args.profile, &variables, ca_bundle, &args.dir)?,
     };
     io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)

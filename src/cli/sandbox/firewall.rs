@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use sd_notify::NotifyState;
 
+use super::docker;
 use crate::cli::{CommandResult, Global};
 use crate::config::Config;
 use crate::files::WRITER_TIMEOUT;
@@ -21,7 +22,7 @@ const DEVICES: &str = "/sys/class/net";
 #[derive(clap::Args)]
 pub struct Args {
     /// The host's end of each sandbox's link: a name, or the start of names, as in 'tap*'
-    #[arg(long, short, value_name = "PATTERN", required_unless_present = "background")]
+    #[arg(long, short, value_name = "PATTERN")]
     interface: Vec<String>,
     /// A bridge whose ports are those interfaces
     #[arg(long, value_name = "NAME")]
@@ -36,12 +37,13 @@ pub struct Args {
     #[arg(long)]
     shared: bool,
     /// Take the rules away, which leaves those sandboxes unconfined
-    #[arg(long, conflicts_with_all = ["bridge", "guest", "forget", "shared", "watch"])]
+    #[arg(long, requires = "interface")]
+    #[arg(conflicts_with_all = ["bridge", "guest", "forget", "shared", "watch"])]
     remove: bool,
     /// Load the rules instead of printing them, and leave a helper running that keeps them loaded
     #[arg(long)]
     apply: bool,
-    /// Load the rules, and be that helper. For a service manager
+    /// Load the rules, and be that helper, which also follows [docker]. For a service manager
     #[arg(long, conflicts_with = "apply")]
     watch: bool,
     #[arg(long, hide = true, exclusive = true)]
@@ -54,14 +56,18 @@ pub fn run(args: &Args, global: &Global) -> CommandResult {
     } else if args.watch {
         crate::telemetry::init_logging("info");
         if let Err(error) = args.change(global).and_then(Change::apply_without_helper) {
-            let links =
-                args.patterns().map(|all| all.into_iter().map(|it| args.links(it)).collect());
-            if !links.and_then(helper::keep_or_close).unwrap_or(false) {
+            let patterns = args.patterns();
+            let named = patterns.iter().flatten().map(|it| args.links(it.clone()));
+            let config = Config::despite_mistakes(global.config.as_deref());
+            let links = Vec::from_iter(named.chain(config.iter().flat_map(docker::links)));
+            let has_links = patterns.is_ok() && !links.is_empty();
+            if !(helper::keep_or_close(links).unwrap_or(false) && has_links) {
                 helper::report_failure(&error);
                 return Err(error);
             }
             tracing::error!("the rules stay as they were: {error:#}");
         }
+        docker::watch_in_background(global.config.clone());
         helper::run_in_foreground(|| drop(sd_notify::notify(&[NotifyState::Ready])))?;
     } else if args.apply {
         args.change(global)?.apply()?;
@@ -81,7 +87,8 @@ impl Args {
     }
 
     fn links(&self, interfaces: InterfacePattern) -> Links {
-        Links { interfaces, bridges: self.bridge.clone(), is_shared: self.shared }
+        let (bridges, is_shared) = (self.bridge.clone(), self.shared);
+        Links { interfaces, bridges, is_shared, is_of_containers: false }
     }
 
     fn change(&self, global: &Global) -> anyhow::Result<Change> {
@@ -90,18 +97,19 @@ impl Args {
             return Ok(Change::Remove(patterns));
         }
         self.check(&patterns)?;
-        let Config { listen, policy, .. } =
-            Config::load_whole(global.config.as_deref(), &[], WRITER_TIMEOUT)?;
-        let listeners = SandboxListeners::of(&listen)?;
-        let max_connections = policy.profiles().map(|profile| profile.max_connections).max();
-        let firewall = |interfaces: InterfacePattern| Firewall {
-            listeners,
-            max_connections: max_connections.unwrap_or_default(),
-            guests: self.guest.iter().filter(|it| interfaces.matches(&it.port)).cloned().collect(),
-            forget: self.forget.clone(),
-            links: self.links(interfaces),
-        };
-        let change = Change::Load(patterns.into_iter().map(firewall).collect());
+        let config = Config::load_whole(global.config.as_deref(), &[], WRITER_TIMEOUT)?;
+        let named = patterns.into_iter().map(|interfaces| {
+            let guests = self.guest.iter().filter(|it| interfaces.matches(&it.port));
+            let (guests, forget) = (guests.cloned().collect(), self.forget.clone());
+            Ok(Firewall { guests, forget, ..firewall(&config, self.links(interfaces))? })
+        });
+        let networks = docker::links(&config).map(|links| firewall(&config, links));
+        let firewalls: Vec<_> = named.chain(networks).collect::<anyhow::Result<_>>()?;
+        ensure!(
+            !firewalls.is_empty(),
+            "give --interface, or a network under [docker] in the config"
+        );
+        let change = Change::Load(firewalls);
         change.script().map(|_| change)
     }
 
@@ -128,6 +136,16 @@ impl Args {
         }
         Ok(())
     }
+}
+
+/// Rules that send these links' sandboxes to the config's listeners.
+pub(super) fn firewall(config: &Config, links: Links) -> anyhow::Result<Firewall> {
+    let max_connections = config.policy.profiles().map(|profile| profile.max_connections).max();
+    Ok(Firewall {
+        listeners: SandboxListeners::of(&config.listen)?,
+        max_connections: max_connections.unwrap_or_default(),
+        ..Firewall::closed(links)
+    })
 }
 
 fn interface_at(path: &Path) -> Option<Interface> {

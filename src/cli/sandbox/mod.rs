@@ -1,6 +1,7 @@
 //! Commands that confine a sandbox.
 
 mod demo;
+mod docker;
 mod env;
 mod firewall;
 mod run;

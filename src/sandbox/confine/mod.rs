@@ -55,7 +55,7 @@ pub use inside::monitor;
 pub use network::Listeners;
 pub use ports::{PublishedPort, listen};
 pub use system::SYSTEM_FOLDERS;
-pub use trust::{CA_BUNDLE, JAVA_TRUST_STORE, TrustPlan};
+pub use trust::{CA_BUNDLE, JAVA_TRUST_STORE, SystemRoots, TrustPlan};
 
 /// The hidden command that calls [`monitor`].
 pub const MONITOR_COMMAND: &str = "monitor-sandbox";

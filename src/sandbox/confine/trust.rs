@@ -47,6 +47,10 @@ impl SystemRoots {
         let pem = pem.unwrap_or_default();
         Self { certificates: certificates(&pem), pem }
     }
+
+    pub fn pem(&self) -> &str {
+        &self.pem
+    }
 }
 
 fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::Context;
 use nix::sys::socket::SockProtocol;
 
-use super::{Firewall, Guest, Interface, guard, limits};
+use super::{Firewall, Guest, Interface, guard, limits, ports};
 use crate::sandbox::netlink::{attribute, message, nested, request, text};
 
 /// From linux/if_link.h. It holds bits to set and a mask, of which the first stops the learning.
@@ -15,20 +15,28 @@ pub const PRIORITY: i32 = -310;
 
 /// Loaded even where no bridge is named, so that a port that joins one later is blocked.
 pub fn rules(firewall: &Firewall) -> String {
-    let (table, interfaces) = (firewall.links.interfaces.table(), &firewall.links.interfaces);
+    let (table, links) = (firewall.links.interfaces.table(), &firewall.links);
     let seen = guard::clear_mark();
+    let skip_others = |side| {
+        let (key, value) = links.port_key(side);
+        format!("{key} != {value} accept")
+    };
+    let known = match links.is_of_containers {
+        true => format!("{seen} meta mark set meta mark | {:#x}", ports::MARK),
+        false => seen.clone(),
+    };
     let from_guest = [
-        &format!("iifname != \"{interfaces}\" accept"),
-        &seen,
+        &skip_others("iif"),
+        &known,
         // A guest's other addresses are listed, but it may choose its link-local ones.
         "ip6 saddr fe80::/10 jump from-ipv6",
         "ether type { arp, ip, ip6 } iifname vmap @guests",
         "drop",
     ];
-    let apart = ["iifname", "oifname"].map(|side| format!("{side} \"{interfaces}\" drop"));
+    let apart = ["iif", "oif"].map(|side| format!("{} drop", links.ports(side)));
     // A bridge sends to every port what is for a MAC that it has forgotten.
     let to_guest = [
-        &format!("oifname != \"{interfaces}\" accept"),
+        &skip_others("oif"),
         &seen,
         "ether daddr & 01:00:00:00:00:00 == 01:00:00:00:00:00 accept",
         "oifname vmap @guests",
@@ -53,21 +61,27 @@ pub fn rules(firewall: &Firewall) -> String {
     script +=
         &format!("add chain bridge {table} from-ipv6\nflush chain bridge {table} from-ipv6\n");
     script += &format!("table bridge {table} {{\n{guests}{addresses}{chains}}}\n");
+    script += &guest_changes(firewall);
+    for bridge in &firewall.links.bridges {
+        script +=
+            &format!("# Also needed: ip link set {bridge} type bridge no_linklocal_learn 1\n");
+    }
+    script
+}
 
-    for port in firewall.forget.iter().filter(|port| interfaces.matches(port)) {
+pub fn guest_changes(Firewall { links, guests, forget, .. }: &Firewall) -> String {
+    let (table, mut script) = (links.interfaces.table(), String::new());
+    let is_covered = |port: &Interface| links.is_of_containers || links.interfaces.matches(port);
+    for port in forget.iter().filter(|port| is_covered(port)) {
         script += &empty_guest(&table, port);
         script += &format!("delete element bridge {table} guests {{ \"{port}\" }}\n");
         script += &format!("delete chain bridge {table} guest-{port}\n");
     }
-    for guest in firewall.guests.iter().filter(|guest| interfaces.matches(&guest.port)) {
+    for guest in guests.iter().filter(|guest| is_covered(&guest.port)) {
         script += &empty_guest(&table, &guest.port);
         for rule in guest_rules(guest) {
             script += &format!("add rule bridge {table} guest-{} {rule}\n", guest.port);
         }
-    }
-    for bridge in &firewall.links.bridges {
-        script +=
-            &format!("# Also needed: ip link set {bridge} type bridge no_linklocal_learn 1\n");
     }
     script
 }

@@ -7,13 +7,10 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::sockopt::{RcvBuf, RcvBufForce};
-use nix::sys::socket::{
-    AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, setsockopt,
-    socket,
-};
+use nix::sys::socket::{MsgFlags, SockProtocol, recv, setsockopt};
 
 use super::InterfacePattern;
-use crate::sandbox::netlink::{find_attribute, messages};
+use crate::sandbox::netlink::{find_attribute, messages, subscribe};
 
 /// The signature of `postern firewall`'s rules, which add to what is loaded.
 pub const APPLIED: &str = "applied-by-postern";
@@ -60,11 +57,9 @@ pub struct Changes {
 
 impl Events {
     pub fn subscribe() -> io::Result<Self> {
-        let (flags, protocol) = (SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkNetFilter);
-        let socket = socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
+        let socket = subscribe(SockProtocol::NetlinkNetFilter, libc::NFNLGRP_NFTABLES as u32)?;
         setsockopt(&socket, RcvBufForce, &RECEIVE_BUFFER)
             .or_else(|_| setsockopt(&socket, RcvBuf, &RECEIVE_BUFFER))?;
-        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, 1 << (libc::NFNLGRP_NFTABLES - 1)))?;
         Ok(Self { socket, transaction: Transaction::default() })
     }
 

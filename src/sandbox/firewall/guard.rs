@@ -63,9 +63,9 @@ fn removal(interfaces: &InterfacePattern) -> String {
 }
 
 /// All on one line.
-fn tables(Links { interfaces, bridges, .. }: &Links) -> String {
-    let [from, to] = ["iifname", "oifname"].map(|side| format!("{side} \"{interfaces}\""));
-    let mut senders = vec![from.clone()];
+fn tables(links @ Links { interfaces, bridges, .. }: &Links) -> String {
+    let [from, to] = ["iif", "oif"].map(|side| links.ports(side));
+    let mut senders = vec![format!("iifname \"{interfaces}\"")];
     senders.extend(bridges.iter().map(|bridge| format!("iifname \"{bridge}\"")));
     let inet = [
         around("prerouting", routed::ADMIT_PRIORITY, &senders),

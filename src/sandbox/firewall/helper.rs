@@ -10,7 +10,7 @@ use anyhow::Context;
 use super::events::{self, Changes, Events};
 use super::guard::Guards;
 use super::state::{Applied, ChangeLock, FirewallStatus, ROOT, helper_lock};
-use super::{Firewall, InterfacePattern, Links, bridge, nft, removal};
+use super::{Firewall, Guest, Interface, InterfacePattern, Links, bridge, nft, removal};
 
 const HEARTBEAT_MILLIS: u16 = 500;
 /// How long a command waits for the helper to take up its change.
@@ -95,6 +95,25 @@ impl Change {
         let mut bridges = firewalls.iter().flat_map(|firewall| &firewall.links.bridges);
         bridges.try_for_each(bridge::stop_link_local_learning)
     }
+}
+
+/// Edits the guests of a containers' bridge, and loads only the difference. For the helper itself.
+pub fn change_guests(name: &Interface, edit: impl FnOnce(&mut Vec<Guest>)) -> anyhow::Result<()> {
+    let (lock, links) = (ChangeLock::acquire()?, Links::of_containers(name));
+    let mut applied = lock.applied()?;
+    let loaded = applied.firewalls.iter_mut().find(|it| it.links == links);
+    let loaded = loaded.with_context(|| format!("the rules for {name} have been removed"))?;
+    let old = loaded.guests.clone();
+    edit(&mut loaded.guests);
+    let (new, mut change) = (&loaded.guests, Firewall::closed(links));
+    change.guests.extend(new.iter().filter(|it| !old.contains(it)).cloned());
+    change.forget.extend(old.iter().filter(|it| !new.contains(it)).map(|it| it.port.clone()));
+    let script = bridge::guest_changes(&change);
+    if !script.is_empty() {
+        nft::load(&(script + &events::signature(&change.links.interfaces, events::APPLIED)))?;
+        lock.save(&applied)?;
+    }
+    Ok(())
 }
 
 /// For a helper that cannot make its rules, as after a mistake in the config. It gives true if all

@@ -42,11 +42,13 @@ pub fn arp_table(links: &Links) -> String {
         return script;
     }
     let addresses = addresses(("ipv4", "arp saddr ip"));
+    let drop_unknown_ports = links.drop_unknown_ports();
     format!(
         r#"{script}table arp {table} {{
 {addresses}
     chain senders {{
         type filter hook input priority filter
+        {drop_unknown_ports}
         iifname "{interfaces}" meta iifkind "bridge" accept
         iifname "{interfaces}" jump from-ipv4
     }}

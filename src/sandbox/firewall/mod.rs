@@ -8,6 +8,7 @@ mod limits;
 mod links;
 mod names;
 mod nft;
+mod ports;
 mod routed;
 mod state;
 
@@ -18,7 +19,8 @@ use serde::{Deserialize, Serialize};
 pub use links::SandboxLinks;
 pub use names::{Guest, Interface, InterfacePattern};
 pub use nft::loaded;
-pub use state::FirewallStatus;
+pub use ports::Port;
+pub use state::{DockerStatus, FirewallStatus};
 
 use crate::domain::{Invalid, Listen};
 
@@ -47,6 +49,9 @@ pub struct Links {
     pub bridges: Vec<Interface>,
     /// Each link carries many sandboxes, which only their addresses tell apart.
     pub is_shared: bool,
+    /// `interfaces` is one bridge, and all its ports are sandboxes', whatever their names.
+    #[serde(default)]
+    pub is_of_containers: bool,
 }
 
 /// The listeners that sandboxes may reach.
@@ -80,6 +85,37 @@ impl Firewall {
         };
         let kept = older.guests.into_iter().filter(|guest| !is_replaced(&guest.port));
         self.guests.extend(Vec::from_iter(kept));
+    }
+}
+
+impl Links {
+    pub fn of_containers(bridge: &Interface) -> Self {
+        let (interfaces, bridges) = (bridge.clone().into(), vec![bridge.clone()]);
+        Self { interfaces, bridges, is_shared: false, is_of_containers: true }
+    }
+
+    /// What a rule of a bridge compares on the `iif` or `oif` side, and the value for these ports.
+    fn port_key(&self, side: &str) -> (String, String) {
+        match self.is_of_containers {
+            true => (format!("{side}group"), ports::group(&self.interfaces).to_string()),
+            false => (format!("{side}name"), format!("\"{}\"", self.interfaces)),
+        }
+    }
+
+    /// Selects the frames that come from these ports, or go to them.
+    fn ports(&self, side: &str) -> String {
+        let (key, value) = self.port_key(side);
+        format!("{key} {value}")
+    }
+
+    /// The rule that drops what comes through a containers' bridge from a port that is not known.
+    fn drop_unknown_ports(&self) -> String {
+        match self.is_of_containers {
+            true => {
+                format!("iifname \"{}\" meta mark & {:#x} == 0 drop", self.interfaces, ports::MARK)
+            }
+            false => String::new(),
+        }
     }
 }
 

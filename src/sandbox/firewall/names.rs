@@ -53,6 +53,12 @@ impl InterfacePattern {
     }
 }
 
+impl From<Interface> for InterfacePattern {
+    fn from(stem: Interface) -> Self {
+        Self { stem, is_prefix: false }
+    }
+}
+
 impl FromStr for InterfacePattern {
     type Err = Invalid;
 
@@ -80,7 +86,7 @@ impl fmt::Display for InterfacePattern {
 pub struct Guest {
     pub port: Interface,
     pub(super) mac: String,
-    pub(super) addresses: Vec<IpAddr>,
+    pub addresses: Vec<IpAddr>,
 }
 
 impl FromStr for Guest {

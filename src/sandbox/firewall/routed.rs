@@ -26,6 +26,7 @@ pub fn rules(firewall: &Firewall) -> Result<String, Invalid> {
     let (flows, seen) = (limits::flows(firewall), guard::clear_mark());
     let unlimited = if firewall.links.is_shared { "accept" } else { "iifname @bridges accept" };
     let skip_others = format!("iifname != \"{interfaces}\" iifname != @bridges accept");
+    let drop_unknown_ports = firewall.links.drop_unknown_ports();
     let mut script = format!(
         r#"add table inet {table}
 flush table inet {table}
@@ -59,6 +60,7 @@ table inet {table} {{
         type filter hook prerouting priority -450
         {skip_others}
         meta iifkind "bridge" iifname != @bridges drop
+        {drop_unknown_ports}
         ip6 saddr {{ ::, fe80::/10 }} {DISCOVERY} goto addresses
         ip6 saddr {{ ::, fe80::/10 }} drop
         ip saddr 0.0.0.0/8 drop

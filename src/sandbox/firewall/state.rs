@@ -94,10 +94,41 @@ impl FirewallStatus {
     }
 
     pub(super) fn withdraw() -> io::Result<()> {
-        match fs::remove_file(FOLDER.join("status.json")) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-            _ => Ok(()),
-        }
+        remove("status.json")
+    }
+}
+
+/// What the helper has found wrong while following Docker.
+#[derive(Default, Serialize, Deserialize)]
+pub struct DockerStatus {
+    /// Why it cannot follow at all.
+    pub failure: Option<String>,
+    /// Each is about one network or container.
+    pub warnings: Vec<String>,
+}
+
+impl DockerStatus {
+    /// `None` where no helper follows Docker.
+    pub fn read() -> Option<Self> {
+        read("docker.json").ok()?
+    }
+
+    /// Waits until no other process follows Docker. None will, while the file is open.
+    pub fn take_turn() -> io::Result<File> {
+        let file = lock_file("docker.lock")?;
+        file.lock().map(|()| file)
+    }
+
+    pub fn lines(&self) -> impl Iterator<Item = &String> {
+        self.failure.iter().chain(&self.warnings)
+    }
+
+    pub fn publish(&self) -> io::Result<()> {
+        write("docker.json", self)
+    }
+
+    pub fn withdraw() -> io::Result<()> {
+        remove("docker.json")
     }
 }
 
@@ -141,6 +172,13 @@ fn read<T: DeserializeOwned>(name: &str) -> io::Result<Option<T>> {
     match fs::read(FOLDER.join(name)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         bytes => Ok(Some(serde_json::from_slice(&bytes?)?)),
+    }
+}
+
+fn remove(name: &str) -> io::Result<()> {
+    match fs::remove_file(FOLDER.join(name)) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
     }
 }
 

@@ -42,6 +42,7 @@ const TABLE: &[Row] = &[
     ("endSession", "DELETE /v1/sessions/SESSION", MANAGERS, 200, Others(404)),
     ("endSessions", "DELETE /v1/sessions?pool=acme&label=name=SESSION", MANAGERS, 200, Others(403)),
     ("endSessions", "DELETE /v1/sessions?label=name=SESSION", MANAGERS, 200, Others(200)),
+    ("putWatcher", r#"PUT /v1/watchers/NAME {"running":[],"stopped":[]}"#, MANAGERS, 200, Refused),
     ("createGrant", r#"POST /v1/sessions/SESSION/grants {"allow":"a.extra.test"}"#, MANAGERS, 201, Others(404)),
     ("listGrants", "GET /v1/sessions/SESSION/grants", ALL, 200, Others(404)),
     ("revokeGrant", "DELETE /v1/sessions/SESSION/grants/GRANT", MANAGERS, 200, Others(404)),

@@ -19,6 +19,7 @@ mod swap;
 mod tunnels;
 mod upgrades;
 mod upstreams;
+mod watched;
 mod websockets;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -1,0 +1,92 @@
+//! The part of the firewall's helper that follows Docker or Podman.
+
+pub mod flags;
+mod watcher;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::firewall::firewall;
+use crate::cli::block_on;
+use crate::config::Config;
+use crate::files::WRITER_TIMEOUT;
+use crate::sandbox::firewall::helper::Change;
+use crate::sandbox::firewall::{DockerStatus, Links};
+use watcher::Watcher;
+
+/// How often the config is looked at, and a failure is tried again.
+const TICK: Duration = Duration::from_millis(250);
+/// Events bring all that Docker changes. This finds what has changed in Postern.
+const CHECK_EVERY: Duration = Duration::from_secs(5);
+
+/// The links of the config's networks.
+pub fn links(config: &Config) -> impl Iterator<Item = Links> {
+    let networks = config.docker.iter().flat_map(|docker| &docker.networks);
+    networks.map(|network| Links::of_containers(&network.name))
+}
+
+/// It also runs with no `[docker]`, which the config may gain.
+pub fn watch_in_background(config: Option<PathBuf>) {
+    std::thread::spawn(move || {
+        let outcome = block_on(watch(config.as_deref()));
+        outcome.inspect_err(|error| tracing::error!("containers are not watched: {error:#}"))
+    });
+}
+
+async fn watch(path: Option<&Path>) -> anyhow::Result<()> {
+    let _turn = DockerStatus::take_turn()?;
+    let changed = Arc::new(Notify::new());
+    let mut files = Vec::from_iter(Config::locate(path));
+    let (mut read, mut watcher) = (None, None);
+    let (mut status, mut due) = (DockerStatus::default(), Instant::now());
+    loop {
+        let modified = Some(modification_times(&files));
+        if modified != read {
+            read = modified;
+            match reload(path, &mut files, &changed) {
+                Ok(new) => (watcher, due) = (new, Instant::now()),
+                Err(error) => tracing::error!("[docker] stays as it was: {error:#}"),
+            }
+            if watcher.is_none() {
+                let _ = DockerStatus::withdraw();
+            }
+        }
+        if let Some(watcher) = watcher.as_mut().filter(|_| due <= Instant::now()) {
+            let (new, is_settled) = watcher.update().await;
+            for line in new.lines().filter(|line| !status.lines().any(|old| old == *line)) {
+                tracing::warn!("{line}");
+            }
+            status = new;
+            let _ = status.publish();
+            due = Instant::now() + if is_settled { CHECK_EVERY } else { TICK };
+        }
+        if timeout(TICK, changed.notified()).await.is_ok() {
+            due = Instant::now();
+        }
+    }
+}
+
+/// A network's rules are loaded before the network is made.
+fn reload(
+    path: Option<&Path>,
+    files: &mut Vec<PathBuf>,
+    changed: &Arc<Notify>,
+) -> anyhow::Result<Option<Watcher>> {
+    let config = Config::load_whole(path, files, WRITER_TIMEOUT).inspect_err(|_| {
+        // The mistake may be in a file that is newly included.
+        *files = Config::despite_mistakes(path).map_or_else(|_| files.clone(), |it| it.watched);
+    })?;
+    files.clone_from(&config.watched);
+    let Some(settings) = config.docker.clone() else { return Ok(None) };
+    let firewalls = links(&config).map(|links| firewall(&config, links));
+    Change::Load(firewalls.collect::<anyhow::Result<_>>()?).apply_without_helper()?;
+    Ok(Some(Watcher::new(config, settings, changed.clone())))
+}
+
+fn modification_times(files: &[PathBuf]) -> Vec<Option<SystemTime>> {
+    files.iter().map(|file| file.metadata().and_then(|it| it.modified()).ok()).collect()
+}
