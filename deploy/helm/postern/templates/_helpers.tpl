@@ -17,6 +17,9 @@ labels: {{- include "postern.labels" . | nindent 2 }}
 state_dir = "/var/lib/postern/state"
 include = ["policy.toml"]
 admin_token = "file:/run/postern/fleet/admin-token"
+{{- if include "postern.readTokenSecret" . }}
+admin_read_token = "file:/run/postern/read/token"
+{{- end }}
 drain_timeout = "{{ int .Values.drainSeconds }}s"
 {{ .Values.config }}
 
@@ -47,4 +50,95 @@ key = "file:/run/postern/fleet/ca.key"
 store = "file:/run/postern/fleet/database-url"
 token_key = "file:/run/postern/fleet/token-key"
 network = "{{ .Release.Namespace }}.{{ .Release.Name }}"
+{{- if .Values.namespaces }}
+
+[kubernetes]
+label_prefix = {{ .Values.labelPrefix | default "" | toJson }}
+{{- with .Values.apiOutageSeconds }}
+outage_grace = "{{ int . }}s"
+{{- end }}
+{{- range $name, $rules := .Values.namespaces }}
+
+[kubernetes.namespace.{{ toJson $name }}]
+{{- range $key, $names := $rules }}
+{{ toJson $key }} = {{ toJson $names }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "postern.files" -}}
+postern.toml: {{ include "postern.config" . | toJson }}
+policy.toml: {{ .Values.policy | toJson }}
+{{- end }}
+
+{{- /* Empty if `config` names a token of its own. */}}
+{{- define "postern.readTokenSecret" -}}
+{{- if not (regexMatch "(?m)^\\s*admin_read_token\\s*=" .Values.config) }}
+{{- .Values.readTokenSecret | default (printf "%s-read" (include "postern.name" .)) }}
+{{- end }}
+{{- end }}
+
+{{- /* What the servers' pods and the check's pod have in common. */}}
+{{- define "postern.pod" -}}
+# A service named postern would give variables that look like Postern's own.
+enableServiceLinks: false
+imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.tolerations }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+{{- end }}
+
+{{- define "postern.container" -}}
+image: "{{ required "set image.repository" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+{{- end }}
+
+{{- /* The user's Secrets, by the folder of /run/postern in which each is mounted. */}}
+{{- define "postern.secrets" -}}
+fleet: {{ required "set fleetSecret" .Values.fleetSecret | quote }}
+{{- with .Values.proxyTlsSecret }}
+proxy: {{ quote . }}
+{{- end }}
+{{- with .Values.adminTlsSecret }}
+admin: {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{- define "postern.secretMounts" -}}
+{{- range $name, $_ := . }}
+- { name: {{ $name }}, mountPath: /run/postern/{{ $name }}, readOnly: true }
+{{- end }}
+{{- end }}
+
+{{- define "postern.secretVolumes" -}}
+{{- range $name, $secret := . }}
+- name: {{ $name }}
+  secret:
+    secretName: {{ quote $secret }}
+    defaultMode: 0440
+{{- end }}
+{{- end }}
+
+{{- /* The cluster's DNS is left out on purpose: it would carry data to any name server. */}}
+{{- define "postern.onlyToProxy" -}}
+policyTypes: [Egress]
+egress:
+  - ports: [{ port: 3128 }]
+    to:
+      - namespaceSelector:
+          matchLabels:
+            kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}
+        podSelector:
+          matchLabels: {{- include "postern.labels" . | nindent 12 }}
 {{- end }}

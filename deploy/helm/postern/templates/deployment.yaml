@@ -1,3 +1,7 @@
+{{- $secrets := include "postern.secrets" . | fromYaml }}
+{{- with include "postern.readTokenSecret" . }}
+{{- $_ := set $secrets "read" . }}
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "postern.metadata" . | nindent 2 }}
@@ -32,28 +36,17 @@ spec:
         {{- end }}
     spec:
       serviceAccountName: {{ include "postern.name" . }}
-      # A service named postern would give variables that look like Postern's own.
-      enableServiceLinks: false
+      {{- include "postern.pod" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 30 }}
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "postern.labels" . | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        seccompProfile:
-          type: RuntimeDefault
       containers:
         - name: postern
-          image: "{{ required "set image.repository" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          {{- include "postern.container" . | nindent 10 }}
           {{- with .Values.envSecrets }}
           envFrom:
             {{- range . }}
@@ -80,40 +73,14 @@ spec:
             preStop:
               sleep: { seconds: 5 }
           resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
           volumeMounts:
             - { name: config, mountPath: /etc/postern, readOnly: true }
-            - { name: fleet, mountPath: /run/postern/fleet, readOnly: true }
             - { name: state, mountPath: /var/lib/postern }
-            {{- if .Values.proxyTlsSecret }}
-            - { name: proxy, mountPath: /run/postern/proxy, readOnly: true }
-            {{- end }}
-            {{- if .Values.adminTlsSecret }}
-            - { name: admin, mountPath: /run/postern/admin, readOnly: true }
-            {{- end }}
+            {{- include "postern.secretMounts" $secrets | trim | nindent 12 }}
       volumes:
         - name: config
           configMap:
             name: {{ include "postern.name" . }}
-        - name: fleet
-          secret:
-            secretName: {{ required "set fleetSecret" .Values.fleetSecret | quote }}
-            defaultMode: 0440
         - name: state
           emptyDir: {}
-        {{- with .Values.proxyTlsSecret }}
-        - name: proxy
-          secret:
-            secretName: {{ . | quote }}
-            defaultMode: 0440
-        {{- end }}
-        {{- with .Values.adminTlsSecret }}
-        - name: admin
-          secret:
-            secretName: {{ . | quote }}
-            defaultMode: 0440
-        {{- end }}
+        {{- include "postern.secretVolumes" $secrets | trim | nindent 8 }}

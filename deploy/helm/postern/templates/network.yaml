@@ -27,7 +27,6 @@ spec:
       from: {{ toJson . }}
     {{- end }}
 ---
-# The cluster's DNS is left out on purpose: it would carry data to any name server.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -37,9 +36,4 @@ metadata:
 spec:
   podSelector:
     matchLabels: {{ toJson .Values.sandboxLabels }}
-  policyTypes: [Egress]
-  egress:
-    - ports: [{ port: 3128 }]
-      to:
-        - podSelector:
-            matchLabels: {{- include "postern.labels" . | nindent 14 }}
+  {{- include "postern.onlyToProxy" . | nindent 2 }}
