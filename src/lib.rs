@@ -42,6 +42,8 @@ pub mod config;
 
 pub mod session;
 
+pub mod kubernetes;
+
 pub mod exchange;
 
 pub mod ingress;

@@ -195,6 +195,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'postern_pod_watch_up{instance="a", watched="agents"}', values: 0x20 }
+      - { series: 'postern_pod_watch_up{instance="b", watched="agents"}', values: 1x20 }
+    alert_rule_test:
+      - alertname: PosternPodWatchDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { instance: a, watched: agents, severity: critical }
+            exp_annotations:
+              summary: a cannot watch the pods of agents, so it refuses them.
+
+  - interval: 1m
+    input_series:
       - { series: 'postern_firewall_restores_total{instance="a"}', values: 0x10 1x10 }
       - { series: 'postern_firewall_restores_total{instance="b"}', values: 3x20 }
     alert_rule_test:

@@ -25,6 +25,14 @@ groups:
           summary: >-
             Another program changed the firewall of {{ $labels.instance }}, and the rules were put back.
 
+      - alert: PosternPodWatchDown
+        expr: postern_pod_watch_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: >-
+            {{ $labels.instance }} cannot watch the pods of {{ $labels.watched }}, so it refuses them.
+
       - alert: PosternStoreDown
         expr: postern_store_up == 0
         for: 1m

@@ -132,6 +132,14 @@ impl Scraped {
             out.counter("postern_firewall_restores_total", help, firewall.restores);
         }
 
+        if let Some(kubernetes) = &sessions.config().config.kubernetes {
+            out.family("postern_pod_watch_up", "gauge", "Whether a namespace's pods are watched.");
+            for namespace in kubernetes.namespaces.keys() {
+                let up = u8::from(sessions.is_watching(namespace));
+                out.sample(&label("watched", namespace.name()), up);
+            }
+        }
+
         let store = store.health();
         out.gauge("postern_store_up", "Whether the store can be written.", u8::from(store.up));
         out.gauge("postern_store_queued", "Changes and holds that are queued.", store.queued);

@@ -11,7 +11,7 @@ use super::caller::Caller;
 use super::credentials::check_firewall;
 use super::input::{Body, Name};
 use super::{Api, ApiResult, Problem};
-use crate::domain::{LabelSettings, Segment, Time, TokenScope, UsdInput, schema};
+use crate::domain::{LabelSettings, Namespace, Segment, Time, TokenScope, UsdInput, schema};
 use crate::session::WatchedSandbox;
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -61,6 +61,9 @@ pub(super) async fn put(
     if caller.scope != TokenScope::default() {
         // It could move any of the watcher's sessions to an address of its own.
         return Err(Problem::forbidden("this needs a token with no `profiles` or `vars`"));
+    }
+    if Namespace::of_watcher(&name).is_some() {
+        return Err(Problem::bad_request("names that start with `kubernetes.` are Postern's own"));
     }
     let stopped = stopped.into_iter().map(WatchedSandbox::stopped);
     let sandboxes = Vec::from_iter(running.into_iter().map(Into::into).chain(stopped));

@@ -75,6 +75,7 @@ pub const TOP: Keys = keys! {
     listen: Table(LISTEN), "Where Postern listens";
     issuer: List(&Table(ISSUER)), "Hosted platforms whose JWTs name a session";
     docker: Table(DOCKER), "The Docker or Podman whose labelled containers get sessions";
+    kubernetes: Table(KUBERNETES), "The namespaces whose labelled pods get sessions";
     ca: Table(CA), "An imported CA, in place of one made on first start";
     fleet: Table(FLEET), "What several nodes share";
     upstream: Table(UPSTREAM), "How upstreams are reached";
@@ -129,6 +130,20 @@ pub const DOCKER_NETWORK: Keys = keys! {
     profiles: TEXTS, "The profiles that the label `postern.profile` may name";
     pools: TEXTS, "The pools that the label `postern.pool` may name. The first is the default";
     subnet: Text, "The addresses that the network is made with";
+};
+
+pub const KUBERNETES: Keys = keys! {
+    namespace: Named(&Table(NAMESPACE)), "What the pods of each namespace may name";
+    label_prefix: Text, "What comes before the names of Postern's labels, such as \"sandbox.users.io/\"";
+    outage_grace: Text, "How long addresses still identify pods once they cannot be watched";
+    api: Text, "The API server's URL, in place of that of Postern's own cluster";
+    ca_file: Text, "The file of the API server's CA, in place of the service account's";
+    token: Text, "A reference to a token for the API server, in place of the service account's";
+};
+
+pub const NAMESPACE: Keys = keys! {
+    profiles: TEXTS, "The profiles that its pods may name";
+    pools: TEXTS, "The pools that its pods may name. The first is the default";
 };
 
 const CA: Keys = keys! {

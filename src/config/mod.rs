@@ -17,6 +17,7 @@ mod events;
 mod files;
 mod issuer;
 mod keys;
+mod kubernetes;
 mod lint;
 mod lint_ceilings;
 mod node;
@@ -48,8 +49,8 @@ pub use keys::schema;
 pub use run::{GH_LOGIN, REGION_VARIABLES, RunFlags};
 
 use crate::domain::{
-    CaSettings, EventRetention, Fleet, JwtIssuer, Listen, PriceSettings, SecretRef, VaultSettings,
-    Webhook,
+    CaSettings, EventRetention, Fleet, JwtIssuer, KubernetesSettings, Listen, PriceSettings,
+    SecretRef, VaultSettings, Webhook,
 };
 use crate::policy::{Policy, Profile};
 use crate::sandbox::docker::DockerSettings;
@@ -77,6 +78,7 @@ pub struct Config {
     pub listen: Listen,
     pub issuers: Vec<JwtIssuer>,
     pub docker: Option<DockerSettings>,
+    pub kubernetes: Option<KubernetesSettings>,
     pub ca: Option<CaSettings>,
     pub fleet: Fleet,
     pub vault: VaultSettings,
@@ -183,6 +185,7 @@ impl Config {
             listen: node::listen(&top.table("listen")),
             issuers: issuer::read(&top),
             docker: docker::read(&top, &policy),
+            kubernetes: kubernetes::read(&top, &policy),
             ca: node::ca(&top),
             fleet: node::fleet(&top),
             vault: node::vault(&top.table("vault")),

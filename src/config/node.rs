@@ -15,7 +15,12 @@ use crate::domain::{
 use crate::policy::HostSet;
 use crate::upstream::{CorporateProxy, UpstreamSettings};
 
-const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+/// Where Kubernetes mounts a pod's token and the cluster's CA.
+pub const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+
+pub fn service_account_token() -> SecretRef<String> {
+    SecretRef::File { base: Path::new("/").into(), path: format!("{SERVICE_ACCOUNT}/token") }
+}
 
 pub fn listen(table: &Table<'_>) -> Listen {
     let mut taken: Vec<(&str, SocketAddr)> = Vec::new();
@@ -152,9 +157,7 @@ fn login(table: &Table<'_>) -> Option<VaultAuth> {
             }
         }
         _ => {
-            let mounted =
-                SecretRef::File { base: Path::new("/").into(), path: SERVICE_ACCOUNT_TOKEN.into() };
-            let jwt = table.read("jwt", outside).unwrap_or(mounted);
+            let jwt = table.read("jwt", outside).unwrap_or_else(service_account_token);
             VaultAuth::Kubernetes { mount, role: table.need("role")?.string()?, jwt }
         }
     })

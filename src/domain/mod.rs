@@ -10,6 +10,7 @@ mod grant_view;
 mod host;
 mod id;
 mod issuer;
+mod kubernetes;
 mod money;
 mod oauth;
 mod path_place;
@@ -43,6 +44,7 @@ pub use grant_view::GrantView;
 pub use host::{Authority, Host, HostName, Origin, client_of};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
 pub use issuer::{Audience, JwtIssuer, Platform, SessionPattern};
+pub use kubernetes::{KubernetesSettings, Namespace, is_dns_label};
 pub use money::{Usd, UsdInput};
 pub use oauth::{
     ConfiguredHosts, LoginLoss, LoginName, LoginRecord, OAuth2, OAuthGrant, OAuthSettings,

@@ -46,8 +46,11 @@ impl Control for Node {
     }
 
     fn is_ready(&self) -> bool {
+        let sessions = &self.proxy().sessions;
         (self.replaced.is_triggered() || !self.shared.stop.is_triggered())
-            && self.proxy().sessions.check_lease(Time::now()).is_ok()
+            && sessions.check_lease(Time::now()).is_ok()
+            // Only at the start: without the API server, a node still serves those who have tokens.
+            && (sessions.config().config.kubernetes.is_none() || sessions.has_watched_any())
             && FirewallStatus::current_problem().is_none()
     }
 

@@ -21,6 +21,7 @@ use crate::credential::{SealingKeys, TokenKey};
 use crate::domain::{Actor, Secret};
 use crate::exchange::ProxyState;
 use crate::ingress::{self, ListenerState, Stop};
+use crate::kubernetes;
 use crate::pricing::{self, Pricing};
 use crate::session::{
     ActiveConfig, Issuers, NewSession, PendingConnections, SessionSnapshot, Sessions,
@@ -259,7 +260,12 @@ impl Node {
             undrained: TaskTracker::new(),
             workers: Workers::start(workers)?,
             _upkeep: AbortOnDropHandle::new(tokio::spawn(async move {
-                tokio::join!(proxy.sessions.upkeep(), refreshing);
+                let pods = async {
+                    if !is_embedded {
+                        kubernetes::watch(&proxy.sessions, &proxy.vault).await;
+                    }
+                };
+                tokio::join!(proxy.sessions.upkeep(), refreshing, pods);
             })),
         })
     }

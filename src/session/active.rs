@@ -13,7 +13,7 @@ use super::SessionSnapshot;
 use super::issued::RecentTokens;
 use super::limits::{Rate, RateLimit, RateLimiters};
 use super::refusals::Refusals;
-use crate::domain::{Code, Grant, HostName, Refusal, SessionRecord, Time, Traffic};
+use crate::domain::{Code, Grant, HostName, Namespace, Refusal, SessionRecord, Time, Traffic};
 use crate::policy::{Action, Decision, Intent, Verdict};
 use crate::resources::ResourceKind::Memory;
 use crate::resources::{self, Allocation, Fill, ResourceQuota};
@@ -27,6 +27,8 @@ const REMEMBERED_ANSWERS: usize = 1024;
 pub struct Session {
     /// Unique in this process.
     pub number: u64,
+    /// Set for the session of a pod.
+    pub namespace: Option<Namespace>,
     pub(super) state: Mutex<ActiveState>,
     pub quota: Arc<ResourceQuota>,
     /// Bounds the DNS lookups that are under way for it.
@@ -76,6 +78,7 @@ pub struct ConnectionPermit {
 impl Session {
     pub(super) fn new(record: Arc<SessionRecord>, last_active: Time) -> Self {
         static NUMBERS: AtomicU64 = AtomicU64::new(0);
+        let namespace = record.watcher.as_ref().and_then(Namespace::of_watcher);
         let state = ActiveState {
             record,
             snapshot: None,
@@ -88,6 +91,7 @@ impl Session {
         };
         Self {
             number: NUMBERS.fetch_add(1, Relaxed),
+            namespace,
             state: Mutex::new(state),
             quota: ResourceQuota::new(),
             lookups: Semaphore::new(MAX_LOOKUPS),
@@ -105,7 +109,7 @@ impl Session {
         self.state.lock().snapshot.clone()
     }
 
-    pub(super) fn record(&self) -> Arc<SessionRecord> {
+    pub fn record(&self) -> Arc<SessionRecord> {
         self.state.lock().record.clone()
     }
 

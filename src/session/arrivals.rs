@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use quick_cache::sync::Cache;
@@ -11,6 +12,8 @@ use tokio::time::{Instant, timeout_at};
 use super::Sessions;
 
 const HOLD: Duration = Duration::from_secs(2);
+/// While a sandbox is known to be starting. A busy kubelet takes seconds to report an address.
+const LONG_HOLD: Duration = Duration::from_secs(10);
 /// An address that got no session in time is refused at once for this long.
 const HOLD_AGAIN_AFTER: Duration = Duration::from_secs(5);
 const MAX_HELD: usize = 4096;
@@ -19,6 +22,16 @@ const MAX_HELD_OF_ONE: usize = 64;
 pub(super) struct Arrivals {
     by_address: Cache<IpAddr, Arc<Arrival>>,
     slots: Semaphore,
+    starting: AtomicUsize,
+}
+
+/// Stands for a sandbox that will have a session, and whose address is not known yet.
+pub struct StartingSandbox<'a>(&'a Arrivals);
+
+impl Drop for StartingSandbox<'_> {
+    fn drop(&mut self) {
+        self.0.starting.fetch_sub(1, Relaxed);
+    }
 }
 
 struct Arrival {
@@ -33,6 +46,12 @@ impl Sessions {
         self.arrivals.get_or_init(Arrivals::new);
     }
 
+    pub fn expect_sandbox(&self) -> StartingSandbox<'_> {
+        let arrivals = self.arrivals.get_or_init(Arrivals::new);
+        arrivals.starting.fetch_add(1, Relaxed);
+        StartingSandbox(arrivals)
+    }
+
     pub(super) async fn wait_for_session(&self, source: IpAddr) {
         if let Some(arrivals) = self.arrivals.get() {
             arrivals.hold(source, || self.at(source).is_some()).await;
@@ -42,7 +61,11 @@ impl Sessions {
 
 impl Arrivals {
     fn new() -> Self {
-        Self { by_address: Cache::new(MAX_HELD), slots: Semaphore::new(MAX_HELD) }
+        Self {
+            by_address: Cache::new(MAX_HELD),
+            slots: Semaphore::new(MAX_HELD),
+            starting: AtomicUsize::new(0),
+        }
     }
 
     async fn hold(&self, source: IpAddr, has_session: impl Fn() -> bool) {
@@ -51,7 +74,7 @@ impl Arrivals {
         let Ok(arrival) = self.by_address.get_or_insert_with(&source, || {
             let (slots, has_session) = (Semaphore::new(MAX_HELD_OF_ONE), Notify::new());
             Ok::<_, std::convert::Infallible>(Arc::new(Arrival {
-                until: now + HOLD,
+                until: now + if self.starting.load(Relaxed) > 0 { LONG_HOLD } else { HOLD },
                 slots,
                 has_session,
             }))

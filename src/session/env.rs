@@ -188,8 +188,9 @@ impl Environment {
 
     fn proxy(&mut self, proxy: &Origin, token: &str) {
         let scheme = if proxy.tls { "https" } else { "http" };
+        let login = if token.is_empty() { String::new() } else { format!("postern:{token}@") };
         // Always with its port: curl assumes 1080 for a proxy.
-        let url = format!("{scheme}://postern:{token}@{}", proxy.authority());
+        let url = format!("{scheme}://{login}{}", proxy.authority());
         let local = "localhost,127.0.0.1,::1";
         for (name, value) in [("http_proxy", &*url), ("https_proxy", &url), ("no_proxy", local)] {
             self.set(name, value);

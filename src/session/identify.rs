@@ -25,9 +25,15 @@ pub struct Caller {
 impl Sessions {
     /// By the token if there is one, else by the source.
     pub async fn identify(&self, source: IpAddr, token: Option<&str>) -> Result<Caller, Refusal> {
-        match self.known(source, token) {
-            Some(outcome) => outcome,
-            None => Box::pin(self.look_further(source, token)).await,
+        loop {
+            let caller = match self.known(source, token) {
+                Some(outcome) => outcome?,
+                None => Box::pin(self.look_further(source, token)).await?,
+            };
+            match self.unwatched(&caller.session).filter(|_| token.is_none()) {
+                Some(namespace) => Box::pin(self.wait_for_watch(namespace)).await?,
+                None => return Ok(caller),
+            }
         }
     }
 

@@ -16,6 +16,7 @@ mod issuers;
 mod limits;
 mod links;
 mod manage;
+mod namespaces;
 mod pending;
 mod refusals;
 mod secrets;
@@ -43,12 +44,14 @@ use crate::telemetry::Telemetry;
 use crate::tls::Ca;
 pub use active::{ConnectionPermit, Session, gone};
 pub use answers::DnsAnswer;
+pub use arrivals::StartingSandbox;
 pub use grants::NewGrant;
 pub use handover::SecretsInUse;
 pub use identify::Caller;
 pub use issuers::Issuers;
 pub use limits::RateLimit;
 pub use manage::{NewSession, Update};
+pub use namespaces::OpenWatch;
 pub use pending::{PendingConnections, PendingSlot};
 pub use secrets::{MAX_SECRET, MAX_SECRETS, SecretChanges};
 pub use snapshot::{ServiceCredential, SessionSnapshot};
@@ -83,6 +86,7 @@ pub struct Sessions {
     reported: tokio::sync::Mutex<watched::Reported>,
     /// Set where a sandbox may connect before its watcher has reported it.
     arrivals: OnceLock<arrivals::Arrivals>,
+    watches: namespaces::Watches,
 }
 
 /// What a reload replaces, all at once.
@@ -128,6 +132,7 @@ impl Sessions {
             sole: OnceLock::new(),
             reported: Default::default(),
             arrivals: OnceLock::new(),
+            watches: Default::default(),
         };
         sessions.refresh().await?;
         sessions.activate(sessions.config().clone()).await;

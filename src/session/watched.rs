@@ -8,7 +8,6 @@ use std::net::IpAddr;
 use foldhash::HashMap;
 
 use super::Sessions;
-use super::feed::AT_ONCE;
 use super::manage::{NewSession, digest};
 use super::snapshot::EffectiveLimits;
 use crate::domain::{
@@ -53,12 +52,12 @@ impl WatchedSandbox {
 }
 
 impl Sessions {
-    /// `sandboxes` is all that the watcher has. Its other sessions end, if they were made before
-    /// `listed_at`. The result says why each running sandbox that has no session has none.
+    /// `sandboxes` is all that the watcher has. Its other sessions end, or only expire if they were
+    /// made after `listed_at`. The result says why each running sandbox that has no session has none.
     pub async fn attach_all(
         &self,
         watcher: &Segment,
-        sandboxes: Vec<WatchedSandbox>,
+        mut sandboxes: Vec<WatchedSandbox>,
         listed_at: Time,
         actor: &Actor,
     ) -> Result<BTreeMap<SessionId, String>, StoreError> {
@@ -72,11 +71,13 @@ impl Sessions {
         known.extend(active.filter(|it| self.is_of(watcher, it)).map(|it| it.id.clone()));
         for gone in known.difference(&listed) {
             let record = self.store.session(gone).await?.map(|stored| stored.record);
-            if record.is_some_and(|it| self.is_of(watcher, &it) && it.created_at <= listed_at) {
-                self.end(gone, actor).await?;
+            match record.filter(|it| self.is_of(watcher, it)) {
+                Some(it) if it.created_at <= listed_at => drop(self.end(gone, actor).await?),
+                Some(_) => sandboxes.push(WatchedSandbox::stopped(gone.clone())),
+                None => {}
             }
         }
-        reported.insert(watcher.clone(), listed);
+        reported.insert(watcher.clone(), sandboxes.iter().map(|it| it.id.clone()).collect());
 
         let wanted = sandboxes.into_iter().map(|it| it.into_record(watcher, &self.network));
         let wanted = Vec::from_iter(wanted);
@@ -113,13 +114,15 @@ impl Sessions {
                 has_same_watcher(&now, wanted) && now.request_digest != wanted.request_digest
             })
         };
-        let changed = wanted.iter().filter(has_changed).map(|it| (it.id.clone(), AT_ONCE));
+        let changed =
+            wanted.iter().filter(has_changed).map(|it| (it.id.clone(), it.request_digest.clone()));
         let changed = Vec::from_iter(changed);
         if changed.is_empty() {
             return Ok(());
         }
-        self.store.expire(changed).await?;
-        self.refresh().await
+        self.store.expire_unless_made_as(changed).await?;
+        // At once, where `refresh` could wait.
+        self.catch_up(u64::MAX).await
     }
 
     async fn start_watched(&self, wanted: SessionRecord, actor: &Actor) -> Result<(), StoreError> {

@@ -151,6 +151,27 @@ impl Store {
         Ok(())
     }
 
+    /// Expires each whose `request_digest` is not the given one. Another node may have replaced it.
+    pub async fn expire_unless_made_as(
+        &self,
+        wanted: Vec<(SessionId, String)>,
+    ) -> Result<(), StoreError> {
+        for wanted in wanted.chunks(SESSIONS_PER_BATCH).map(<[_]>::to_vec) {
+            let keys = wanted.iter().map(|(id, _)| RowKey::Session(id.clone())).collect();
+            let expire = move |transaction: &mut Transaction| {
+                for (id, digest) in &wanted {
+                    if transaction.session(id).is_some_and(|it| it.record.request_digest != *digest)
+                    {
+                        set_state(transaction, id, SessionState::Expired, &Actor::System);
+                    }
+                }
+                Ok(())
+            };
+            self.queue.write(keys, expire).await?;
+        }
+        Ok(())
+    }
+
     /// Takes what each session has used since the last call, and when it was last active. An error
     /// means that it is not written yet: the store keeps it and goes on trying, so never send it again.
     pub async fn add_traffic(
@@ -187,9 +208,11 @@ fn create(
         None if !transaction.retired.contains(id) => None,
         Some((SessionState::Expired, old)) => Some(old.record.labels.clone()),
         Some((SessionState::Active, old)) if old.record.request_digest == record.request_digest => {
-            // The response gives the credentials again.
             let same = old.clone();
-            transaction.emit(actor, Subject::session(record), Change::CredentialsRead {});
+            // The response gives the credentials again, except to a watcher.
+            if record.watcher.is_none() {
+                transaction.emit(actor, Subject::session(record), Change::CredentialsRead {});
+            }
             return Ok(Created::Same(same));
         }
         Some((SessionState::Active, _)) => {

@@ -1,15 +1,17 @@
 //! What Postern offers and accepts in a handshake, both downstream and upstream.
 
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{Ticketer, default_provider};
 use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use rustls::server::{ClientHello, NoServerSessionStorage, ProducesTickets, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{CipherSuite, ClientConfig, NamedGroup, ServerConfig};
+use rustls::{CipherSuite, ClientConfig, NamedGroup, RootCertStore, ServerConfig};
 
 use super::pem;
 use super::verify::Verifier;
@@ -31,6 +33,19 @@ pub fn client_config_with(verifier: Arc<Verifier>) -> anyhow::Result<ClientConfi
         .with_no_client_auth();
     config.resumption = Resumption::in_memory_sessions(UPSTREAM_TICKETS);
     Ok(config)
+}
+
+/// Trusts the certificates in one file, and no others.
+pub fn client_config_trusting(path: &Path) -> anyhow::Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_file_iter(path)? {
+        roots.add(certificate?)?;
+    }
+    ensure!(!roots.is_empty(), "it holds no PEM certificate");
+    Ok(ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth())
 }
 
 /// For Postern's own listeners, with a certificate that the operator supplies.

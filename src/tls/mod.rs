@@ -14,7 +14,7 @@ mod verify;
 
 pub use ca::Ca;
 pub use explain::{cause, explain, is_untrusted};
-pub use handshake::{client_config, client_config_with, listener_config};
+pub use handshake::{client_config, client_config_trusting, client_config_with, listener_config};
 pub use java::java_trust_store;
 pub use pem::private_key;
 pub use state::{create_private_dir, write_private};

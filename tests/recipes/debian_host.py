@@ -1,19 +1,13 @@
-"""Running commands in the container that debian_host.sh has booted."""
+"""Running commands in the container that systemd.sh has booted."""
 
 import subprocess
 import sys
-import time
 from pathlib import Path
 
+from common import ORIGIN, ROOT, eventually, sh
+
 CONTAINER_INIT = sys.argv[1]
-MANUAL = Path(__file__).parents[2] / "docs/deployment.md"
-
-
-def eventually(what, condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.1)
+MANUAL = ROOT / "docs/deployment.md"
 
 
 def inside(script, *, check=True):
@@ -27,6 +21,9 @@ def inside(script, *, check=True):
 
 
 def install():
+    sh(f"ip link set lo up; ip address replace {ORIGIN} dev lo")
+    with Path("/run/root/etc/hosts").open("a") as hosts:
+        print(ORIGIN, "origin.test", file=hosts)
     state = "systemctl is-system-running"
     eventually("systemd", lambda: inside(state, check=False) in ("running", "degraded"))
     inside("dpkg --install /postern.deb; echo POSTERN_PRICES=off >>/etc/postern/secrets.env")

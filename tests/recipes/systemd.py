@@ -8,7 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from debian_host import eventually, from_manual, inside, install, start
+from common import eventually
+from debian_host import from_manual, inside, install, start
 
 stream_may_end = threading.Event()
 
@@ -83,9 +84,9 @@ def check_crash_beside_the_old_process(token):
     assert get(token, "/").read() == b"hello"
 
 
+install()
 origin = http.server.ThreadingHTTPServer(("11.0.0.1", 80), Origin)
 threading.Thread(target=origin.serve_forever, daemon=True).start()
-install()
 inside("""echo 'profile.default.allow = ["origin.test:80"]' >/etc/postern/policy.d/agents.toml""")
 start()
 session = json.loads(inside("postern session create --way connect --format json"))

@@ -144,8 +144,8 @@ def check_endings():
 
 
 signal.alarm(600)
-serve_origin()
 install()
+serve_origin()
 shutil.copy("/run/origin.crt", HOST / "etc/postern")
 (HOST / "etc/postern/policy.d/agents.toml").write_text(POLICY)
 inside(f"""echo 'upstream.extra_roots = ["origin.crt"]' >>/etc/postern/postern.toml

@@ -57,7 +57,7 @@ fn trust(ca_file: &Path, stores: &[String]) -> CommandResult {
 }
 
 /// Postern's own CA is made if need be, so that an image can be built before the first start.
-fn certificate(config: &Config) -> anyhow::Result<String> {
+pub fn certificate(config: &Config) -> anyhow::Result<String> {
     if config.ca.is_none() {
         return Ok(Ca::open(&config.state_dir)?.pem().to_owned());
     }

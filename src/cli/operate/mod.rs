@@ -22,6 +22,7 @@ use super::user_files::UserFiles;
 use super::{CommandResult, Global, NO, block_on, terminal};
 use crate::admin::Problem;
 use crate::server::RunStore;
+pub(super) use ca::certificate as ca_certificate;
 pub(super) use client::AdminClient;
 
 #[derive(clap::Subcommand)]

@@ -1,5 +1,6 @@
 //! Commands that confine a sandbox.
 
+mod config_maps;
 mod demo;
 mod docker;
 mod env;

@@ -9,6 +9,7 @@ mod decisions;
 mod diagnostics;
 mod grants;
 mod issuers;
+mod kubernetes;
 mod lists;
 mod presets;
 mod properties;

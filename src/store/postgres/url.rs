@@ -1,19 +1,18 @@
 //! A `postgres://` URL, and the TLS that goes with it.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use percent_encoding::percent_decode_str;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
+use rustls::ClientConfig;
 use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::domain::Secret;
+use crate::tls::client_config_trusting;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -63,7 +62,7 @@ impl Server {
         }
         let tls = match roots {
             "system" => tls,
-            path => trusting(&percent_decode_str(path).decode_utf8()?, &tls)
+            path => client_config_trusting(Path::new(&*percent_decode_str(path).decode_utf8()?))
                 .context("cannot read the `sslrootcert` in the store's URL")?,
         };
         Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
@@ -78,16 +77,4 @@ fn is_local(config: &Config) -> bool {
         }
     };
     config.get_hosts().iter().all(local) && config.get_hostaddrs().iter().all(IpAddr::is_loopback)
-}
-
-fn trusting(path: &str, like: &ClientConfig) -> Result<ClientConfig> {
-    let mut roots = RootCertStore::empty();
-    for certificate in CertificateDer::pem_file_iter(path)? {
-        roots.add(certificate?)?;
-    }
-    ensure!(!roots.is_empty(), "it holds no PEM certificate");
-    Ok(ClientConfig::builder_with_provider(Arc::clone(like.crypto_provider()))
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth())
 }

@@ -27,7 +27,9 @@ fn each_panel_and_alert_has_data() {
         let _office = Office::new(world).await;
         let webhook = "[[webhook]]\nurl = 'https://open.test/'\nsecret = 'file:../hook.key'";
         world.write("hook.key", "0123456789abcdef".repeat(2));
-        let postern = world.postern(&[Office::CONFIG, webhook].concat()).await;
+        let pods = "\n[kubernetes]\napi = 'https://open.test'\nca_file = 'absent'\n\
+            namespace.agents.profiles = ['default']";
+        let postern = world.postern(&[Office::CONFIG, webhook, pods].concat()).await;
         world.sandbox().await;
         world.write("alerts.yml", file("alerts.yml"));
         world.write("prometheus.yml", file("prometheus.yml").replace("15s", "500ms"));

@@ -3,6 +3,7 @@
 mod cap;
 mod control;
 mod faults;
+mod kubernetes;
 mod records;
 mod sharing;
 mod upgrade;

@@ -6,6 +6,7 @@ import sys
 import checks
 import compose
 import machine
+from common import sh
 from engine import LABEL, Engine
 
 STARTS = 15
@@ -15,6 +16,7 @@ def check(engine):
     if engine.name == "docker":
         checks.no_network_is_made_while_dockers_resolver_would_leak(engine)
     engine.follow_the_manual()
+    engine.choose_subnet()
     for each in checks.ALL:
         engine.remove_containers()
         each(engine)
@@ -49,6 +51,6 @@ def main(parts):
 try:
     main(sys.argv[1:] or ["docker", "podman", "compose"])
 except AssertionError:
-    log = "journalctl --no-pager -n 30 -u postern -u postern-firewall; postern doctor"
-    print(machine.sh(log, check=False), file=sys.stderr)
+    log = "journalctl --no-pager -n 15 -o cat -u postern -u postern-firewall; postern doctor"
+    print(sh(log, check=False), file=sys.stderr)
     raise

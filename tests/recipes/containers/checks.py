@@ -3,8 +3,9 @@
 import time
 from pathlib import Path
 
+from common import KEY, ORIGIN, eventually, looked_up, requested, sh
 from engine import LABEL, Container, wait_for_doctor
-from machine import JOB, KEY, ORIGIN, eventually, import_agent, looked_up, requested, sh
+from machine import JOB, import_agent
 
 
 def no_network_is_made_while_dockers_resolver_would_leak(docker):

@@ -3,7 +3,8 @@
 import shlex
 from pathlib import Path
 
-from machine import BUNDLE, KEY, ORIGIN, import_agent, import_image, looked_up, manual, sh
+from common import KEY, ORIGIN, looked_up, manual, sh
+from machine import BUNDLE, import_agent, import_image
 
 SCRIPT = f"""
     curl -sS -m 20 -H "x-api-key: $ANTHROPIC_API_KEY" https://api.anthropic.com/v1/models; echo
@@ -30,7 +31,7 @@ def check():
     # With Docker's default, which is to ask the host's resolver from the host.
     Path("/etc/docker/daemon.json").unlink(missing_ok=True)
     sh("systemctl restart docker; systemd-run busybox httpd -f -p 8080")
-    commands = manual("Compose")["sh"].replace("=KEY", f"={KEY}").replace("=IMAGE", "=agent")
+    commands = dict(manual("docker.md", "Compose"))["sh"].replace("=KEY", f"={KEY}").replace("=IMAGE", "=agent")
     commands = commands.replace("docker compose", "docker-compose")
     output = sh("cd /src\n" + commands.replace("COMMAND", f"sh -c {shlex.quote(SCRIPT)}"))
     assert output.splitlines() == ["the real key", "403", "0"], output

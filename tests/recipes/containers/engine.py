@@ -4,23 +4,25 @@ import json
 import shlex
 from pathlib import Path
 
-from machine import CONFIG, JOB, eventually, import_agent, manual, sh
+from common import assert_short, eventually, manual, sh
+from machine import CONFIG, JOB, import_agent
 
 LABEL = "--label postern.profile=default"
 
 
 class Engine:
     def __init__(self, name):
-        self.name, self.manual = name, manual(name.title())
+        self.name, self.manual = name, dict(manual("docker.md", name.title()))
+        self.subnet = self.flags = ""
         import_agent(name, "agent")
 
     def configure(self, more=""):
-        CONFIG.write_text(Path("/root/postern.toml").read_text() + self.manual["toml"] + more)
+        packaged = Path("/root/postern.toml").read_text()
+        CONFIG.write_text(packaged + self.manual["toml"] + self.subnet + more)
 
     def follow_the_manual(self):
-        commands = self.manual["sh"].replace("IMAGE", "agent").splitlines()
-        assert len(commands) <= 5
-        for command in commands:
+        assert_short(self.manual["sh"])
+        for command in self.manual["sh"].replace("IMAGE", "agent").splitlines():
             if "sudoedit" in command:
                 self.configure()
                 if "daemon.json" in command:
@@ -30,12 +32,21 @@ class Engine:
         assert output == "the real key", output
         self.flags = sh("postern env --format docker").replace(LABEL, "")
 
+    def choose_subnet(self):
+        """Only then can a container be given an address."""
+        self.subnet = 'subnet = "10.77.0.0/24"\n'
+        sh("systemctl stop postern-firewall")
+        self("network rm sandboxes")
+        self.configure()
+        sh("systemctl start postern-firewall")
+        eventually("the network", lambda: "10.77" in self("network inspect sandboxes", check=False))
+
     def __call__(self, arguments, *, check=True):
         return sh(f"{self.name} {arguments}", check=check)
 
     def start(self, name, flags=LABEL, image="agent", network="sandboxes"):
         flags = f"--name {name} --network {network} {flags} --stop-signal KILL"
-        self(f"run -d {flags} {getattr(self, 'flags', '')} {image} sleep 9999")
+        self(f"run -d {flags} {self.flags} {image} sleep 9999")
         return Container(self, name)
 
     def remove_containers(self):

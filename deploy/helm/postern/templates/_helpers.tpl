@@ -53,7 +53,9 @@ network = "{{ .Release.Namespace }}.{{ .Release.Name }}"
 {{- if .Values.namespaces }}
 
 [kubernetes]
-label_prefix = {{ .Values.labelPrefix | default "" | toJson }}
+{{- with .Values.labelPrefix }}
+label_prefix = {{ toJson . }}
+{{- end }}
 {{- with .Values.apiOutageSeconds }}
 outage_grace = "{{ int . }}s"
 {{- end }}

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use aws_lc_rs::digest::{SHA256, digest};
@@ -23,6 +23,8 @@ use crate::sandbox::firewall::helper::change_guests;
 use crate::sandbox::firewall::{DockerStatus, Guest};
 
 const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A container that is stopping loses its port before the engine says so.
+const STOPPING: Duration = Duration::from_secs(2);
 
 pub struct Watcher {
     config: Config,
@@ -34,14 +36,28 @@ pub struct Watcher {
     containers: BTreeMap<String, Container>,
     /// The ids of those whose ports are open.
     open: BTreeSet<String>,
+    /// Since when no port has been found for these.
+    without_port: BTreeMap<String, Instant>,
     warnings: Vec<String>,
     is_settled: bool,
 }
 
 impl Watcher {
     pub fn new(config: Config, settings: DockerSettings, changed: Arc<Notify>) -> Self {
-        let (engine, admin, containers, open, warnings, is_settled) = Default::default();
-        Self { config, settings, changed, engine, admin, containers, open, warnings, is_settled }
+        let (engine, admin, containers, open, without_port, warnings, is_settled) =
+            Default::default();
+        Self {
+            config,
+            settings,
+            changed,
+            engine,
+            admin,
+            containers,
+            open,
+            without_port,
+            warnings,
+            is_settled,
+        }
     }
 
     /// Also says whether nothing is left to try again. After a failure, what was open stays open.
@@ -66,6 +82,7 @@ impl Watcher {
         let (listed, unconfined) = (listed?, unconfined?);
         let by_id = BTreeMap::from_iter(listed.iter().map(|it| (&it.id, it)));
         self.containers.retain(|id, it| by_id.get(id).is_some_and(|now| it.is_current(now)));
+        self.without_port.retain(|id, _| by_id.get(id).is_some_and(|now| now.is_running()));
         self.open.retain(|id| self.containers.contains_key(id));
 
         let (mut report, mut allowed) = (WatchedSandboxes::default(), Vec::new());
@@ -186,7 +203,7 @@ impl Watcher {
     }
 
     async fn examine(
-        &self,
+        &mut self,
         engine: &Engine,
         listed: &Listed,
         network: &DockerNetwork,
@@ -204,7 +221,16 @@ impl Watcher {
                 self.settings.daemon_config.display()
             );
         }
-        engine.container(listed, details, &network.name).await.context("it is cut off").map(Some)
+        let found = engine.container(listed, details, &network.name).await;
+        if found.is_ok() {
+            self.without_port.remove(&listed.id);
+        } else if self.without_port.entry(listed.id.clone()).or_insert_with(Instant::now).elapsed()
+            < STOPPING
+        {
+            self.is_settled = false;
+            return Ok(None);
+        }
+        found.context("it is cut off").map(Some)
     }
 
     fn label_settings(
