@@ -18,7 +18,7 @@ GROUPS = {
     "scale": (list(scale.TARGETS), scale.measure),
     "grants": (list(grants.TARGETS), grants.measure),
     "run": (list(confined.TARGETS), confined.measure),
-    "containers": (containers.TARGETS, containers.measure),
+    "containers": (list(containers.TARGETS), containers.measure),
     "logins": (list(logins.KINDS), logins.measure),
     "hostile": (list(hostile.ATTACKS), hostile.measure),
 }

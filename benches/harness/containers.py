@@ -1,30 +1,51 @@
-"""The time that attaching a container adds to its first request, on real Docker and Podman."""
+"""What attaching a sandbox adds to its first request, on real Docker, Podman and Kubernetes."""
 
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from .process import run
 from .table import Row, Table, figure
 from .turns import POSTERN, Bench
 
-ADDED_MS = 200
-RECIPE = Path(__file__).parents[2] / "tests/recipes/docker"
-TARGETS = ["container-first"]
+FIRST_MS, UPGRADE_MS = 200, 100
+RECIPES = Path(__file__).parents[2] / "tests/recipes"
 
 
-def first_requests(bench: Bench) -> Iterator[Row]:
-    timed = run("env", f"POSTERN={bench.options.binaries[POSTERN]}", RECIPE, "time")
-    for engine, starts in json.loads(timed).items():
-        added = [(first - second) * 1000 for first, second in starts]
-        found = f"{figure(median(added))} ms; at most {figure(max(added))} ms"
-        title = f"A new container's first request, less its second, on {engine.title()}"
-        yield title, found, f"{ADDED_MS} ms", median(added) < ADDED_MS
+def timed(bench: Bench, recipe: str) -> dict[str, Any]:
+    binary = bench.options.binaries[POSTERN]
+    times: dict[str, Any] = json.loads(run("env", f"POSTERN={binary}", RECIPES / recipe, "time"))
+    return times
+
+
+def first_request(sandbox: str, starts: list[list[float]]) -> Row:
+    added = [(first - second) * 1000 for first, second in starts]
+    found = f"{figure(median(added))} ms; at most {figure(max(added))} ms"
+    return f"The first request of {sandbox}", found, f"{FIRST_MS} ms", median(added) < FIRST_MS
+
+
+def containers(bench: Bench) -> Iterator[Row]:
+    for engine, starts in timed(bench, "docker").items():
+        yield first_request(f"a container on {engine.title()}", starts)
+
+
+def pods(bench: Bench) -> Iterator[Row]:
+    times = timed(bench, "kubernetes")
+    for kind, starts in times["first"].items():
+        yield first_request(kind, starts)
+    added = (max(times["upgrade"]) - median(times["upgrade"])) * 1000
+    title = f"The slowest of {len(times['upgrade']):,} requests during `helm upgrade`"
+    yield title, f"{figure(added)} ms", f"{UPGRADE_MS} ms", added < UPGRADE_MS
+
+
+TARGETS = {"container-first": containers, "pod-first": pods}
 
 
 def measure(bench: Bench, chosen: Collection[str]) -> int:
     if not chosen:
         return 0
+    rows = (row for name in chosen for row in TARGETS[name](bench))
     with bench.lab.all_cores():
-        return Table("Containers", "Work", "Added", "Target").against_targets(first_requests(bench))
+        return Table("Containers and pods", "Work", "Added", "Target").against_targets(rows)

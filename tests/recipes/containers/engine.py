@@ -36,6 +36,7 @@ class Engine:
         """Only then can a container be given an address."""
         self.subnet = 'subnet = "10.77.0.0/24"\n'
         sh("systemctl stop postern-firewall")
+        self.remove_containers()
         self("network rm sandboxes")
         self.configure()
         sh("systemctl start postern-firewall")
