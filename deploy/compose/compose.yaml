@@ -10,7 +10,19 @@ services:
     cap_drop: [NET_RAW]
     volumes: ["session:/run/postern:ro"]
     depends_on:
+      host: { condition: service_completed_successfully }
       session: { condition: service_completed_successfully }
+
+  # Without this setting, the host would take UDP from the agent, though it has no address on that network.
+  host:
+    image: ${POSTERN_IMAGE:-postern}
+    entrypoint: [sh, -c]
+    command:
+      - |
+        grep -q '[12]' /proc/sys/net/ipv4/conf/all/rp_filter /proc/sys/net/ipv4/conf/default/rp_filter && exit
+        echo "On the host, run: sysctl net.ipv4.conf.all.rp_filter=2" >&2
+        exit 1
+    network_mode: host
 
   # Makes a session, and leaves its variables and the CA for the agent.
   session:

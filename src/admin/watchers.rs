@@ -11,8 +11,8 @@ use super::caller::Caller;
 use super::credentials::check_firewall;
 use super::input::{Body, Name};
 use super::{Api, ApiResult, Problem};
-use crate::domain::{LabelSettings, Namespace, Segment, Time, TokenScope, UsdInput, schema};
-use crate::session::WatchedSandbox;
+use crate::domain::{LabelSettings, Namespace, Segment, TokenScope, UsdInput, schema};
+use crate::session::{Reporter, WatchedSandbox};
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -72,7 +72,8 @@ pub(super) async fn put(
         return Err(Problem::bad_request(format!("the id {} is given twice", twice.id)));
     }
     check_firewall()?;
-    let refused = api.proxy.sessions.attach_all(&name, sandboxes, Time::now(), &caller.actor);
+    let from = Reporter { watcher: &name, version: None };
+    let refused = api.proxy.sessions.attach_all(from, sandboxes, &caller.actor);
     let refused = refused.await?.into_iter().map(|(id, why)| (id.to_string(), why));
     Ok(Json(WatchResult { refused: refused.collect() }))
 }

@@ -66,7 +66,9 @@ pub use time::Time;
 pub use token::{AdminToken, Role, TokenScope};
 pub use usage::{Charge, ChargeLine, LedgerEntry, Tokens, Traffic, Usage};
 pub use var::{VarValue, Vars};
-pub use watched::{BUDGET_LABEL, LabelRules, LabelSettings, POOL_LABEL, PROFILE_LABEL};
+pub use watched::{
+    BUDGET_LABEL, LabelRules, LabelSettings, POOL_LABEL, PROFILE_LABEL, ReportVersion,
+};
 
 /// Why a piece of text is not a value of some type, worded for the person who typed it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    ActiveApproval, Authority, GivenSecret, Grant, Invalid, Sealed, SecretRef, Segment, SessionId,
-    Time, Usd, Vars, random_bytes,
+    ActiveApproval, Authority, GivenSecret, Grant, Invalid, ReportVersion, Sealed, SecretRef,
+    Segment, SessionId, Time, Usd, Vars, random_bytes,
 };
 
 /// One run of one sandbox. Its usage and its last activity are kept beside it, as they change often.
@@ -28,6 +28,9 @@ pub struct SessionRecord {
     /// Who reports its container or pod. Such a session has no idle timeout, and common placeholders.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub watcher: Option<Segment>,
+    /// Of the report that last started or expired it, where several nodes report the same sandboxes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub report_version: Option<ReportVersion>,
     pub vars: Vars,
     pub labels: BTreeMap<String, String>,
     /// `service.operation` globs that narrow the profile's.
@@ -57,6 +60,14 @@ pub struct SessionRecord {
 }
 
 impl SessionRecord {
+    pub fn has_same_watcher(&self, other: &Self) -> bool {
+        (&self.watcher, &self.network) == (&other.watcher, &other.network)
+    }
+
+    pub fn overrules(&self, other: &Self) -> bool {
+        self.report_version.zip(other.report_version).is_some_and(|(a, b)| a.overrules(b))
+    }
+
     /// What the encrypted value of one of its `secrets` is bound to.
     pub fn secret_owner(&self, name: &Segment) -> String {
         format!("session/{}/{}/{name}", self.id, hex::encode(self.seed.0))
@@ -184,6 +195,7 @@ impl SessionRecord {
             sources: Vec::new(),
             implicit: false,
             watcher: None,
+            report_version: None,
             vars: Default::default(),
             labels: Default::default(),
             services: None,

@@ -1,12 +1,31 @@
 //! From the labels of a container or a pod to the settings of its session.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use super::{Invalid, Segment, Usd, excerpt};
+use serde::{Deserialize, Serialize};
+
+use super::{Invalid, Segment, Time, Usd, excerpt};
 
 pub const PROFILE_LABEL: &str = "postern.profile";
 pub const BUDGET_LABEL: &str = "postern.budget";
 pub const POOL_LABEL: &str = "postern.pool";
+
+/// How far a node's watch had come. Nodes see the same changes, each at its own pace.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReportVersion {
+    pub number: u64,
+    pub at: Time,
+}
+
+impl ReportVersion {
+    /// Not for ever, since the numbers of a restored or rebuilt cluster start lower.
+    const PRECEDENCE: Duration = Duration::from_secs(60);
+
+    pub fn overrules(self, other: Self) -> bool {
+        self.number > other.number && other.at < self.at + Self::PRECEDENCE
+    }
+}
 
 /// What the sandboxes of one network or namespace may name.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

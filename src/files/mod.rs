@@ -8,9 +8,10 @@ pub mod nofollow;
 mod user;
 mod watch;
 
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{fs, io};
 
 pub use user::{Writable, WritableRecord, user_config_folder, user_folder};
 pub use watch::read_events;
@@ -37,6 +38,13 @@ pub fn is_whole(path: &Path, started: SystemTime) -> bool {
     // A lease is sure, but only the file's owner can take one.
     let was_seen_open = watch::has_writer(&real);
     !lease::has_writer(&real).unwrap_or(was_seen_open) && !has_changed(path, started)
+}
+
+/// For root, in a folder that a lesser user owns. The file may not be a symlink, a pipe or huge.
+pub fn read_untrusted(path: &Path) -> io::Result<String> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = fs::File::options().read(true).custom_flags(flags).open(path)?;
+    String::from_utf8(nofollow::read_regular(file)?).map_err(io::Error::other)
 }
 
 fn has_changed(path: &Path, since: SystemTime) -> bool {

@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use serde::Deserialize;
 use tokio::time::timeout;
 
-use super::pod::Pod;
+use super::pod::{Pod, Version};
 use crate::domain::{KubernetesSettings, Namespace, excerpt};
 use crate::tls::client_config_trusting;
 use crate::vault::Vault;
@@ -23,7 +23,6 @@ use crate::vault::Vault;
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// A server that has gone silent is noticed within twice this.
 const PING: Duration = Duration::from_secs(2);
-/// Then the pods are listed again, which also mends what another node has left half done.
 const WATCH_SECONDS: &str = "1800";
 const PAGE: &str = "200";
 const MAX_PAGE: usize = 64 << 20;
@@ -46,7 +45,7 @@ struct Page {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct ListMetadata {
-    resource_version: String,
+    resource_version: Version,
     #[serde(default)]
     r#continue: String,
 }
@@ -62,12 +61,24 @@ enum Event {
     Added(Pod),
     Modified(Pod),
     Deleted(Pod),
+    Bookmark { metadata: ListMetadata },
     Error(Failure),
 }
 
 pub enum PodChange {
     Updated(Pod),
     Deleted(Pod),
+    /// Nothing has changed up to this version.
+    Bookmark(Version),
+}
+
+impl PodChange {
+    pub fn version(&self) -> Version {
+        match self {
+            Self::Updated(pod) | Self::Deleted(pod) => pod.version(),
+            Self::Bookmark(version) => *version,
+        }
+    }
 }
 
 /// The body of a watch, which has one event a line.
@@ -97,7 +108,7 @@ impl<'a> PodApi<'a> {
     }
 
     /// All of them as they are now, and the version to watch from.
-    pub async fn list(&self) -> Result<(Vec<Pod>, String)> {
+    pub async fn list(&self) -> Result<(Vec<Pod>, Version)> {
         let (mut pods, mut next) = (Vec::new(), String::new());
         loop {
             let body = read(self.get(&[("limit", PAGE), ("continue", &next)]).await?).await?;
@@ -111,9 +122,13 @@ impl<'a> PodApi<'a> {
         }
     }
 
-    pub async fn watch(&self, version: &str) -> Result<PodChanges> {
-        let query =
-            [("watch", "1"), ("resourceVersion", version), ("timeoutSeconds", WATCH_SECONDS)];
+    pub async fn watch(&self, Version(from): Version) -> Result<PodChanges> {
+        let query = [
+            ("watch", "1"),
+            ("resourceVersion", &from.to_string()),
+            ("allowWatchBookmarks", "true"),
+            ("timeoutSeconds", WATCH_SECONDS),
+        ];
         Ok(PodChanges { body: self.get(&query).await?, unread: BytesMut::new() })
     }
 
@@ -137,7 +152,7 @@ impl<'a> PodApi<'a> {
 }
 
 impl PodChanges {
-    /// `None` once the server has ended the watch.
+    /// `None` once the server has ended the watch. A call that is dropped loses nothing.
     pub async fn next(&mut self) -> Result<Option<PodChange>> {
         let mut searched = 0;
         let line = loop {
@@ -152,6 +167,7 @@ impl PodChanges {
         Ok(Some(match serde_json::from_slice(&line).context("cannot read an event")? {
             Event::Added(pod) | Event::Modified(pod) => PodChange::Updated(pod),
             Event::Deleted(pod) => PodChange::Deleted(pod),
+            Event::Bookmark { metadata } => PodChange::Bookmark(metadata.resource_version),
             Event::Error(Failure { message }) => {
                 bail!("the watch failed: {}", excerpt(&message, 300))
             }

@@ -6,23 +6,29 @@ mod pods;
 
 use std::time::Duration;
 
+use anyhow::ensure;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::domain::{KubernetesSettings, Namespace, Time};
+use crate::domain::{KubernetesSettings, Namespace};
 use crate::session::Sessions;
 use crate::vault::Vault;
-use api::{PodApi, PodChange};
+use api::{PodApi, PodChanges};
+use pod::Version;
 use pods::Pods;
 
 const CHECK_CONFIG: Duration = Duration::from_millis(500);
-const RETRY_PODS: Duration = Duration::from_secs(5);
+const REPAIR: Duration = Duration::from_secs(5);
+const MAX_BATCH: usize = 1_000;
 /// The least time from one list of a namespace to the next. Pods are refused meanwhile, so it is short.
 const RETRY_WATCH: Duration = Duration::from_secs(2);
 
+type IsDraining<'a> = dyn Fn() -> bool + Sync + 'a;
+
 /// Follows the config, and never returns.
-pub async fn watch(sessions: &Sessions, vault: &Vault) {
+pub async fn watch(sessions: &Sessions, vault: &Vault, is_draining: &IsDraining<'_>) {
     loop {
         let settings = sessions.config().config.kubernetes.clone();
         let changed = async {
@@ -32,7 +38,7 @@ pub async fn watch(sessions: &Sessions, vault: &Vault) {
         };
         match &settings {
             Some(settings) => tokio::select! {
-                () = watch_all(sessions, vault, settings) => {}
+                () = watch_all(sessions, vault, settings, is_draining) => {}
                 () = changed => {}
             },
             None => changed.await,
@@ -47,12 +53,17 @@ struct Watcher<'a> {
     pods: Mutex<Pods<'a>>,
 }
 
-async fn watch_all(sessions: &Sessions, vault: &Vault, settings: &KubernetesSettings) {
+async fn watch_all(
+    sessions: &Sessions,
+    vault: &Vault,
+    settings: &KubernetesSettings,
+    is_draining: &IsDraining<'_>,
+) {
     sessions.expect_new_addresses();
     let pods = Mutex::new(Pods::new(sessions, settings));
     let watcher = Watcher { sessions, vault, settings, pods };
     let watches = settings.namespaces.keys().map(|namespace| watcher.keep_watching(namespace));
-    tokio::join!(join_all(watches), watcher.retry_pods());
+    tokio::join!(join_all(watches), watcher.keep_repairing(is_draining));
 }
 
 impl<'a> Watcher<'a> {
@@ -71,34 +82,57 @@ impl<'a> Watcher<'a> {
     }
 
     async fn list_and_watch(&self, namespace: &'a Namespace) -> anyhow::Result<()> {
-        let (api, asked_at) = (PodApi::new(self.settings, namespace, self.vault)?, Time::now());
-        let (pods, version) = api.list().await?;
-        self.pods.lock().await.replace(namespace, pods, asked_at).await?;
-        let mut changes = api.watch(&version).await?;
+        let api = PodApi::new(self.settings, namespace, self.vault)?;
+        let (pods, mut version) = api.list().await?;
+        self.pods.lock().await.replace(namespace, pods, version).await?;
         loop {
-            // Closed while a change is stored, since a store that hangs would leave it out of force.
-            let open = self.sessions.open_watch(namespace);
-            let change = changes.next().await?;
-            drop(open);
-            match change {
-                Some(PodChange::Updated(pod)) => {
-                    self.pods.lock().await.update(namespace, &pod).await?
-                }
-                Some(PodChange::Deleted(pod)) => self.pods.lock().await.end(&pod).await?,
-                None => return Ok(()),
-            }
+            let began = Instant::now();
+            self.follow(namespace, api.watch(version).await?, &mut version).await?;
+            // The server ends each watch in time. One that it ends at once is a failure.
+            ensure!(began.elapsed() > RETRY_WATCH, "the API server ended the watch");
         }
     }
 
-    async fn retry_pods(&self) {
+    /// The watch is open only while it waits, as changes that are not yet stored are not in force.
+    async fn follow(
+        &self,
+        namespace: &'a Namespace,
+        mut changes: PodChanges,
+        version: &mut Version,
+    ) -> anyhow::Result<()> {
+        let mut batch = Vec::new();
         loop {
-            sleep(RETRY_PODS).await;
-            let ids = self.pods.lock().await.out_of_step();
-            for id in ids {
-                // The store says elsewhere that it is down.
-                if self.pods.lock().await.attach(&id).await.is_err() {
-                    break;
+            let (now, ready) = (Instant::now(), changes.next().now_or_never());
+            let is_drained = ready.is_none();
+            if !batch.is_empty()
+                && (batch.len() == MAX_BATCH || !matches!(ready, Some(Ok(Some(_)))))
+            {
+                self.pods.lock().await.apply(namespace, std::mem::take(&mut batch)).await?;
+                if is_drained {
+                    self.sessions.caught_up(namespace, now);
+                    continue;
                 }
+            }
+            let change = match ready {
+                Some(change) => change,
+                None => {
+                    let _open = self.sessions.open_watch(namespace);
+                    changes.next().await
+                }
+            };
+            let Some(change) = change? else { return Ok(()) };
+            *version = change.version();
+            batch.push(change);
+        }
+    }
+
+    async fn keep_repairing(&self, is_draining: &IsDraining<'_>) {
+        loop {
+            sleep(REPAIR).await;
+            // A node that is being replaced may have an older config than the others.
+            if !is_draining() {
+                // The store says elsewhere that it is down.
+                let _ = self.pods.lock().await.repair().await;
             }
         }
     }

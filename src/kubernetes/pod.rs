@@ -14,6 +14,19 @@ use crate::session::WatchedSandbox;
 /// Set by agent-sandbox when a claim takes the pod.
 const CLAIM_LABEL: &str = "agents.x-k8s.io/claim-uid";
 
+/// A `resourceVersion`. Those of all pods are in one order.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Version(pub u64);
+
+impl TryFrom<String> for Version {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse().map(Self)
+    }
+}
+
 #[derive(Deserialize)]
 pub struct Pod {
     metadata: Metadata,
@@ -28,6 +41,7 @@ pub struct Pod {
 struct Metadata {
     name: String,
     uid: SessionId,
+    resource_version: Version,
     #[serde(default)]
     labels: BTreeMap<String, String>,
     deletion_timestamp: Option<IgnoredAny>,
@@ -82,6 +96,10 @@ struct Exit {
 impl Pod {
     pub fn name(&self) -> &str {
         &self.metadata.name
+    }
+
+    pub fn version(&self) -> Version {
+        self.metadata.resource_version
     }
 
     pub fn session_id(&self) -> Result<SessionId, Invalid> {
@@ -153,8 +171,7 @@ mod tests {
 
     fn has_address(spec: Value, mut status: Value) -> bool {
         status["podIPs"] = json!([{ "ip": "10.0.0.7" }]);
-        let pod =
-            json!({ "metadata": { "name": "a", "uid": "1" }, "spec": spec, "status": status });
+        let pod = json!({ "metadata": { "name": "a", "uid": "1", "resourceVersion": "1" }, "spec": spec, "status": status });
         !serde_json::from_value::<Pod>(pod).unwrap().addresses().is_empty()
     }
 

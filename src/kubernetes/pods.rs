@@ -5,13 +5,11 @@ use std::net::IpAddr;
 
 use foldhash::HashMap;
 
-use super::pod::Pod;
-use crate::domain::{Actor, KubernetesSettings, Namespace, SessionId, Time};
-use crate::session::{Sessions, StartingSandbox, WatchedSandbox};
+use super::api::PodChange;
+use super::pod::{Pod, Version};
+use crate::domain::{Actor, KubernetesSettings, Namespace, SessionId};
+use crate::session::{Refused, Reporter, Sessions, StartingSandbox, WatchedSandbox};
 use crate::store::StoreError;
-
-/// Another node's clock may be this far behind, and must not get a new pod's session ended.
-const CLOCK_SKEW_MILLIS: i64 = 60_000;
 
 /// Those of all watched namespaces, with or without a label, as any may take over an address.
 pub struct Pods<'a> {
@@ -19,6 +17,8 @@ pub struct Pods<'a> {
     settings: &'a KubernetesSettings,
     by_id: HashMap<SessionId, KnownPod<'a>>,
     by_address: HashMap<IpAddr, Vec<SessionId>>,
+    /// How far each namespace has been read.
+    versions: HashMap<&'a Namespace, u64>,
 }
 
 struct KnownPod<'a> {
@@ -33,91 +33,100 @@ struct KnownPod<'a> {
 
 impl<'a> Pods<'a> {
     pub fn new(sessions: &'a Sessions, settings: &'a KubernetesSettings) -> Self {
-        Self { sessions, settings, by_id: HashMap::default(), by_address: HashMap::default() }
+        let (by_id, by_address, versions) = Default::default();
+        Self { sessions, settings, by_id, by_address, versions }
     }
 
-    /// `pods` are all that the namespace had at some moment after `asked_at`.
+    /// `pods` are all that the namespace had at that version.
     pub async fn replace(
         &mut self,
         namespace: &'a Namespace,
         pods: Vec<Pod>,
-        asked_at: Time,
+        Version(version): Version,
     ) -> anyhow::Result<()> {
-        let mut gone = self.ids(|_, known| known.namespace == namespace);
-        let mut neighbours = BTreeSet::new();
+        let mut gone = self.ids(|known| known.namespace == namespace);
+        let mut touched = BTreeSet::new();
         for pod in pods.iter().filter(|pod| !pod.is_over()) {
             let id = pod.session_id()?;
             gone.remove(&id);
-            neighbours.extend(self.insert(namespace, id, pod));
+            touched.extend(self.insert(namespace, id, pod));
         }
-        for id in gone {
-            neighbours.extend(self.remove(&id).iter().flat_map(|it| self.at(&it.addresses)));
+        for id in &gone {
+            touched.extend(self.remove(id).iter().flat_map(|it| self.at(&it.addresses)));
         }
-        let own = self.ids(|_, known| known.namespace == namespace);
-        for id in neighbours.difference(&own) {
-            self.attach(id).await?;
-        }
+        self.versions.insert(namespace, version);
+        let own = self.ids(|known| known.namespace == namespace);
+        self.store(&touched - &own, gone.into_iter().map(|id| (namespace, id)).collect()).await?;
         let sandboxes = own.iter().map(|id| self.sandbox(id)).collect();
-        let (watcher, listed_at) =
-            (namespace.watcher(), Time::from_millis(asked_at.millis() - CLOCK_SKEW_MILLIS));
-        let refused = self.sessions.attach_all(watcher, sandboxes, listed_at, &Actor::System);
-        for (id, why) in refused.await? {
-            self.warn(&id, why);
-        }
+        let refused = self.sessions.attach_all(self.reporter(namespace), sandboxes, &Actor::System);
+        self.warn_of(refused.await?);
         Ok(())
     }
 
-    pub async fn update(&mut self, namespace: &'a Namespace, pod: &Pod) -> anyhow::Result<()> {
-        if pod.is_over() {
-            return self.end(pod).await;
-        }
-        let id = pod.session_id()?;
-        for id in self.insert(namespace, id.clone(), pod).iter().chain([&id]) {
-            self.attach(id).await?;
-        }
-        Ok(())
-    }
-
-    pub async fn end(&mut self, pod: &Pod) -> anyhow::Result<()> {
-        let id = pod.session_id()?;
-        let Some(known) = self.remove(&id) else { return Ok(()) };
-        if known.sandbox.is_some() || self.sessions.snapshot(id.as_str()).is_some() {
-            match self.sessions.end(&id, &Actor::System).await {
-                Ok(_) | Err(StoreError::NotFound) => {}
-                Err(error) => return Err(error.into()),
+    pub async fn apply(
+        &mut self,
+        namespace: &'a Namespace,
+        changes: Vec<PodChange>,
+    ) -> anyhow::Result<()> {
+        let (mut touched, mut gone) = (BTreeSet::new(), Vec::new());
+        for change in changes {
+            self.versions.insert(namespace, change.version().0);
+            match change {
+                PodChange::Updated(pod) if !pod.is_over() => {
+                    touched.extend(self.insert(namespace, pod.session_id()?, &pod));
+                    touched.insert(pod.session_id()?);
+                }
+                PodChange::Updated(pod) | PodChange::Deleted(pod) => {
+                    if let Some(known) = self.remove(&pod.session_id()?) {
+                        touched.extend(self.at(&known.addresses));
+                        gone.push((namespace, pod.session_id()?));
+                    }
+                }
+                PodChange::Bookmark(_) => {}
             }
         }
-        for id in self.at(&known.addresses) {
-            self.attach(&id).await?;
+        Ok(self.store(touched, gone).await?)
+    }
+
+    /// Mends what a slower node has written, and tries again where a pool or profile was missing.
+    pub async fn repair(&mut self) -> Result<(), StoreError> {
+        let (sessions, mut gone) = (self.sessions, Vec::new());
+        for namespace in self.versions.keys().copied().filter(|it| sessions.is_watching(it)) {
+            let active = sessions.active_of(namespace.watcher()).into_iter();
+            gone.extend(active.filter(|id| !self.by_id.contains_key(id)).map(|id| (namespace, id)));
         }
-        Ok(())
+        self.store(self.ids(|known| sessions.is_watching(known.namespace)), gone).await
     }
 
-    /// Those that have a session and should not, or the reverse. A missing pool may exist by now.
-    pub fn out_of_step(&self) -> BTreeSet<SessionId> {
-        self.ids(|id, known| {
-            let is_wanted = known.sandbox.as_ref().is_some_and(|it| !it.addresses.is_empty());
-            self.sessions.is_watching(known.namespace)
-                && is_wanted != self.sessions.snapshot(id.as_str()).is_some()
-        })
-    }
-
-    pub async fn attach(&mut self, id: &SessionId) -> Result<(), StoreError> {
-        let Some(known) = self.by_id.get(id) else { return Ok(()) };
-        // Nothing else takes an address back from a namespace that has left the config.
-        for holder in known.addresses.iter().filter_map(|address| self.sessions.at(*address)) {
-            let namespace = holder.session.namespace.as_ref();
-            if let Some(other) = namespace.filter(|it| !self.settings.namespaces.contains_key(it)) {
-                let stopped = WatchedSandbox::stopped(holder.session.record().id.clone());
-                self.sessions.attach(other.watcher(), stopped, &Actor::System).await?;
+    async fn store(
+        &mut self,
+        touched: BTreeSet<SessionId>,
+        gone: Vec<(&'a Namespace, SessionId)>,
+    ) -> Result<(), StoreError> {
+        let (mut sandboxes, mut strangers) = (Vec::new(), Vec::new());
+        for (id, known) in touched.iter().filter_map(|id| self.by_id.get_key_value(id)) {
+            let from = self.reporter(known.namespace);
+            sandboxes.push((from, self.sandbox(id)));
+            // Another node may have left the address with a pod that this one does not know.
+            for holder in known.addresses.iter().filter_map(|address| self.sessions.at(*address)) {
+                let id = holder.session.record().id.clone();
+                let namespace = holder.session.namespace.clone();
+                let namespace = namespace.filter(|_| !self.by_id.contains_key(&id));
+                strangers.extend(namespace.map(|it| (it, from.version, id)));
             }
         }
-        let watcher = known.namespace.watcher();
-        match self.sessions.attach(watcher, self.sandbox(id), &Actor::System).await {
-            Err(StoreError::Conflict(why) | StoreError::Invalid(why)) => self.warn(id, why),
-            other => other?,
+        for (namespace, version, id) in &strangers {
+            let from = Reporter { watcher: namespace.watcher(), version: *version };
+            sandboxes.push((from, WatchedSandbox::stopped(id.clone())));
         }
+        let gone = gone.into_iter().map(|(namespace, id)| (self.reporter(namespace), id)).collect();
+        let refused = self.sessions.attach(sandboxes, gone, &Actor::System).await?;
+        self.warn_of(refused);
         Ok(())
+    }
+
+    fn reporter(&self, namespace: &'a Namespace) -> Reporter<'a> {
+        Reporter { watcher: namespace.watcher(), version: self.versions.get(namespace).copied() }
     }
 
     /// It counts as stopped while another pod reports its address: one of the two is out of date.
@@ -165,8 +174,12 @@ impl<'a> Pods<'a> {
         addresses.iter().filter_map(|it| self.by_address.get(it)).flatten().cloned().collect()
     }
 
-    fn ids(&self, matches: impl Fn(&SessionId, &KnownPod<'_>) -> bool) -> BTreeSet<SessionId> {
-        self.by_id.iter().filter(|(id, it)| matches(id, it)).map(|(id, _)| id.clone()).collect()
+    fn ids(&self, matches: impl Fn(&KnownPod<'_>) -> bool) -> BTreeSet<SessionId> {
+        self.by_id.iter().filter(|(_, it)| matches(it)).map(|(id, _)| id.clone()).collect()
+    }
+
+    fn warn_of(&mut self, refused: Refused) {
+        refused.into_iter().for_each(|(id, why)| self.warn(&id, why));
     }
 
     fn warn(&mut self, id: &SessionId, why: String) {

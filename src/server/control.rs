@@ -50,7 +50,7 @@ impl Control for Node {
         (self.replaced.is_triggered() || !self.shared.stop.is_triggered())
             && sessions.check_lease(Time::now()).is_ok()
             // Only at the start: without the API server, a node still serves those who have tokens.
-            && (sessions.config().config.kubernetes.is_none() || sessions.has_watched_any())
+            && sessions.has_watched_all()
             && FirewallStatus::current_problem().is_none()
     }
 

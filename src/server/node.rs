@@ -248,6 +248,7 @@ impl Node {
             issuers,
             stop: Stop::default(),
         });
+        let listeners = shared.clone();
         Ok(Self {
             shared,
             addresses,
@@ -262,7 +263,8 @@ impl Node {
             _upkeep: AbortOnDropHandle::new(tokio::spawn(async move {
                 let pods = async {
                     if !is_embedded {
-                        kubernetes::watch(&proxy.sessions, &proxy.vault).await;
+                        let is_draining = || listeners.stop.is_triggered();
+                        kubernetes::watch(&proxy.sessions, &proxy.vault, &is_draining).await;
                     }
                 };
                 tokio::join!(proxy.sessions.upkeep(), refreshing, pods);

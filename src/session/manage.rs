@@ -214,6 +214,7 @@ impl NewSession {
             sources: self.sources,
             implicit: false,
             watcher: None,
+            report_version: None,
             vars: self.vars,
             labels: self.labels,
             services: self.services,

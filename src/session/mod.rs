@@ -56,7 +56,7 @@ pub use pending::{PendingConnections, PendingSlot};
 pub use secrets::{MAX_SECRET, MAX_SECRETS, SecretChanges};
 pub use snapshot::{ServiceCredential, SessionSnapshot};
 pub use stream::{Stream, StreamHandle};
-pub use watched::WatchedSandbox;
+pub use watched::{Refused, Reporter, WatchedSandbox};
 
 pub struct Sessions {
     store: Store,

@@ -1,6 +1,7 @@
 //! Which Kubernetes namespaces this node is watching. A pod's address may be another's at any
 //! time, so it identifies the pod only while the node would hear of that.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -19,11 +20,12 @@ const MAX_WAIT: Duration = Duration::from_secs(5);
 pub(super) struct Watches {
     states: RwLock<HashMap<Namespace, WatchState>>,
     opened: Notify,
+    has_had_all: AtomicBool,
 }
 
 enum WatchState {
     Open,
-    ClosedAt(Instant),
+    CurrentAt(Instant),
 }
 
 /// While it exists, all that the API server has said of the namespace is in force.
@@ -31,23 +33,36 @@ pub struct OpenWatch<'a>(&'a Watches, &'a Namespace);
 
 impl Drop for OpenWatch<'_> {
     fn drop(&mut self) {
-        self.0.states.write().insert(self.1.clone(), WatchState::ClosedAt(Instant::now()));
+        self.0.states.write().insert(self.1.clone(), WatchState::CurrentAt(Instant::now()));
     }
 }
 
 impl Sessions {
     pub fn open_watch<'a>(&'a self, namespace: &'a Namespace) -> OpenWatch<'a> {
-        self.watches.states.write().insert(namespace.clone(), WatchState::Open);
-        self.watches.opened.notify_waiters();
+        self.set_watch(namespace, WatchState::Open);
         OpenWatch(&self.watches, namespace)
+    }
+
+    /// All that the API server had said by then is in force.
+    pub fn caught_up(&self, namespace: &Namespace, then: Instant) {
+        self.set_watch(namespace, WatchState::CurrentAt(then));
+    }
+
+    fn set_watch(&self, namespace: &Namespace, state: WatchState) {
+        self.watches.states.write().insert(namespace.clone(), state);
+        self.watches.opened.notify_waiters();
     }
 
     pub fn is_watching(&self, namespace: &Namespace) -> bool {
         self.was_watching(namespace, || Duration::ZERO)
     }
 
-    pub fn has_watched_any(&self) -> bool {
-        !self.watches.states.read().is_empty()
+    /// Once true it stays so, whatever a later config adds.
+    pub fn has_watched_all(&self) -> bool {
+        let (config, states) = (self.config(), self.watches.states.read());
+        let mut wanted = config.config.kubernetes.iter().flat_map(|it| it.namespaces.keys());
+        let has_all = wanted.all(|namespace| states.contains_key(namespace));
+        self.watches.has_had_all.fetch_or(has_all, Relaxed) || has_all
     }
 
     /// The namespace of a pod's session, if its address may no longer be that pod's.
@@ -78,7 +93,7 @@ impl Sessions {
     fn was_watching(&self, namespace: &Namespace, within: impl Fn() -> Duration) -> bool {
         match self.watches.states.read().get(namespace) {
             Some(WatchState::Open) => true,
-            Some(WatchState::ClosedAt(then)) => then.elapsed() < within().max(LEAST_GRACE),
+            Some(WatchState::CurrentAt(then)) => then.elapsed() < within().max(LEAST_GRACE),
             None => false,
         }
     }

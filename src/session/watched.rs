@@ -6,18 +6,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use foldhash::HashMap;
+use futures_util::future::join_all;
 
 use super::Sessions;
 use super::manage::{NewSession, digest};
 use super::snapshot::EffectiveLimits;
 use crate::domain::{
-    Actor, LabelSettings, Segment, SessionFilter, SessionId, SessionRecord, SessionState, Time,
+    Actor, LabelSettings, ReportVersion, Segment, SessionFilter, SessionId, SessionRecord,
+    SessionState, Time,
 };
-use crate::store::{Page, StoreError};
+use crate::store::{Page, StoreError, Withdrawal};
 
 /// The label of a session that names its watcher.
 const WATCHER_LABEL: &str = "postern.watcher";
 const PAGE: usize = 1_000;
+/// The store commits these together.
+const STARTS_AT_ONCE: usize = 64;
 
 /// The ids that each watcher reported last. Only the store knows of expired sessions otherwise.
 pub(super) type Reported = HashMap<Segment, BTreeSet<SessionId>>;
@@ -39,103 +43,113 @@ impl WatchedSandbox {
         Self { id, addresses, settings, labels }
     }
 
-    fn into_record(self, watcher: &Segment, network: &str) -> SessionRecord {
+    fn into_record(self, from: Reporter<'_>, network: &str) -> SessionRecord {
         let Self { id, addresses, settings: LabelSettings { profile, budget, pool }, mut labels } =
             self;
-        labels.insert(WATCHER_LABEL.into(), watcher.to_string());
+        labels.insert(WATCHER_LABEL.into(), from.watcher.to_string());
         let (id, sources) = (Some(id), addresses);
         let new = NewSession { id, profile, sources, labels, budget, pool, ..Default::default() };
-        let mut record = new.into_record(network);
-        record.request_digest = digest(format!("{:?}", (&record.sources, &record.labels)).as_ref());
-        SessionRecord { watcher: Some(watcher.clone()), ..record }
+        let record = new.into_record(network);
+        SessionRecord {
+            request_digest: digest(format!("{:?}", (&record.sources, &record.labels)).as_ref()),
+            watcher: Some(from.watcher.clone()),
+            report_version: from
+                .version
+                .map(|number| ReportVersion { number, at: record.created_at }),
+            ..record
+        }
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Reporter<'a> {
+    pub watcher: &'a Segment,
+    /// How far it has come, if other nodes report the same sandboxes.
+    pub version: Option<u64>,
+}
+
+/// Why each running sandbox that has no session has none.
+pub type Refused = BTreeMap<SessionId, String>;
+
 impl Sessions {
-    /// `sandboxes` is all that the watcher has. Its other sessions end, or only expire if they were
-    /// made after `listed_at`. The result says why each running sandbox that has no session has none.
+    /// `sandboxes` is all that the watcher has. Its other sessions end.
     pub async fn attach_all(
         &self,
-        watcher: &Segment,
-        mut sandboxes: Vec<WatchedSandbox>,
-        listed_at: Time,
+        from: Reporter<'_>,
+        sandboxes: Vec<WatchedSandbox>,
         actor: &Actor,
-    ) -> Result<BTreeMap<SessionId, String>, StoreError> {
+    ) -> Result<Refused, StoreError> {
         let reported = &mut *self.reported.lock().await;
         let listed = BTreeSet::from_iter(sandboxes.iter().map(|it| it.id.clone()));
-        let mut known = match reported.get(watcher) {
+        let mut known = match reported.get(from.watcher) {
             Some(earlier) => earlier.clone(),
-            None => self.expired_of(watcher).await?,
+            None => self.expired_of(from.watcher).await?,
         };
-        let active = self.all().into_iter().map(|session| session.record());
-        known.extend(active.filter(|it| self.is_of(watcher, it)).map(|it| it.id.clone()));
-        for gone in known.difference(&listed) {
-            let record = self.store.session(gone).await?.map(|stored| stored.record);
-            match record.filter(|it| self.is_of(watcher, it)) {
-                Some(it) if it.created_at <= listed_at => drop(self.end(gone, actor).await?),
-                Some(_) => sandboxes.push(WatchedSandbox::stopped(gone.clone())),
-                None => {}
-            }
-        }
-        reported.insert(watcher.clone(), sandboxes.iter().map(|it| it.id.clone()).collect());
+        known.extend(self.active_of(from.watcher));
+        let gone = known.difference(&listed).map(|id| (from, id.clone())).collect();
+        let sandboxes = sandboxes.into_iter().map(|it| (from, it)).collect();
+        let refused = self.attach(sandboxes, gone, actor).await?;
+        reported.insert(from.watcher.clone(), listed);
+        Ok(refused)
+    }
 
-        let wanted = sandboxes.into_iter().map(|it| it.into_record(watcher, &self.network));
-        let wanted = Vec::from_iter(wanted);
-        // First, as one sandbox may now have the address that another had.
-        self.expire_changed(&wanted).await?;
-        let mut refused = BTreeMap::new();
-        for record in wanted {
-            let id = record.id.clone();
-            match self.start_watched(record, actor).await {
-                Err(StoreError::Conflict(why) | StoreError::Invalid(why)) => {
-                    refused.insert(id, why);
+    /// Makes, resumes, moves, expires or ends their sessions. It is safe to repeat, on any node.
+    pub async fn attach(
+        &self,
+        sandboxes: Vec<(Reporter<'_>, WatchedSandbox)>,
+        gone: Vec<(Reporter<'_>, SessionId)>,
+        actor: &Actor,
+    ) -> Result<Refused, StoreError> {
+        let mut withdrawn = Vec::from_iter(gone.into_iter().map(|(from, id)| Withdrawal {
+            new: WatchedSandbox::stopped(id).into_record(from, &self.network),
+            is_gone: true,
+        }));
+        let mut wanted = Vec::new();
+        for (from, sandbox) in sandboxes {
+            let new = sandbox.into_record(from, &self.network);
+            let old = self.session(new.id.as_str()).map(|session| session.record());
+            match old.filter(|old| old.has_same_watcher(&new)) {
+                Some(old) if old.overrules(&new) => continue,
+                Some(old) if old.request_digest != new.request_digest => {
+                    withdrawn.push(Withdrawal { new: new.clone(), is_gone: false });
                 }
-                other => other?,
+                Some(_) if self.snapshot(new.id.as_str()).is_some() => continue,
+                _ => {}
+            }
+            wanted.extend(Some(new).filter(|it| !it.sources.is_empty()));
+        }
+        // First, as one sandbox may now have the address that another had.
+        if !withdrawn.is_empty() {
+            self.store.withdraw(withdrawn, actor).await?;
+            // At once, where `refresh` could wait.
+            self.catch_up(u64::MAX).await?;
+        }
+        let mut refused = Refused::new();
+        for wanted in wanted.chunks(STARTS_AT_ONCE) {
+            let starts = Vec::from_iter(wanted.iter().map(|it| self.start_watched(it, actor)));
+            for (record, outcome) in wanted.iter().zip(join_all(starts).await) {
+                match outcome {
+                    Err(StoreError::Conflict(why) | StoreError::Invalid(why)) => {
+                        refused.insert(record.id.clone(), why);
+                    }
+                    other => other?,
+                }
             }
         }
         Ok(refused)
     }
 
-    /// Makes, resumes, moves or expires the sandbox's session. It is safe to repeat, on any node.
-    pub async fn attach(
-        &self,
-        watcher: &Segment,
-        sandbox: WatchedSandbox,
-        actor: &Actor,
-    ) -> Result<(), StoreError> {
-        let wanted = sandbox.into_record(watcher, &self.network);
-        self.expire_changed(std::slice::from_ref(&wanted)).await?;
-        self.start_watched(wanted, actor).await
+    pub fn active_of(&self, watcher: &Segment) -> Vec<SessionId> {
+        let records = self.all().into_iter().map(|session| session.record());
+        let own = records.filter(|it| it.watcher.as_ref() == Some(watcher));
+        own.filter(|it| it.network == self.network).map(|it| it.id.clone()).collect()
     }
 
-    async fn expire_changed(&self, wanted: &[SessionRecord]) -> Result<(), StoreError> {
-        let has_changed = |wanted: &&SessionRecord| {
-            self.session(wanted.id.as_str()).map(|session| session.record()).is_some_and(|now| {
-                has_same_watcher(&now, wanted) && now.request_digest != wanted.request_digest
-            })
-        };
-        let changed =
-            wanted.iter().filter(has_changed).map(|it| (it.id.clone(), it.request_digest.clone()));
-        let changed = Vec::from_iter(changed);
-        if changed.is_empty() {
-            return Ok(());
-        }
-        self.store.expire_unless_made_as(changed).await?;
-        // At once, where `refresh` could wait.
-        self.catch_up(u64::MAX).await
-    }
-
-    async fn start_watched(&self, wanted: SessionRecord, actor: &Actor) -> Result<(), StoreError> {
-        let is_in_force = self.snapshot(wanted.id.as_str()).is_some_and(|now| {
-            has_same_watcher(&now.record, &wanted)
-                && now.record.request_digest == wanted.request_digest
-        });
-        if wanted.sources.is_empty() || is_in_force {
-            return Ok(());
-        }
+    async fn start_watched(&self, wanted: &SessionRecord, actor: &Actor) -> Result<(), StoreError> {
         let record = match self.store.session(&wanted.id).await? {
-            Some(old) => self.resumed(old.record, wanted)?,
-            None => wanted,
+            Some(old) if old.record.overrules(wanted) => return Ok(()),
+            Some(old) => self.resumed(old.record, wanted.clone())?,
+            None => wanted.clone(),
         };
         self.start(record, Vec::new(), actor, false).await.map(drop)
     }
@@ -147,7 +161,7 @@ impl Sessions {
         mut new: SessionRecord,
     ) -> Result<SessionRecord, StoreError> {
         let conflict = |why| Err(StoreError::Conflict(format!("session {} {why}", old.id)));
-        if !has_same_watcher(&old, &new) {
+        if !old.has_same_watcher(&new) {
             return conflict("is not this watcher's");
         }
         if old.state == SessionState::Ended {
@@ -184,12 +198,4 @@ impl Sessions {
             }
         }
     }
-
-    fn is_of(&self, watcher: &Segment, record: &SessionRecord) -> bool {
-        record.watcher.as_ref() == Some(watcher) && record.network == self.network
-    }
-}
-
-fn has_same_watcher(a: &SessionRecord, b: &SessionRecord) -> bool {
-    (&a.watcher, &a.network) == (&b.watcher, &b.network)
 }

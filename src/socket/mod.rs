@@ -34,6 +34,7 @@ pub(crate) use delegate_to_vectored_write;
 mod buffer_tracking;
 mod channel;
 mod coalescing;
+mod owner;
 mod tcp;
 pub mod tls;
 
@@ -54,6 +55,7 @@ use crate::resources::{self, Allocation, SMALL_BUFFER};
 pub use buffer_tracking::{BufferState, BufferTracking, HTTP1_BUFFER};
 pub use channel::Channel;
 pub use coalescing::Coalescing;
+pub use owner::listeners_on;
 pub use tcp::{Tcp, tune};
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + Any {}

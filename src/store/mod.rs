@@ -54,6 +54,6 @@ pub use queue::{Hold, HoldOutcome, StoreHealth};
 pub use report::{GroupBy, ReportQuery, ReportRow};
 pub use rows::{Stored, StoredToken, WebhookProgress, WebhookRow};
 pub use schema::{FORMAT, OLDEST_WRITER};
-pub use sessions::Created;
+pub use sessions::{Created, Withdrawal};
 pub use sweep::Retention;
 pub use webhooks::WebhookStatus;

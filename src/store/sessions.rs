@@ -34,6 +34,13 @@ impl Created {
     }
 }
 
+/// What a watcher now reports of a sandbox whose session may be out of date.
+#[derive(Clone)]
+pub struct Withdrawal {
+    pub new: SessionRecord,
+    pub is_gone: bool,
+}
+
 impl Store {
     pub async fn create_session(
         &self,
@@ -151,23 +158,21 @@ impl Store {
         Ok(())
     }
 
-    /// Expires each whose `request_digest` is not the given one. Another node may have replaced it.
-    pub async fn expire_unless_made_as(
+    /// Ends the sessions of sandboxes that are gone, and expires those that differ from their new record.
+    /// What another node has reported since stands.
+    pub async fn withdraw(
         &self,
-        wanted: Vec<(SessionId, String)>,
+        changes: Vec<Withdrawal>,
+        actor: &Actor,
     ) -> Result<(), StoreError> {
-        for wanted in wanted.chunks(SESSIONS_PER_BATCH).map(<[_]>::to_vec) {
-            let keys = wanted.iter().map(|(id, _)| RowKey::Session(id.clone())).collect();
-            let expire = move |transaction: &mut Transaction| {
-                for (id, digest) in &wanted {
-                    if transaction.session(id).is_some_and(|it| it.record.request_digest != *digest)
-                    {
-                        set_state(transaction, id, SessionState::Expired, &Actor::System);
-                    }
-                }
+        for changes in changes.chunks(SESSIONS_PER_BATCH).map(<[_]>::to_vec) {
+            let keys = changes.iter().map(|it| RowKey::Session(it.new.id.clone())).collect();
+            let actor = actor.clone();
+            let write = move |transaction: &mut Transaction| {
+                changes.iter().for_each(|change| withdraw(transaction, change, &actor));
                 Ok(())
             };
-            self.queue.write(keys, expire).await?;
+            self.queue.write(keys, write).await?;
         }
         Ok(())
     }
@@ -179,6 +184,25 @@ impl Store {
         batch: Vec<(SessionId, Traffic, Time)>,
     ) -> Result<(), StoreError> {
         self.queue.add_traffic(batch).await
+    }
+}
+
+fn withdraw(
+    transaction: &mut Transaction,
+    Withdrawal { new, is_gone }: &Withdrawal,
+    actor: &Actor,
+) {
+    let old = transaction.session(&new.id).map(|stored| stored.record.clone());
+    let Some(old) = old.filter(|old| old.has_same_watcher(new) && !old.overrules(new)) else {
+        return;
+    };
+    let number = |record: &SessionRecord| record.report_version.map(|it| it.number);
+    // An older report may have missed the sandbox, and an end cannot be undone.
+    if *is_gone && number(&old) <= number(new) {
+        set_state(transaction, &new.id, SessionState::Ended, actor);
+    } else if old.state == SessionState::Active && old.request_digest != new.request_digest {
+        transaction.put(SessionRecord { report_version: new.report_version, ..old });
+        set_state(transaction, &new.id, SessionState::Expired, &Actor::System);
     }
 }
 
@@ -206,6 +230,9 @@ fn create(
     let existing = transaction.session(id).map(|old| (state_of(&old.record, transaction.now), old));
     let past_labels = match existing {
         None if !transaction.retired.contains(id) => None,
+        Some((SessionState::Expired, old)) if old.record.overrules(record) => {
+            return Err(StoreError::Conflict(format!("a later report has expired session {id}")));
+        }
         Some((SessionState::Expired, old)) => Some(old.record.labels.clone()),
         Some((SessionState::Active, old)) if old.record.request_digest == record.request_digest => {
             let same = old.clone();

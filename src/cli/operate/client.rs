@@ -2,11 +2,11 @@
 
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
-use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use http::{Method, Request, Uri, header};
 use http_body_util::{BodyExt, Full};
@@ -21,7 +21,9 @@ use crate::admin::Failure;
 use crate::cli::Global;
 use crate::config::Config;
 use crate::domain::{Permission, Secret, SessionId};
+use crate::files::read_untrusted;
 use crate::server::{RunStore, RunsAdmin};
+use crate::socket::listeners_on;
 use crate::tls::client_config;
 use crate::upstream::{Dialer, Upstream};
 use crate::vault::Vault;
@@ -56,6 +58,18 @@ impl AdminClient {
     /// The same Postern, for a caller that has a token of its own.
     pub fn with_token(config: &Config, token: Secret) -> Result<Self> {
         Self::at(named_url().unwrap_or_else(|| local_url(config))?, token)
+    }
+
+    /// For a caller that nobody watches. While Postern is down, any user can take its port.
+    pub fn check_listener(&self, config: &Config) -> Result<()> {
+        if Self::is_in_environment() {
+            return Ok(());
+        }
+        let at = self.url.rsplit('/').next().unwrap_or_default().parse()?;
+        let (owners, server) = (listeners_on(at), config.state_dir.metadata()?.uid());
+        ensure!(!owners.is_empty(), "nothing listens at {at}: start `postern serve`");
+        ensure!(owners.iter().all(|it| [0, server].contains(it)), "another user listens at {at}");
+        Ok(())
     }
 
     pub async fn of_runs(store: &RunStore) -> Result<Self> {
@@ -201,7 +215,7 @@ async fn local_token(config: &Config) -> Result<Secret> {
 
 fn state_file(config: &Config, name: &str, instead: &str) -> Result<String> {
     let path = config.state_dir.join(name);
-    fs::read_to_string(&path).with_context(|| {
+    read_untrusted(&path).with_context(|| {
         let path = path.display();
         format!(
             "cannot read {path} (start `postern serve` and run this as its user, or set {instead})"

@@ -55,7 +55,8 @@ pub fn run(args: &Args, global: &Global) -> CommandResult {
         helper::run_in_background()?;
     } else if args.watch {
         crate::telemetry::init_logging("info");
-        if let Err(error) = args.change(global).and_then(Change::apply_without_helper) {
+        let change = helper::close_remembered().and_then(|()| args.change(global));
+        if let Err(error) = change.and_then(Change::apply_without_helper) {
             let patterns = args.patterns();
             let named = patterns.iter().flatten().map(|it| args.links(it.clone()));
             let config = Config::despite_mistakes(global.config.as_deref());

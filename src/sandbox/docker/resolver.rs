@@ -8,6 +8,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use crate::sandbox::firewall::DockerStatus;
+
 /// Written when the daemon starts.
 const PID_FILE: &str = "/run/docker.pid";
 
@@ -24,11 +26,19 @@ impl DaemonDns {
     pub fn read(daemon_config: &Path) -> Self {
         let text = fs::read(daemon_config).unwrap_or_default();
         let config: Value = serde_json::from_slice(&text).unwrap_or_default();
+        let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
+        let started = modified(config["pidfile"].as_str().unwrap_or(PID_FILE).as_ref());
+        // A later edit of the file changes nothing in a daemon that is running.
+        if started.is_some() && started == DockerStatus::safe_daemon() {
+            return Self::Set;
+        }
         if config["dns"].as_array().is_none_or(Vec::is_empty) {
             return Self::Unset;
         }
-        let modified = |path: &Path| path.metadata().and_then(|file| file.modified()).ok();
-        let started = modified(config["pidfile"].as_str().unwrap_or(PID_FILE).as_ref());
-        if modified(daemon_config) <= started { Self::Set } else { Self::SetAfterStart }
+        let Some(started) = started.filter(|it| modified(daemon_config) <= Some(*it)) else {
+            return Self::SetAfterStart;
+        };
+        let _ = DockerStatus::set_safe_daemon(started);
+        Self::Set
     }
 }

@@ -10,7 +10,9 @@ use anyhow::Context;
 use super::events::{self, Changes, Events};
 use super::guard::Guards;
 use super::state::{Applied, ChangeLock, FirewallStatus, ROOT, helper_lock};
-use super::{Firewall, Guest, Interface, InterfacePattern, Links, bridge, nft, removal};
+use super::{
+    Firewall, Guest, Interface, InterfacePattern, Links, bridge, nft, remembered, removal,
+};
 
 const HEARTBEAT_MILLIS: u16 = 500;
 /// How long a command waits for the helper to take up its change.
@@ -86,7 +88,17 @@ impl Change {
         }
         applied.revision += 1;
         lock.save(&applied)?;
+        self.remember().with_context(|| format!("cannot write in {}", remembered::FOLDER))?;
         Ok(applied.revision)
+    }
+
+    fn remember(&self) -> std::io::Result<()> {
+        match self {
+            Self::Remove(patterns) => patterns.iter().try_for_each(remembered::remove),
+            Self::Load(firewalls) => (firewalls.iter().filter(|it| it.links.is_of_containers))
+                .flat_map(|firewall| &firewall.links.bridges)
+                .try_for_each(remembered::add),
+        }
     }
 
     fn load(&self) -> anyhow::Result<()> {
@@ -112,6 +124,21 @@ pub fn change_guests(name: &Interface, edit: impl FnOnce(&mut Vec<Guest>)) -> an
     if !script.is_empty() {
         nft::load(&(script + &events::signature(&change.links.interfaces, events::APPLIED)))?;
         lock.save(&applied)?;
+    }
+    Ok(())
+}
+
+/// Cuts off each network of containers that had rules before a reboot, until the config gives it new ones.
+pub fn close_remembered() -> anyhow::Result<()> {
+    let mut links = Vec::from_iter(remembered::networks().iter().map(Links::of_containers));
+    if links.is_empty() {
+        return Ok(());
+    }
+    let lock = ChangeLock::acquire()?;
+    let applied = lock.applied()?.firewalls;
+    links.retain(|new| !applied.iter().any(|old| old.links.interfaces == new.interfaces));
+    if !links.is_empty() {
+        Change::Load(links.into_iter().map(Firewall::closed).collect()).commit(&lock)?;
     }
     Ok(())
 }

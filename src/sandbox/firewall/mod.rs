@@ -9,6 +9,7 @@ mod links;
 mod names;
 mod nft;
 mod ports;
+mod remembered;
 mod routed;
 mod state;
 

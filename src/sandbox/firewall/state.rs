@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::sys::socket::getsockopt;
 use nix::{getsockopt_impl, sockopt_impl};
@@ -117,6 +117,15 @@ impl DockerStatus {
     pub fn take_turn() -> io::Result<File> {
         let file = lock_file("docker.lock")?;
         file.lock().map(|()| file)
+    }
+
+    /// When the daemon started that was last seen to have its own `dns`.
+    pub fn safe_daemon() -> Option<SystemTime> {
+        read("daemon.json").ok()?
+    }
+
+    pub fn set_safe_daemon(started: SystemTime) -> io::Result<()> {
+        write("daemon.json", &started)
     }
 
     pub fn lines(&self) -> impl Iterator<Item = &String> {

@@ -13,6 +13,8 @@ struct State {
     pods: BTreeMap<(String, String), Value>,
     watches: Vec<(String, Arc<BodySender>)>,
     is_down: bool,
+    version: u64,
+    lists: usize,
 }
 
 struct Cluster {
@@ -37,12 +39,14 @@ impl Cluster {
                 state.watches.push((namespace.into(), sender.into()));
                 return http::Response::new(body);
             }
+            state.lists += 1;
             // One pod a page.
             let skip = query.rsplit_once("continue=").unwrap().1.parse().unwrap_or(0);
             let mut pods = state.pods.iter().filter(|it| it.0.0 == namespace).skip(skip);
             let items = Vec::from_iter(pods.next().map(|it| it.1));
             let next = pods.next().map_or(String::new(), |_| (skip + 1).to_string());
-            let metadata = json!({ "resourceVersion": "1", "continue": next });
+            let metadata =
+                json!({ "resourceVersion": state.version.to_string(), "continue": next });
             respond(200, &[], json!({ "metadata": metadata, "items": items }).to_string())
         });
         let (api, web) = (api.await, world.origin(&["web.test"], ok).await);
@@ -60,16 +64,26 @@ impl Cluster {
         Self { state, config, _servers: [api, web] }
     }
 
-    async fn send(&self, kind: &str, path: &str, pod: Value) {
+    /// Gives the event, which no watch has been sent.
+    fn change(&self, kind: &str, path: &str, mut pod: Value) -> String {
         let (namespace, name) = path.split_once('/').unwrap();
+        let (mut state, key) = (self.state.lock(), (namespace.to_owned(), name.to_owned()));
+        state.version += 1;
+        pod["metadata"]["resourceVersion"] = state.version.to_string().into();
         let line = format!("{}\n", json!({ "type": kind, "object": pod }));
-        let watches = {
-            let (mut state, key) = (self.state.lock(), (namespace.to_owned(), name.to_owned()));
-            state.pods.remove(&key);
-            state.pods.extend((kind != "DELETED").then_some((key, pod)));
-            state.watches.clone()
-        };
-        for (_, watch) in watches.iter().filter(|it| it.0 == namespace) {
+        state.pods.remove(&key);
+        state.pods.extend((kind != "DELETED").then_some((key, pod)));
+        line
+    }
+
+    fn watches_of(&self, namespace: &str) -> Vec<Arc<BodySender>> {
+        let state = self.state.lock();
+        state.watches.iter().filter(|it| it.0 == namespace).map(|it| it.1.clone()).collect()
+    }
+
+    async fn send(&self, kind: &str, path: &str, pod: Value) {
+        let line = self.change(kind, path, pod);
+        for watch in self.watches_of(path.split_once('/').unwrap().0) {
             let (start, rest) = line.split_at(9);
             watch.send(start.to_owned()).await;
             watch.send(rest.to_owned()).await;
@@ -234,5 +248,56 @@ fn a_grace_lets_pods_go_on_through_an_outage() {
             async || postern.metric("postern_pod_watch_up", &[("watched", "a")]).await == 1.0;
         eventually("the outage", async || !is_up().await).await;
         get(&sandbox).await.expect(200);
+    });
+}
+
+#[test]
+fn a_slower_node_undoes_nothing_and_what_it_leaves_is_mended() {
+    in_world(async |world| {
+        let _database = Database::new(world).await;
+        let cluster = Cluster::start(world, Database::FLEET).await;
+        let [postern, _other] = world.fleet(&cluster.config).await;
+        let (at, elsewhere) = (world.sandbox().await, world.sandbox().await);
+        cluster.is_watched(4).await;
+        let [fast, slow] = <[_; 2]>::try_from(cluster.watches_of("a")).ok().unwrap();
+        let change =
+            |path, at, name| cluster.change("MODIFIED", path, pod(path, at, profile(name)));
+        let brief = change("a/brief", &elsewhere, "default");
+        let (wide, narrow) = (change("a/one", &at, "default"), change("a/one", &at, "narrow"));
+        let deleted = cluster.change("DELETED", "a/brief", pod("a/brief", &elsewhere, json!({})));
+
+        fast.send([&*brief, &wide, &narrow, &deleted].concat()).await;
+        eventually("the last change", async || {
+            session_in(&postern, "one", "active").await["profile"] == "narrow"
+        })
+        .await;
+        slow.send(brief + &wide).await;
+        session_in(&postern, "brief", "ended").await;
+        let events = postern.admin("GET", "/v1/events", Value::Null).await.json().to_string();
+        assert!(events.contains("session.created") && !events.contains("session.expired"));
+        get(&at).await.expect_refusal("not_allowed");
+    });
+}
+
+#[test]
+fn a_watch_that_runs_out_goes_on_with_no_list_and_an_ended_session_stays_ended() {
+    in_world(async |world| {
+        let cluster = Cluster::start(world, "").await;
+        let (postern, sandbox) = (world.postern(&cluster.config).await, world.sandbox().await);
+        cluster.is_watched(2).await;
+        tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
+        cluster.set_down(false);
+        cluster.is_watched(2).await;
+        let bookmark =
+            json!({ "type": "BOOKMARK", "object": { "metadata": { "resourceVersion": "0" } } });
+        cluster.watches_of("a")[0].send(format!("{bookmark}\n")).await;
+        cluster.put("a/one", &sandbox, profile("default")).await;
+        get(&sandbox).await.expect(200);
+        assert_eq!(cluster.state.lock().lists, 2);
+
+        postern.admin("DELETE", "/v1/sessions/pod-one", Value::Null).await.expect(200);
+        cluster.put("a/one", &sandbox, profile("narrow")).await;
+        eventually("the warning", async || postern.log().contains("pod-one was ended")).await;
+        get(&sandbox).await.expect_refusal("no_session");
     });
 }

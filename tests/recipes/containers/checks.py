@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common import KEY, ORIGIN, eventually, looked_up, requested, sh
 from engine import LABEL, Container, wait_for_doctor
-from machine import JOB, import_agent
+from machine import CONFIG, JOB, import_agent
 
 
 def no_network_is_made_while_dockers_resolver_would_leak(docker):
@@ -24,10 +24,12 @@ def no_network_is_made_while_dockers_resolver_would_leak(docker):
     own.run("nslookup -timeout=1 secret.example")
     assert own.inspect("State.Running") == "true"
     assert not any(b"secret" in name for name in looked_up)
-    docker.remove_containers()
-    docker("network rm sandboxes other")
 
     Path("/etc/docker/daemon.json").write_text(docker.manual["json"])
+    early = docker.start("early")
+    eventually("the kill", lambda: early.inspect("State.Running") == "false")
+    docker.remove_containers()
+    docker("network rm sandboxes other")
     wait_for_doctor("until Docker has been restarted")
     sh("systemctl stop postern postern-firewall")
 
@@ -56,9 +58,9 @@ def no_name_leaves_by_any_resolver(engine):
     box = engine.start("box")
     box.wait_until_served()
     for server in ("", "127.0.0.11", "192.0.2.53", box.address("Gateway")):
-        box.run(f"nslookup -timeout=1 secret.example {server}")
+        box.run(f"nslookup -timeout=1 secret.{engine.name}.example {server}")
     assert not any(b"secret" in name for name in looked_up)
-    assert "secret.example" in Path("/var/log/postern/audit.jsonl").read_text()
+    assert f"secret.{engine.name}.example" in Path("/var/log/postern/audit.jsonl").read_text()
 
 
 def labels_name_only_what_the_network_lists(engine):
@@ -75,7 +77,11 @@ def labels_name_only_what_the_network_lists(engine):
     labels = ("profile=default", "budget=1000", "pool=nightly")
     import_agent(engine.name, "greedy", *(f"LABEL postern.{label}" for label in labels))
     assert "no_session" in engine.start("greedy", "", "greedy").run("curl -si web.test")
-    import_agent(engine.name, "rich", *(f"LABEL postern.{label}" for label in labels[1:]))
+    import_agent(engine.name, "mover", "LABEL postern.pool=nightly")
+    moved = engine.start("moved", f"{LABEL} --label postern.pool=nightly", "mover")
+    wait_for_doctor("the container moved: it is cut off: postern.pool may be its image's")
+    assert moved.status() == "000"
+    import_agent(engine.name, "rich", "LABEL postern.budget=1000", "LABEL postern.pool=other")
     import_agent(engine.name, "guess", "LABEL postern.budget=1")
     rich = engine.start("rich", LABEL, "rich")
     capped = engine.start("capped", f"{LABEL} --label postern.budget=1", "guess")
@@ -208,14 +214,40 @@ def the_rules_come_back_with_their_guests(engine):
 
 
 def a_mistake_in_the_config_at_boot_opens_nothing(engine):
-    sh("systemctl stop postern-firewall")
-    sh("postern firewall --interface sandboxes --remove --apply")
-    engine.configure("mistake = 1\n")
-    sh("systemctl start postern-firewall", check=False)
+    for mistake in ("docker.networks.sandboxes = {}", "'", ""):
+        sh("""systemctl stop postern-firewall
+            nft 'delete table bridge postern-sandboxes; delete table inet postern-sandboxes'
+            rm -r /run/postern-firewall/*""")
+        CONFIG.write_text(Path("/root/postern.toml").read_text() + mistake)
+        sh("systemctl start postern-firewall", check=False)
+        box = engine.start("box")
+        assert box.status("/mistake") == "000"
+        assert "postern-sandboxes" in sh("nft list tables")
+        engine.configure()
+        box.wait_until_served()
+        engine.remove_containers()
+
+
+def sessions_expire_when_the_config_loses_its_networks(engine):
     box = engine.start("box")
-    assert box.status("/mistake") == "000"
+    box.wait_until_served()
+    CONFIG.write_text(Path("/root/postern.toml").read_text())
+    box.wait_for_state("expired")
     engine.configure()
     box.wait_until_served()
+
+
+def root_trusts_neither_the_state_folder_nor_the_port(engine):
+    sh("cd /var/lib/postern; mv ca.crt kept; ln -s /etc/shadow ca.crt")
+    said = sh("! postern env --format docker 2>&1; cd /var/lib/postern; mv kept ca.crt")
+    assert "cannot read" in said, said
+
+    sh("systemctl stop postern")
+    sh("systemd-run --unit stranger --collect --uid nobody busybox httpd -f -p 127.0.0.1:15000")
+    status = "cat /run/postern-firewall/*/docker.json"
+    eventually("the refusal", lambda: "another user listens" in sh(status))
+    sh("systemctl stop stranger; systemctl start postern")
+    engine.start("box").wait_until_served()
 
 
 ALL = [
@@ -229,4 +261,6 @@ ALL = [
     other_networks_are_left_alone,
     the_rules_come_back_with_their_guests,
     a_mistake_in_the_config_at_boot_opens_nothing,
+    sessions_expire_when_the_config_loses_its_networks,
+    root_trusts_neither_the_state_folder_nor_the_port,
 ]

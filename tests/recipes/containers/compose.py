@@ -1,6 +1,8 @@
 """The Compose example, with no Postern and no rules of its own on the host."""
 
+import select
 import shlex
+import socket
 from pathlib import Path
 
 from common import KEY, ORIGIN, looked_up, manual, sh
@@ -12,6 +14,7 @@ SCRIPT = f"""
     nslookup -timeout=1 secret.example >/dev/null
     host=$(ip route | sed -n 's|[.]0/.*|.1|p')
     for target in {ORIGIN} $host:8080; do curl -s -m 2 --noproxy '*' $target; done
+    curl -s -m 1 --noproxy '*' --interface eth0 tftp://{ORIGIN}:6969/secret
     env | grep -c {KEY} || true
 """
 
@@ -33,6 +36,13 @@ def check():
     sh("systemctl restart docker; systemd-run busybox httpd -f -p 8080")
     commands = dict(manual("docker.md", "Compose"))["sh"].replace("=KEY", f"={KEY}").replace("=IMAGE", "=agent")
     commands = commands.replace("docker compose", "docker-compose")
-    output = sh("cd /src\n" + commands.replace("COMMAND", f"sh -c {shlex.quote(SCRIPT)}"))
-    assert output.splitlines() == ["the real key", "403", "0"], output
+    setting, commands = commands.replace("COMMAND", f"sh -c {shlex.quote(SCRIPT)}").split("\n", 1)
+    commands = f"cd /usr/share/doc/postern\n{commands}"
+    sh("sysctl net.ipv4.conf.{all,default}.rp_filter=0")
+    assert not sh(commands, check=False), "the agent was started"
+    with socket.socket(type=socket.SOCK_DGRAM) as service:
+        service.bind(("", 6969))
+        output = sh(f"{setting} >/dev/null\n{commands}")
+        assert output.splitlines() == ["the real key", "403", "0"], output
+        assert not select.select([service], [], [], 0)[0], "UDP reached the host"
     assert not any(b"secret" in name for name in looked_up)

@@ -10,7 +10,7 @@ import node
 from common import KEY, assert_short, eventually, manual, sh
 
 JOB = 'curl -sS -m 30 -H "x-api-key: $ANTHROPIC_API_KEY" https://api.anthropic.com/v1/models'
-LABEL = "postern.profile: default"
+LABELS = 'postern/sandbox: "true", postern.profile: default'
 (_, VALUES), (_, COMMANDS), (_, AGENT) = manual("kubernetes.md", "Install")
 UPGRADE = "helm upgrade postern deploy/helm/postern --wait --values values.yaml"
 
@@ -35,9 +35,9 @@ def run(name, script):
     return pods(f"exec {name} -- sh -c {shlex.quote(script)}", check=False)
 
 
-def start(name, labels=LABEL, script=None, more=""):
+def start(name, labels=LABELS, script=None, more=""):
     """The manual's pod. With a script, it runs that and finishes."""
-    text = AGENT.replace("\n  name: agent", f"\n  name: {name}").replace(LABEL, labels) + more
+    text = AGENT.replace("\n  name: agent", f"\n  name: {name}").replace(LABELS, labels) + more
     if script:
         command = f"      command: {json.dumps(['sh', '-c', script])}\n      envFrom:"
         text = text.replace("      envFrom:", command) + "  restartPolicy: Never\n"

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::config::Config;
 use crate::domain::PROFILE_LABEL;
+use crate::files::read_untrusted;
 use crate::sandbox::confine::SystemRoots;
 
 pub const DEFAULT_FOLDER: &str = "/var/lib/postern-docker";
@@ -28,7 +29,7 @@ pub fn write(
         ensure!(path.bytes().all(is_plain), "a shell or Docker would split the path {path:?}");
     }
     let ca = config.state_dir.join("ca.crt");
-    let ca = fs::read_to_string(&ca).with_context(|| {
+    let ca = read_untrusted(&ca).with_context(|| {
         format!("cannot read {} (start `postern serve`, and run this as its user)", ca.display())
     })?;
     let (env_file, bundle) = (folder.join(format!("{profile}.env")), folder.join("ca-bundle.crt"));

@@ -41,28 +41,45 @@ async fn watch(path: Option<&Path>) -> anyhow::Result<()> {
     let _turn = DockerStatus::take_turn()?;
     let changed = Arc::new(Notify::new());
     let mut files = Vec::from_iter(Config::locate(path));
-    let (mut read, mut watcher) = (None, None);
+    let (mut read, mut watcher) = (None, None::<Watcher>);
     let (mut status, mut due) = (DockerStatus::default(), Instant::now());
+    let mut failure: Option<(String, Instant)> = None;
     loop {
         let modified = Some(modification_times(&files));
-        if modified != read {
-            read = modified;
+        if modified != read || failure.as_ref().is_some_and(|it| it.1.elapsed() > CHECK_EVERY) {
+            (read, due) = (modified, Instant::now());
+            let earlier = failure.take().map(|it| it.0);
             match reload(path, &mut files, &changed) {
-                Ok(new) => (watcher, due) = (new, Instant::now()),
-                Err(error) => tracing::error!("[docker] stays as it was: {error:#}"),
+                Ok(Some(new)) => watcher = Some(new),
+                Ok(None) => watcher.iter_mut().for_each(Watcher::forget_networks),
+                Err(error) => {
+                    let why = format!("[docker] stays as it was: {error:#}");
+                    if earlier.as_ref() != Some(&why) {
+                        tracing::error!("{why}");
+                    }
+                    failure = Some((why, Instant::now()));
+                }
             }
             if watcher.is_none() {
                 let _ = DockerStatus::withdraw();
             }
         }
-        if let Some(watcher) = watcher.as_mut().filter(|_| due <= Instant::now()) {
-            let (new, is_settled) = watcher.update().await;
+        if let Some(current) = watcher.as_mut().filter(|_| due <= Instant::now()) {
+            let (new, is_settled) = current.update().await;
             for line in new.lines().filter(|line| !status.lines().any(|old| old == *line)) {
                 tracing::warn!("{line}");
             }
             status = new;
+            // Any user can read the status, and the cause may quote the config.
+            let unread =
+                "the config cannot be loaded, so [docker] stays as it was: see the helper's log";
+            status.warnings.extend(failure.as_ref().map(|_| unread.into()));
             let _ = status.publish();
             due = Instant::now() + if is_settled { CHECK_EVERY } else { TICK };
+            if is_settled && !current.has_networks() {
+                watcher = None;
+                let _ = DockerStatus::withdraw();
+            }
         }
         if timeout(TICK, changed.notified()).await.is_ok() {
             due = Instant::now();

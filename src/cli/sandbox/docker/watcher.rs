@@ -17,7 +17,9 @@ use tokio::time::timeout;
 use crate::admin::watchers::{RunningSandbox, WatchResult, WatchedSandboxes};
 use crate::cli::operate::AdminClient;
 use crate::config::Config;
-use crate::domain::{BUDGET_LABEL, LabelSettings, PROFILE_LABEL, Secret, Usd, UsdInput, excerpt};
+use crate::domain::{
+    BUDGET_LABEL, LabelSettings, POOL_LABEL, PROFILE_LABEL, Secret, Usd, UsdInput, excerpt,
+};
 use crate::sandbox::docker::{Container, DaemonDns, DockerNetwork, DockerSettings, Engine, Listed};
 use crate::sandbox::firewall::helper::change_guests;
 use crate::sandbox::firewall::{DockerStatus, Guest};
@@ -58,6 +60,15 @@ impl Watcher {
             warnings,
             is_settled,
         }
+    }
+
+    /// The next update then expires every session.
+    pub fn forget_networks(&mut self) {
+        self.settings.networks.clear();
+    }
+
+    pub fn has_networks(&self) -> bool {
+        !self.settings.networks.is_empty()
     }
 
     /// Also says whether nothing is left to try again. After a failure, what was open stays open.
@@ -111,6 +122,8 @@ impl Watcher {
     /// Makes those that are missing, and gives the names of any that the rules do not apply to.
     async fn make_networks(&mut self, engine: &Engine) -> Result<Vec<String>> {
         let (existing, mut unconfined) = (engine.networks().await?, Vec::new());
+        // Each time, so that it is noted before anyone edits the file.
+        let dns = self.daemon_dns(engine);
         for network in &self.settings.networks {
             let (name, file) = (network.name.to_string(), self.settings.daemon_config.display());
             let named = Vec::from_iter(existing.iter().filter(|it| it.name == name));
@@ -120,7 +133,7 @@ impl Watcher {
                     unconfined.push(name.clone());
                     format!("is not confined, as its bridge is not called {name}: remove it")
                 }
-                None => match self.daemon_dns(engine) {
+                None => match dns {
                     DaemonDns::Set => match engine.create_network(network).await {
                         Ok(()) => continue,
                         Err(why) => format!("cannot be made: {why:#}"),
@@ -212,7 +225,7 @@ impl Watcher {
         if details.shares_network() {
             return Ok(None);
         }
-        if !details.has_own_dns() && self.daemon_dns(engine) == DaemonDns::Unset {
+        if !details.has_own_dns() && self.daemon_dns(engine) != DaemonDns::Set {
             // No rule can stop those lookups.
             engine.kill(listed).await?;
             bail!(
@@ -241,6 +254,12 @@ impl Watcher {
         let Some(mut settings) = network.rules.settings(&container.own_labels)? else {
             return Ok(None);
         };
+        let pool = container.inherited_labels.get(POOL_LABEL);
+        // Ignoring it would let an image leave its pool for the first, by guessing the label.
+        if network.rules.pools.iter().skip(1).any(|it| pool.is_some_and(|name| name == it.as_str()))
+        {
+            bail!("{POOL_LABEL} may be its image's choice: take the label out of the image");
+        }
         // Whoever ran it may have given the same budget. An image must not lift that by guessing it.
         let inherited = container.inherited_labels.get(BUDGET_LABEL);
         if let Some(budget) = inherited.and_then(|text| text.parse::<Usd>().ok()) {
@@ -288,6 +307,7 @@ impl Watcher {
             Some(admin) => admin,
             None => AdminClient::with_token(&self.config, self.token()?)?,
         };
+        admin.check_listener(&self.config)?;
         let target = format!("watchers/{}", watcher_name());
         let call = timeout(REPORT_TIMEOUT, admin.call(Method::PUT, &target, sandboxes));
         let result = call.await.context("Postern gave no response")??;
