@@ -20,7 +20,7 @@ services:
     command:
       - |
         grep -q '[12]' /proc/sys/net/ipv4/conf/all/rp_filter /proc/sys/net/ipv4/conf/default/rp_filter && exit
-        echo "On the host, run: sysctl net.ipv4.conf.all.rp_filter=2" >&2
+        echo "On the host, run: sysctl -w net.ipv4.conf.all.rp_filter=2" >&2
         exit 1
     network_mode: host
 

@@ -8,8 +8,9 @@ from collections import defaultdict
 from pathlib import Path
 
 LICENCE_FILE = re.compile(r"licen[cs]e|copying|notice", re.IGNORECASE)
-GLIBC = """A static build holds the GNU C Library {}, under the GNU Lesser General Public License 2.1 or later.
-Its source is at https://sourceware.org/glibc, and with the distribution that the build was made on.
+GLIBC = """A static build holds the GNU C Library {}, under the GNU Lesser General Public
+License 2.1 or later. Its source is at https://sourceware.org/glibc, and with the distribution
+that the build was made on.
 To link Postern with another glibc, build it from its source."""
 
 

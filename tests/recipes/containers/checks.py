@@ -203,6 +203,7 @@ def other_networks_are_left_alone(engine):
     eventually("the reload", lambda: "network other" not in sh("postern doctor", check=False))
     engine.remove_containers()
     engine("network rm other")
+    sh("postern firewall --interface other --remove --apply")
 
 
 def the_rules_come_back_with_their_guests(engine):
@@ -238,11 +239,11 @@ def sessions_expire_when_the_config_loses_its_networks(engine):
 
 
 def root_trusts_neither_the_state_folder_nor_the_port(engine):
+    sh("systemctl stop postern")
     sh("cd /var/lib/postern; mv ca.crt kept; ln -s /etc/shadow ca.crt")
     said = sh("! postern env --format docker 2>&1; cd /var/lib/postern; mv kept ca.crt")
     assert "cannot read" in said, said
 
-    sh("systemctl stop postern")
     sh("systemd-run --unit stranger --collect --uid nobody busybox httpd -f -p 127.0.0.1:15000")
     status = "cat /run/postern-firewall/*/docker.json"
     eventually("the refusal", lambda: "another user listens" in sh(status))

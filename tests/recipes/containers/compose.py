@@ -34,11 +34,16 @@ def check():
     # With Docker's default, which is to ask the host's resolver from the host.
     Path("/etc/docker/daemon.json").unlink(missing_ok=True)
     sh("systemctl restart docker; systemd-run busybox httpd -f -p 8080")
-    commands = dict(manual("docker.md", "Compose"))["sh"].replace("=KEY", f"={KEY}").replace("=IMAGE", "=agent")
+    commands = (
+        dict(manual("docker.md", "Compose"))["sh"]
+        .replace("=KEY", f"={KEY}")
+        .replace("=IMAGE", "=agent")
+    )
     commands = commands.replace("docker compose", "docker-compose")
     setting, commands = commands.replace("COMMAND", f"sh -c {shlex.quote(SCRIPT)}").split("\n", 1)
     commands = f"cd /usr/share/doc/postern\n{commands}"
-    sh("sysctl net.ipv4.conf.{all,default}.rp_filter=0")
+    sh("ln -s /bin/busybox /usr/sbin/sysctl")
+    sh("sysctl -w net.ipv4.conf.{all,default}.rp_filter=0")
     assert not sh(commands, check=False), "the agent was started"
     with socket.socket(type=socket.SOCK_DGRAM) as service:
         service.bind(("", 6969))

@@ -142,7 +142,8 @@ def a_rolling_upgrade_under_load_fails_nothing():
 def first_requests():
     """For each new pod, the seconds of its first request and of its second."""
     job = f'{JOB} -w ",%{{time_total}}\\n"'
-    twice, init = f"{job}; {job}", "  initContainers: [{ name: i, image: registry.example/agent:1, command: ['true'] }]\n"
+    twice = f"{job}; {job}"
+    init = "  initContainers: [{ name: i, image: registry.example/agent:1, command: ['true'] }]\n"
 
     def cold(name, more=""):
         start(name, script=twice, more=more)
@@ -189,7 +190,8 @@ def main():
 try:
     main()
 except AssertionError:
-    log = """exec 2>&1; tail -n 8 *.log | cut -c -300; kubectl get pods -A; kubectl get events -A | tail
+    log = """exec 2>&1; tail -n 8 *.log | cut -c -300
+        kubectl get pods -A; kubectl get events -A | tail
         kubectl logs --tail 20 -l app.kubernetes.io/name=postern"""
     print(sh(log, check=False), file=sys.stderr)
     raise

@@ -93,11 +93,13 @@ def start_control_plane():
     Path("tokens").write_text("admin-token,admin,1,system:masters\n")
     sh(f"""
         openssl genrsa -out accounts.key 2048
-        openssl req -x509 -days 2 -nodes -newkey rsa:2048 -subj /CN=cluster -keyout api-ca.key -out api-ca.crt
-        openssl req -x509 -days 2 -nodes -newkey rsa:2048 -subj /CN=api -CA api-ca.crt -CAkey api-ca.key \
+        new='openssl req -x509 -days 2 -nodes -newkey rsa:2048'
+        $new -subj /CN=cluster -keyout api-ca.key -out api-ca.crt
+        $new -subj /CN=api -CA api-ca.crt -CAkey api-ca.key \
             -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{NODE},IP:10.96.0.1 \
             -keyout api.key -out api.crt
-        kubectl config set-cluster it --server https://{NODE}:6443 --certificate-authority api-ca.crt
+        kubectl config set-cluster it --server https://{NODE}:6443 \
+            --certificate-authority api-ca.crt
         kubectl config set-credentials it --token admin-token
         kubectl config set-context it --cluster it --user it
         kubectl config use-context it""")
@@ -106,7 +108,8 @@ def start_control_plane():
         --tls-cert-file api.crt --tls-private-key-file api.key --token-auth-file tokens
         --authorization-mode RBAC --service-cluster-ip-range {SERVICES}
         --service-account-issuer https://cluster.test --service-account-key-file accounts.key
-        --service-account-signing-key-file accounts.key --kubelet-preferred-address-types InternalIP""")
+        --service-account-signing-key-file accounts.key
+        --kubelet-preferred-address-types InternalIP""")
 
 
 def start_all():

@@ -275,7 +275,7 @@ impl Watcher {
         let allowed = allowed.iter().filter_map(|listed| self.containers.get(&listed.id));
         let kept = Vec::from_iter(allowed.filter(|it| it.port.is_in_group).map(|it| &it.guest));
         for network in &self.settings.networks {
-            change_guests(&network.name, |guests| guests.retain(|it| kept.contains(&&*it)))?;
+            change_guests(&network.name, |guests| guests.retain(|it| kept.contains(&it)))?;
         }
         // One that fails has just stopped.
         self.containers.retain(|_, it| {
