@@ -16,8 +16,8 @@ from .h2load import Load
 from .lab import AWS_PLACEHOLDER, GATEWAY, HOST, KEY, LARGE, MIB, ORIGIN, PLACEHOLDER, SMALL
 from .postern import JSON, Postern
 from .process import Process, expect
-from .table import Table
-from .turns import Bench, LoadTurn, Turn
+from .table import Table, figure
+from .turns import OTHER, POSTERN, Bench, LoadTurn, Turn, paired_ratio
 from .workloads import DOWNLOAD, MODEL_CALL
 
 # Takes the size, and gives a turn that measures microseconds for one unit of work.
@@ -190,10 +190,18 @@ def measure(bench: Bench, chosen: Collection[str]) -> int:
     for name, (title, sizes, feature) in FEATURES.items():
         if name not in chosen:
             continue
-        postern, seconds = bench.postern, bench.options.seconds
-        turns = {size: feature(postern, seconds, size == "large") for size in ("small", "large")}
-        samples = bench.alternate(turns, most_rounds=5)
-        for size, turn in turns.items():
-            bench.profile(f"{name}-{size}", postern, turn)
-        table.row(title, sizes, *map(median, samples.values()))
+        seconds = bench.options.seconds
+        turns = {
+            f"{build} {size}": feature(postern, seconds, size == "large")
+            for size in ("small", "large")
+            for build, postern in bench.builds.items()
+        }
+        samples = bench.alternate(turns, most_rounds=5 * len(bench.builds) ** 2)
+        cells = []
+        for size in ("small", "large"):
+            bench.profile(f"{name}-{size}", bench.postern, turns[f"{POSTERN} {size}"])
+            ours, theirs = samples[f"{POSTERN} {size}"], samples.get(f"{OTHER} {size}")
+            ratio = f" ({paired_ratio(ours, theirs):.2f})" if theirs else ""
+            cells.append(figure(median(ours)) + ratio)
+        table.row(title, sizes, *cells)
     return table.missed
