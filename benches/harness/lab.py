@@ -28,7 +28,8 @@ FLEET = IPv4Network("10.201.0.0/16")
 OTHER_LINK, OTHER_NETWORK = "sandbox-other", IPv4Network("10.202.0.0/16")
 OTHER_GATEWAY, OTHER_SANDBOX = str(OTHER_NETWORK[1]), str(OTHER_NETWORK[2])
 
-KEY = "sk-bench-Zq7wK2mVd9XbR4tLc8NfJ3hYp6GsA1uE5oTiB0xD"
+# Unlike the keys in the source, which is served as text: parts of a key would slow the scrub.
+KEY = "sk-bench-XuoYhDILjNF0b7kYFZltfWHmlfmIBRe08TU0fCeW"
 PLACEHOLDER = "sk-bench-placeholder-0000000000000000000000000000"
 AWS_KEY_ID = "AKIABENCHREALKEY0001"
 AWS_PLACEHOLDER = "AKIABENCHPLACEHOLDER"
