@@ -124,15 +124,16 @@ impl DescribedRequest {
                 tunnel.clone().map_or(Intent::Request(facts.clone().into()), Intent::Tunnel);
             match permissions.evaluate(&intent, profile.budget.is_some()) {
                 Verdict::Decided(decision) => break decision,
-                Verdict::Inspect(inspection) => facts
-                    .inspections
-                    .push((inspection.inspector(), self.inspect(&inspection, profile))),
+                Verdict::Inspect(inspection) => match self.inspect(&inspection, profile) {
+                    Ok(details) => facts.inspections.push((inspection.inspector(), details)),
+                    Err(refusal) => break Decision::plain(Action::Refuse(refusal)),
+                },
             }
         };
         Explanation { decision, reads_body: !facts.inspections.is_empty() }
     }
 
-    fn inspect(&self, inspection: &Inspection, profile: &Profile) -> Details {
+    fn inspect(&self, inspection: &Inspection, profile: &Profile) -> Result<Details, Refusal> {
         let mut details = self.details.clone();
         details.refs.get_or_insert_default();
         details.mutations.get_or_insert_default();
@@ -140,6 +141,8 @@ impl DescribedRequest {
         (head.method, head.uri) = (self.facts.method.clone(), self.facts.target.clone().into());
         match inspection {
             Inspection::Scope(scope) => {
+                // What is refused before the body has come is refused for its URL.
+                scope.read(&head, b"", false)?;
                 let read = scope.read(&head, b"", true).ok().flatten().unwrap_or_default();
                 (details.s3, details.mounted_from) = (read.s3, read.mounted_from);
             }
@@ -152,7 +155,7 @@ impl DescribedRequest {
                 details.model = in_path.or(details.model).or(allowed.cloned());
             }
         }
-        details
+        Ok(details)
     }
 }
 

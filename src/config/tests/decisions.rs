@@ -226,3 +226,17 @@ fn a_socket_that_cannot_be_metered_is_explained_as_refused_under_a_budget() {
         );
     }
 }
+
+#[test]
+fn a_mount_whose_source_cannot_be_read_is_explained_as_refused() {
+    let config = config(
+        "service.it = { preset = 'ghcr', secret = 'env:A', registry.repos = 'acme/*' }
+         profile.p.services = ['it.push']",
+    );
+    for (from, word) in [("acme/base", "allow"), ("]cme/base", "deny"), ("acme/a;b", "deny")] {
+        let request = format!("POST ghcr.io/v2/acme/app/blobs/uploads/?mount=a&from={from}");
+        let request = request.parse::<DescribedRequest>().unwrap();
+        let explained = request.explain(&config, config.policy.profile("p").unwrap());
+        assert_eq!(explained.decision.action.as_str(), word, "{from}");
+    }
+}

@@ -25,7 +25,7 @@ def gemini():
     from google.genai import Client
     from google.oauth2.credentials import Credentials
 
-    pinned = {"project": "acme-prod", "location": "global"}
+    pinned = {"vertexai": True, "project": "acme-prod", "location": "global"}
     client = Client(credentials=Credentials(TOKEN), **pinned) if AT_GATEWAY else Client()
     call = {"model": "gemini-3.5-flash-lite", "contents": PROMPT}
     yield client.models.generate_content(**call).text

@@ -6,7 +6,7 @@ const [issuer, audience] = process.argv.slice(2);
 const [pair, forger] = [0, 1].map(() => generateKeyPairSync("rsa", { modulusLength: 2048 }));
 const keys = { keys: [{ ...pair.publicKey.export({ format: "jwk" }), kid: "a", use: "sig" }] };
 globalThis.fetch = async (url) => Response.json(`${url}` === `${issuer}/.well-known/jwks` && keys);
-const verifier = defineSandboxProxy((request) => new Response(request.url));
+const verifier = defineSandboxProxy((request) => new Response(request.url), { allow: () => true });
 const now = Math.floor(Date.now() / 1000);
 
 async function forward({ path = "/a", scheme = "https", claims = {}, key = pair.privateKey }) {

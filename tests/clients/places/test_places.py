@@ -13,6 +13,10 @@ bot.send_message(7, bot.token)
 print(bot.download_file(bot.get_file("f").file_path).decode())
 bot.log_out()
 """
+ABILITIES = """can_join_groups can_read_all_group_messages supports_guest_queries
+    supports_inline_queries can_connect_to_business has_main_web_app has_topics_enabled
+    allows_users_to_create_topics has_topic_sidebar can_manage_bots supports_join_request_queries
+    needs_inline_query_location""".split()
 APPRISE = """
 import os, apprise
 token = os.environ["PUSHOVER_TOKEN"]
@@ -33,7 +37,7 @@ def python(sandbox, program, **options):
 
 def test_a_telegram_bot_has_its_token_in_the_path(world, new_sandbox):
     results = {
-        "getMe": {"id": 1, "is_bot": True, "first_name": "Bot"},
+        "getMe": {"id": 1, "is_bot": True, "first_name": "Bot"} | dict.fromkeys(ABILITIES, False),
         "sendMessage": {"message_id": 1, "date": 1, "chat": {"id": 7, "type": "private"}},
         "getFile": {"file_id": "f", "file_unique_id": "u", "file_path": "a.txt"},
     }

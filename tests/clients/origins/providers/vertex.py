@@ -74,7 +74,7 @@ class Vertex:
         return response
 
     async def messages(self, request, body, name, method):
-        assert body.pop("anthropic_version") == "vertex-2023-10-16"
+        assert body.pop("anthropic_version") in ("vertex-2023-10-16", "2026-10-21")
         assert body.get("stream", False) == (method == "streamRawPredict")
         path = "/v1/messages/count_tokens"
         if name != "count-tokens":

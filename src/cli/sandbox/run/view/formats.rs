@@ -183,11 +183,11 @@ impl Redactor<'_> {
     }
 }
 
-/// A credential, a program that fetches one, a proxy that is out of reach, or a file of CAs.
+/// A credential, a program or keyring that has one, a proxy that is out of reach, or a file of CAs.
 fn is_dropped(key: &str, value: &str) -> bool {
     let lower = key.to_ascii_lowercase();
     is_secret_name(key)
-        || ["key", "apikeyhelper", "proxy_servers"].contains(&&*lower)
+        || ["key", "apikeyhelper", "cli_auth_credentials_store", "proxy_servers"].contains(&&*lower)
         || ["proxy", "http_proxy", "https_proxy", "https-proxy", "httpproxy", "httpsproxy"]
             .contains(&&*lower)
         || ca_file(key, value).is_some()
