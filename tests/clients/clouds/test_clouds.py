@@ -124,7 +124,7 @@ def test_a_region_costs_more_and_other_projects_regions_and_models_are_refused(n
     sandbox.run(f"CLOUD_ML_REGION=us-east5 {claude}")
     assert spent(sandbox, 200) == COSTS["claude"] * Decimal("1.1")
     for setting in "ANTHROPIC_VERTEX_PROJECT_ID=other", "CLOUD_ML_REGION=eu", "MODEL=claude-opus-5":
-        assert "Postern refused this" in sandbox.run(f"{setting} {claude}", succeeds=False)
+        assert "not_allowed" in sandbox.run(f"{setting} {claude}", succeeds=False)
     assert (len(seen["global"]), len(seen["us-east5"])) == (0, 3)
 
 
