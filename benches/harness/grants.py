@@ -87,7 +87,7 @@ def start_database(lab: Lab, stack: ExitStack) -> None:
     if initdb is None:
         raise WrongResultError("PostgreSQL is not installed: run scripts/setup")
     # PostgreSQL refuses to run as root.
-    as_user, folder = ["unshare", "--map-user=1000", "--map-group=1000"], lab.folder("postgres")
+    as_user, folder = ["unshare", "--map-user=nobody", "--map-group=1000"], lab.folder("postgres")
     run(*as_user, initdb, "-D", "data", "-U", "postern", "-A", "trust", "-E", "UTF8", cwd=folder)
     postgres = Path(initdb).with_name("postgres")
     options = ["-D", "data", "-k", "", "-h", "127.0.0.1", "-p", str(DATABASE_PORT)]

@@ -34,8 +34,8 @@ pub struct RunningSandbox {
     pub profile: String,
     pub budget_usd: Option<UsdInput>,
     pub pool: Option<Segment>,
+    /// If they break a session's limits, only this sandbox is refused.
     #[serde(default)]
-    #[schema(value_type = schema::Labels)]
     pub labels: BTreeMap<String, String>,
 }
 

@@ -12,7 +12,7 @@ from postern import Postern
 
 from origins.web import Response
 from support import ROOT, WEBHOOK_SECRET, Node, blocks, environment
-from world import AS_USER, REAL_KEY, eventually, listening
+from world import REAL_KEY, eventually, listening
 
 EXAMPLES = ROOT / "clients/examples"
 *_, START, RECEIVE, ORCHESTRATE = blocks("sh")
@@ -120,8 +120,9 @@ def test_on_sqlite(stand_ins, story):
 @pytest.fixture
 def database(stand_ins, tmp_path):
     options = ["--username=postern", "--auth=trust", "--encoding=UTF8", "--no-sync"]
-    subprocess.run([*AS_USER, "initdb", *options, tmp_path / "pg"], check=True)
-    server = subprocess.Popen([*AS_USER, "postgres", "-D", tmp_path / "pg", "-k", "", "-F"])
+    as_user = ["unshare", "--map-user=nobody", "--map-group=1000"]
+    subprocess.run([*as_user, "initdb", *options, tmp_path / "pg"], check=True)
+    server = subprocess.Popen([*as_user, "postgres", "-D", tmp_path / "pg", "-k", "", "-F"])
     url = "postgres://postern@127.0.0.1/postgres"
     eventually(lambda: subprocess.run(["pg_isready", "-qd", url]).returncode == 0)
     yield url

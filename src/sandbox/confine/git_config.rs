@@ -207,12 +207,17 @@ mod tests {
         std::fs::write(&file, text).unwrap();
         let mut git = Command::new("git");
         let output = git.args(["config", "-lz", "--file"]).arg(file.path()).output().unwrap();
-        output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
+        // An older git reads a bare carriage return inside a value as a space.
+        output
+            .status
+            .success()
+            .then(|| String::from_utf8(output.stdout).unwrap().replace('\r', " "))
     }
 
     fn listed(config: &GitConfig) -> String {
         let value = |it: &GitSetting| it.value.as_ref().map(|value| format!("\n{value}"));
-        config.settings().map(|it| it.key() + &value(it).unwrap_or_default() + "\0").collect()
+        let lines = config.settings().map(|it| it.key() + &value(it).unwrap_or_default() + "\0");
+        String::from_iter(lines).replace('\r', " ")
     }
 
     #[test]

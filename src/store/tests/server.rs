@@ -12,7 +12,7 @@ const SERVE: &str = r#"
     set -e
     dir=$(mktemp -d)
     trap 'rm -rf "$dir"' EXIT
-    user=; [ "$(id -u)" != 0 ] || user='unshare --map-user=1000 --map-group=1000'
+    user=; [ "$(id -u)" != 0 ] || user='unshare --map-user=nobody --map-group=1000'
     $user initdb -D "$dir" -U postgres -A trust -E UTF8 --no-sync --no-locale >/dev/null
     $user pg_ctl start -s -w -D "$dir" -l "$dir/log" -o "-F -h '' -k $dir -N 300"
     echo "$dir"

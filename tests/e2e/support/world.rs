@@ -144,7 +144,7 @@ impl World {
     }
 }
 
-/// Gives the test its own scratch folder, `/run` and resolver setting.
+/// Gives the test its own scratch folder, `/run`, user and resolver setting.
 fn mount_private_files(dir: &Path) {
     let resolv_conf = fs::canonicalize("/etc/resolv.conf").unwrap();
     for folder in [dir, Path::new("/run")] {
@@ -152,6 +152,12 @@ fn mount_private_files(dir: &Path) {
     }
     for folder in ["home", "tmp", "logs"] {
         fs::create_dir(dir.join(folder)).unwrap();
+    }
+    // PostgreSQL and ssh need a name for their user, and a machine may have only root.
+    if !matches!(nix::unistd::User::from_uid(1000.into()), Ok(Some(_))) {
+        let (ours, users) = (dir.join("passwd"), fs::read_to_string("/etc/passwd").unwrap());
+        fs::write(&ours, users + "dev:x:1000:1000::/nonexistent:/bin/sh\n").unwrap();
+        mount(Some(&ours), "/etc/passwd", None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
     }
     let ours = dir.join("resolv.conf");
     fs::write(&ours, format!("nameserver {}\n", Resolver::ADDRESS.ip())).unwrap();
