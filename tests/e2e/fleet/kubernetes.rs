@@ -122,6 +122,13 @@ async fn get(from: &Sandbox) -> Reply {
     from.client(Way::Connect).get("http://web.test/").await
 }
 
+/// A request that is under way when its session changes is reset.
+async fn wait_for_reply(from: &Sandbox, is_wanted: impl Fn(&Reply) -> bool) {
+    let client = from.client(Way::Connect);
+    let probe = async || client.try_send(request("GET http://web.test/", &[], "")).await;
+    eventually("the reply", async || probe().await.is_ok_and(|it| is_wanted(&it))).await;
+}
+
 async fn session_in(postern: &Postern, name: &str, state: &str) -> Value {
     let path = format!("/v1/sessions/pod-{name}");
     eventually(&format!("{name} to be {state}"), async || {
@@ -155,7 +162,7 @@ fn a_labelled_pod_has_one_session_on_every_node_until_its_deletion_begins() {
         leaving["metadata"]["deletionTimestamp"] = "2027-01-01T00:00:00Z".into();
         cluster.send("MODIFIED", "a/one", leaving).await;
         session_in(&first, "one", "ended").await;
-        eventually("a refusal", async || get(&sandbox).await.refusal() == Some("no_session")).await;
+        wait_for_reply(&sandbox, |it| it.refusal() == Some("no_session")).await;
     });
 }
 
@@ -172,7 +179,7 @@ fn a_claim_relabels_a_warm_pod_within_what_its_namespace_lists() {
             "agents.x-k8s.io/claim-uid": "claim-1", "postern.budget": "9",
         });
         cluster.put("a/warm", &sandbox, claimed).await;
-        eventually("the claim", async || get(&sandbox).await.status == 200).await;
+        wait_for_reply(&sandbox, |it| it.status == 200).await;
         let session = session_in(&postern, "warm", "active").await;
         assert_eq!(
             (&session["budget_usd"], &session["labels"]["claim"]),
@@ -196,7 +203,7 @@ fn an_address_that_two_pods_report_identifies_neither() {
         cluster.put("b/new", &sandbox, json!({})).await;
         session_in(&postern, "old", "expired").await;
         cluster.put("b/new", &sandbox, profile("default")).await;
-        eventually("a refusal", async || get(&sandbox).await.refusal() == Some("no_session")).await;
+        wait_for_reply(&sandbox, |it| it.refusal() == Some("no_session")).await;
 
         cluster.send("DELETED", "a/old", pod("a/old", &sandbox, json!({}))).await;
         session_in(&postern, "old", "ended").await;
@@ -275,7 +282,7 @@ fn a_slower_node_undoes_nothing_and_what_it_leaves_is_mended() {
         session_in(&postern, "brief", "ended").await;
         let events = postern.admin("GET", "/v1/events", Value::Null).await.json().to_string();
         assert!(events.contains("session.created") && !events.contains("session.expired"));
-        get(&at).await.expect_refusal("not_allowed");
+        wait_for_reply(&at, |it| it.refusal() == Some("not_allowed")).await;
     });
 }
 
@@ -298,6 +305,6 @@ fn a_watch_that_runs_out_goes_on_with_no_list_and_an_ended_session_stays_ended()
         postern.admin("DELETE", "/v1/sessions/pod-one", Value::Null).await.expect(200);
         cluster.put("a/one", &sandbox, profile("narrow")).await;
         eventually("the warning", async || postern.log().contains("pod-one was ended")).await;
-        get(&sandbox).await.expect_refusal("no_session");
+        wait_for_reply(&sandbox, |it| it.refusal() == Some("no_session")).await;
     });
 }
