@@ -20,6 +20,8 @@ use crate::domain::Time;
 pub(super) const ROOT: &str = "/run/postern-firewall";
 /// A status that is older than this was left by a helper that has died or hangs.
 const STALE_AFTER: Duration = Duration::from_secs(3);
+/// Three times the longest pause between two looks at Docker.
+const DOCKER_STALE_AFTER: Duration = Duration::from_secs(15);
 
 sockopt_impl!(NetnsCookie, GetOnly, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE, u64);
 
@@ -110,7 +112,10 @@ pub struct DockerStatus {
 impl DockerStatus {
     /// `None` where no helper follows Docker.
     pub fn read() -> Option<Self> {
-        read("docker.json").ok()?
+        // The helper that `--apply` leaves does not follow Docker, so its own status proves nothing.
+        let written = fs::metadata(FOLDER.join("docker.json")).ok()?.modified().ok()?;
+        let is_fresh = written.elapsed().unwrap_or_default() < DOCKER_STALE_AFTER;
+        read("docker.json").ok()?.filter(|_| is_fresh)
     }
 
     /// Waits until no other process follows Docker. None will, while the file is open.
