@@ -11,7 +11,6 @@ pub enum Permission {
     Read,
     /// Figures that add up all pools.
     ReadNode,
-    #[allow(dead_code)]
     Approve,
     /// Sessions, their credentials and their grants.
     Manage,

@@ -88,7 +88,7 @@ impl AdminClient {
     }
 
     pub fn is_in_environment() -> bool {
-        std::env::var(URL_VARIABLE).is_ok_and(|url| !url.trim().is_empty())
+        variable(URL_VARIABLE).is_some()
     }
 
     pub fn is_of_runs(&self) -> bool {

@@ -130,29 +130,34 @@ pub fn change_guests(name: &Interface, edit: impl FnOnce(&mut Vec<Guest>)) -> an
 
 /// Cuts off each network of containers that had rules before a reboot, until the config gives it new ones.
 pub fn close_remembered() -> anyhow::Result<()> {
-    let mut links = Vec::from_iter(remembered::networks().iter().map(Links::of_containers));
+    let links = Vec::from_iter(remembered::networks().iter().map(Links::of_containers));
     if links.is_empty() {
         return Ok(());
     }
     let lock = ChangeLock::acquire()?;
-    let applied = lock.applied()?.firewalls;
-    links.retain(|new| !applied.iter().any(|old| old.links.interfaces == new.interfaces));
-    if !links.is_empty() {
-        Change::Load(links.into_iter().map(Firewall::closed).collect()).commit(&lock)?;
+    let closed = closed_unless_applied(&lock, links)?;
+    if !closed.is_empty() {
+        Change::Load(closed).commit(&lock)?;
     }
     Ok(())
 }
 
 /// For a helper that cannot make its rules, as after a mistake in the config. It gives true if all
 /// the links have rules from before, which can be kept. Any that have none are cut off.
-pub fn keep_or_close(mut links: Vec<Links>) -> anyhow::Result<bool> {
+pub fn keep_or_close(links: Vec<Links>) -> anyhow::Result<bool> {
     let lock = ChangeLock::acquire()?;
-    let applied = lock.applied()?.firewalls;
-    links.retain(|new| !applied.iter().any(|old| old.links.interfaces == new.interfaces));
-    if links.is_empty() {
+    let closed = closed_unless_applied(&lock, links)?;
+    if closed.is_empty() {
         return Ok(true);
     }
-    Change::Load(links.into_iter().map(Firewall::closed).collect()).load().map(|()| false)
+    Change::Load(closed).load().map(|()| false)
+}
+
+/// Rules that cut off those of the links that have none yet.
+fn closed_unless_applied(lock: &ChangeLock, links: Vec<Links>) -> std::io::Result<Vec<Firewall>> {
+    let applied = lock.applied()?.firewalls;
+    let is_new = |new: &Links| !applied.iter().any(|old| old.links.interfaces == new.interfaces);
+    Ok(links.into_iter().filter(is_new).map(Firewall::closed).collect())
 }
 
 /// Tells `postern serve` that rules were wanted and are not loaded. A running helper knows better.
