@@ -23,6 +23,7 @@ mod settings;
 mod template;
 mod text;
 mod time;
+mod timings;
 mod token;
 mod usage;
 mod var;
@@ -63,6 +64,7 @@ pub use settings::{
 pub use template::Template;
 pub use text::{excerpt, printable};
 pub use time::Time;
+pub use timings::{Measured, Phase, Timings};
 pub use token::{AdminToken, Role, TokenScope};
 pub use usage::{Charge, ChargeLine, LedgerEntry, Tokens, Traffic, Usage};
 pub use var::{VarValue, Vars};

@@ -16,7 +16,7 @@ use super::authorize::Readable;
 use super::body::BufferedBody;
 use crate::domain::{
     Approval, ApprovalBudget, ApprovalDecision, ApprovalId, ApprovalKeys, ApprovalState, Code,
-    MAX_PENDING, Permission, Refusal, Segment, Standing, Time,
+    MAX_PENDING, Permission, Phase, Refusal, Segment, Standing, Time,
 };
 use crate::meter::ModelCall;
 use crate::policy::{
@@ -173,6 +173,7 @@ impl Asking {
         if may_hold && !self.is_due() {
             self.has_waited = true;
             let _held = admission.proxy.telemetry.count_held();
+            let _timer = admission.record.timings.start(Phase::Approval);
             let has_left = poll_fn(|_| match scheduler::client_may_have_left() {
                 true => Poll::Ready(()),
                 false => Poll::Pending,

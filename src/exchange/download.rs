@@ -135,10 +135,9 @@ async fn restart(
     })?;
     second.begin();
     let (admission, upstream) = (&second.admission, &permit.admission.proxy.upstream);
-    let denied = &admission.snapshot.permissions.denied_addresses;
-    let sending = upstream.send(second.origin(), denied, admission, options, *request, || ());
+    let sending = upstream.send(second.origin(), admission, options, *request, || ());
     let whole = timeout(upstream.response_timeout(), sending).await.ok().and_then(Result::ok);
-    whole.iter().for_each(|whole| second.admission.record.responded(whole.status()));
+    whole.iter().for_each(|whole| second.admission.record.responded(whole.status(), None));
     let is_same = |whole: &Response<ResponseBody>| {
         let agrees = |name| whole.headers().get_all(&name) == response.headers().get_all(&name);
         whole.status() == StatusCode::OK

@@ -12,6 +12,7 @@ use crate::credential::ScrubStream;
 use crate::domain::{Code, Platform, Refusal};
 
 const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
+const MAX_REQUEST_ID: usize = 128;
 
 /// What a request's headers ask for, beyond the request itself.
 #[derive(Default)]
@@ -203,6 +204,26 @@ pub fn announce_websocket(headers: &mut HeaderMap) {
 
 pub fn content_length(headers: &HeaderMap) -> Option<u64> {
     str::from_utf8(items(headers, &CONTENT_LENGTH).next()?).ok()?.parse().ok()
+}
+
+/// The id that the upstream gave the request, which its support will ask for.
+pub fn request_id(headers: &HeaderMap, scrub: &ScrubStream) -> Option<Box<str>> {
+    // A provider's own header counts before those that a proxy in front of it may add.
+    let rank = |name: &HeaderName| match name.as_str() {
+        "request-id"
+        | "x-amzn-requestid"
+        | "x-amz-request-id"
+        | "x-github-request-id"
+        | "x-slack-req-id"
+        | "apim-request-id"
+        | "x-ms-request-id" => Some(0),
+        "x-request-id" => Some(1),
+        "cf-ray" => Some(2),
+        _ => None,
+    };
+    let ranked = headers.iter().filter_map(|(name, value)| Some((rank(name)?, value)));
+    let id = ranked.min_by_key(|(rank, _)| *rank)?.1.to_str().ok()?;
+    (id.len() <= MAX_REQUEST_ID && scrub.masked(id.as_bytes()).is_none()).then(|| id.into())
 }
 
 pub fn unreadable(what: &str) -> Refusal {

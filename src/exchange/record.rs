@@ -13,11 +13,14 @@ use super::counter::ByteCounter;
 use super::grants::GrantUses;
 use super::state::ProxyState;
 use crate::domain::{
-    ApprovalId, Authority, Charge, Code, Grant, Origin, Refusal, RequestId, Time, Traffic, Via,
+    ApprovalId, Authority, Charge, Code, Grant, Origin, Refusal, RequestId, Time, Timings, Traffic,
+    Via,
 };
 use crate::policy::{Facts, Intent, Operation, RuleSource, Service};
 use crate::session::{Session, SessionSnapshot};
-use crate::telemetry::{Interruption, OpenKey, OpenRequest, Outcome, Record, Subject, Telemetry};
+use crate::telemetry::{
+    Interruption, OpenKey, OpenRequest, Outcome, Record, Subject, Telemetry, UpstreamResponse,
+};
 
 /// It writes the audit line, the metrics and the session's counts once. If nothing finishes it,
 /// that happens when it is dropped.
@@ -42,7 +45,8 @@ pub struct RequestRecord {
     pub approval: Option<ApprovalId>,
     pub refusal: Option<Box<Refusal>>,
     pub status: Option<StatusCode>,
-    pub first_byte: Option<Duration>,
+    pub timings: Timings,
+    response: Option<UpstreamResponse>,
     pub span: Span,
     telemetry: Arc<Telemetry>,
     open: Option<OpenKey>,
@@ -79,7 +83,8 @@ impl RequestRecord {
             approval: None,
             refusal: None,
             status: None,
-            first_byte: None,
+            timings: Timings::default(),
+            response: None,
             span: tracing::debug_span!(parent: None, "request", %id),
             telemetry: telemetry.clone(),
             open: None,
@@ -126,8 +131,10 @@ impl RequestRecord {
         self.open = self.telemetry.track(self.open, request);
     }
 
-    pub fn responded(&mut self, status: StatusCode) {
-        (self.status, self.first_byte) = (Some(status), Some(self.started.elapsed()));
+    pub fn responded(&mut self, status: StatusCode, request_id: Option<Box<str>>) {
+        let first_byte = self.started.elapsed();
+        self.status = Some(status);
+        self.response = Some(UpstreamResponse { status: status.as_u16(), first_byte, request_id });
     }
 
     pub fn refused(&mut self, refusal: Refusal) {
@@ -167,10 +174,12 @@ impl RequestRecord {
         interruption: Option<Interruption>,
         charge: F,
     ) -> impl Future<Output = ()> + use<F> {
-        let (duration, record) = (self.count(), self.clone());
+        let (duration, mut record) = (self.count(), self.clone());
         async move {
             let charge = charge.await;
-            duration.inspect(|duration| record.write(*duration, interruption, charge.as_ref()));
+            if let Some(duration) = duration {
+                record.write(duration, interruption, charge.as_ref());
+            }
         }
     }
 
@@ -201,7 +210,7 @@ impl RequestRecord {
         }
     }
 
-    fn write(&self, duration: Duration, error: Option<Interruption>, charge: Option<&Charge>) {
+    fn write(&mut self, duration: Duration, error: Option<Interruption>, charge: Option<&Charge>) {
         let (bytes_sent, bytes_received) = self.session.as_ref().map_or((0, 0), |it| it.1.so_far());
         let record = Record {
             time: self.time,
@@ -226,7 +235,8 @@ impl RequestRecord {
             bytes_sent,
             bytes_received,
             duration,
-            first_byte: self.first_byte,
+            timings: self.timings.get_mut(),
+            response: self.response.as_ref(),
             error,
             charge,
         };

@@ -21,7 +21,7 @@ use super::response::{self, Coding, DownstreamBody, EarlyResponse};
 use super::state::ProxyState;
 use super::{credentials, field, headers, issued, websocket};
 use crate::credential::ScrubStream;
-use crate::domain::{Code, Origin, Refusal};
+use crate::domain::{Origin, Refusal};
 use crate::policy::{Facts, Intent};
 use crate::resources::{Allocation, Fill};
 use crate::session::Caller;
@@ -180,17 +180,20 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
         .then(|| Expectation::of(&request));
     let (origin, Permit { admission, meter, .. }) = (&facts.origin, &mut permit);
     let (upstream, counter) = (&admission.proxy.upstream, &admission.counter);
-    let denied = &admission.snapshot.permissions.denied_addresses;
     let timeout = upstream.response_timeout();
     let on_send = || meter.iter_mut().for_each(|meter| meter.sending());
     let outcome = {
         // Pinned first, so that wrapping it does not copy a large future.
-        let sending = pin!(upstream.send(origin, denied, &*admission, options, request, on_send));
-        counter.with_idle_timeout(timeout, sending.instrument(admission.record.span.clone())).await
+        let mut sending = pin!(upstream.send(origin, &*admission, options, request, on_send));
+        let traced = sending.as_mut().instrument(admission.record.span.clone());
+        let outcome = counter.with_idle_timeout(timeout, traced).await;
+        outcome.ok_or_else(|| {
+            upstream::timed_out(&origin.authority(), timeout, &admission.record.timings)
+        })
     };
     let mut response = match outcome {
-        Some(Ok(response)) => response,
-        Some(Err(UpstreamFailure { mut refusal, sent, is_declined })) => {
+        Ok(Ok(response)) => response,
+        Ok(Err(UpstreamFailure { mut refusal, sent, is_declined })) => {
             if let Some(meter) = meter.as_mut().filter(|_| !sent) {
                 meter.costs_nothing();
             }
@@ -207,13 +210,9 @@ async fn forward(mut permit: Permit, prepared: Prepared) -> Response<DownstreamB
             }
             return response;
         }
-        None => {
-            let timeout = humantime::format_duration(timeout);
-            let message = format!("{origin} did not begin to respond within {timeout}");
-            return permit.refuse(Refusal::new(Code::UpstreamTimeout, message));
-        }
+        Err(timed_out) => return permit.refuse(timed_out),
     };
-    admission.record.responded(response.status());
+    admission.record.responded(response.status(), headers::request_id(response.headers(), &scrub));
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         return Box::pin(websocket::upgrade(permit, facts, response, scrub)).await;
     }

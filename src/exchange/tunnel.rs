@@ -39,8 +39,8 @@ pub async fn open(
     })?;
     permit.admission.stream.reserve_descriptor().map_err(|it| permit.admission.refuse(it))?;
     permit.begin();
-    let denied = &permit.admission.snapshot.permissions.denied_addresses;
-    match proxy.upstream.tunnel(&permit.origin().authority(), denied).instrument(span).await {
+    let to = permit.origin().authority();
+    match proxy.upstream.tunnel(&to, &permit.admission).instrument(span).await {
         Ok(upstream) => Ok((permit, upstream)),
         Err(refusal) => Err(permit.admission.refuse(refusal)),
     }

@@ -173,9 +173,19 @@ impl Amounts {
     }
 }
 
-/// What only a request that went upstream has.
+/// What only a request that waited, or went upstream, has.
 pub fn response(out: &mut Vec<u8>, record: &Record<'_>) {
-    optional!(out, "first_byte_ms", record.first_byte.map(milliseconds));
+    optional!(out, "upstream_addr", &record.timings.address);
+    for (phase, time) in record.timings.phases() {
+        out.push(b',');
+        json(out, &phase.field());
+        out.push(b':');
+        json(out, &milliseconds(time));
+    }
+    if let Some(response) = record.response {
+        optional!(out, "upstream_request_id", &response.request_id);
+        field!(out, "first_byte_ms", milliseconds(response.first_byte));
+    }
     let Some(charge) = record.charge else { return };
     let asked_for = match record.subject {
         Subject::Request(facts) => {
@@ -197,6 +207,6 @@ pub fn cost(out: &mut Vec<u8>, asked_for: Option<&str>, charge: &Charge) {
     field!(out, "estimated", charge.estimated);
 }
 
-fn milliseconds(duration: Duration) -> f64 {
+pub fn milliseconds(duration: Duration) -> f64 {
     duration.as_micros() as f64 / 1000.0
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use prometheus::core::Collector;
-use prometheus::local::LocalHistogram;
+use prometheus::local::{LocalHistogram, LocalIntCounter};
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
 };
@@ -18,6 +18,7 @@ use crate::domain::{Code, Usage};
 /// From a package download on the same network to a model that thinks for ten minutes.
 const SECONDS: [f64; 15] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0, 600.0];
+const STATUS_CLASSES: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];
 
 pub struct Metrics {
     /// By profile, then by service.
@@ -25,6 +26,8 @@ pub struct Metrics {
     registry: Registry,
     duration: HistogramVec,
     first_byte: HistogramVec,
+    phases: HistogramVec,
+    responses: IntCounterVec,
     refusals: IntCounterVec,
     interruptions: IntCounterVec,
     estimated: IntCounter,
@@ -46,14 +49,15 @@ struct Total {
     counters: Counters,
     duration: LocalHistogram,
     first_byte: LocalHistogram,
+    responses: [LocalIntCounter; STATUS_CLASSES.len()],
 }
 
 impl Metrics {
     pub fn new() -> prometheus::Result<Self> {
         let registry = Registry::new();
-        let histogram = |name, help| {
+        let histogram = |name, label, help| {
             let options = HistogramOpts::new(name, help).buckets(SECONDS.into());
-            register(&registry, HistogramVec::new(options, &["service"])?)
+            register(&registry, HistogramVec::new(options, &[label])?)
         };
         // Each series starts at zero, or `rate` would miss its first step.
         let counters = |name, help, label, values: &[&str]| {
@@ -72,16 +76,28 @@ impl Metrics {
         )?;
         last_reload_ok.set(1);
         let held = IntGauge::new("postern_requests_held", "Requests that wait for an approval.")?;
+        let responses = IntCounterVec::new(
+            Opts::new("postern_upstream_responses_total", "Responses from upstreams."),
+            &["service", "class"],
+        )?;
         Ok(Self {
             totals: Sharded::default(),
             duration: histogram(
                 "postern_request_duration_seconds",
+                "service",
                 "Time from a forwarded request's arrival to the end of its response.",
             )?,
             first_byte: histogram(
                 "postern_first_byte_seconds",
+                "service",
                 "Time from a forwarded request's arrival to the head of its response.",
             )?,
+            phases: histogram(
+                "postern_phase_seconds",
+                "phase",
+                "Time that a request waited for an approval, a budget, DNS, a connection or TLS.",
+            )?,
+            responses: register(&registry, responses)?,
             refusals: counters(
                 "postern_refusals_total",
                 "Requests that Postern refused.",
@@ -111,6 +127,9 @@ impl Metrics {
         let counters = Counters::of(record);
         account.count(counters);
         self.add_to_total(&account.profile, record, counters);
+        for (phase, time) in record.timings.phases() {
+            self.phases.with_label_values(&[phase.as_str()]).observe(time.as_secs_f64());
+        }
         if let Some(refusal) = record.refusal {
             self.refusals.with_label_values(&[refusal.code.as_str()]).inc();
         }
@@ -132,14 +151,18 @@ impl Metrics {
                     counters: Counters::default(),
                     duration: self.duration.with_label_values(&[service]).local(),
                     first_byte: self.first_byte.with_label_values(&[service]).local(),
+                    responses: STATUS_CLASSES
+                        .map(|class| self.responses.with_label_values(&[service, class]).local()),
                 })
             }
         };
         total.counters += counters;
         if record.decision != Outcome::Deny && matches!(record.subject, Subject::Request(_)) {
             total.duration.observe(record.duration.as_secs_f64());
-            if let Some(first_byte) = record.first_byte {
-                total.first_byte.observe(first_byte.as_secs_f64());
+            if let Some(response) = record.response {
+                total.first_byte.observe(response.first_byte.as_secs_f64());
+                // RFC 9110, section 15: a status past 599 counts as a server's error.
+                total.responses[usize::from(response.status / 100).clamp(1, 5) - 1].inc();
             }
         }
     }
@@ -181,6 +204,7 @@ impl Metrics {
                     *sums.entry((profile.clone(), service.clone())).or_default() += total.counters;
                     total.duration.flush();
                     total.first_byte.flush();
+                    total.responses.iter().for_each(LocalIntCounter::flush);
                 }
             }
         }

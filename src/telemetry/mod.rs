@@ -31,7 +31,7 @@ pub use journal::{Abandoned, JournalEntry};
 pub use line::{Kind, Line};
 pub use logging::init_logging;
 pub use open::{OpenKey, OpenRequest, Transferred};
-pub use record::{Interruption, Outcome, Record, Subject};
+pub use record::{Interruption, Outcome, Record, Subject, UpstreamResponse};
 pub use refused::RefusedHost;
 pub use session::SessionTelemetry;
 pub use sink::AuditSink;

@@ -11,7 +11,7 @@ use super::encode::{self, Amounts, LineStart};
 use super::journal::Journal;
 use super::sharded::Sharded;
 use super::{Interruption, Outcome, Record, SessionTelemetry, Subject};
-use crate::domain::{ApprovalId, Grant, RequestId, Time, Via};
+use crate::domain::{ApprovalId, Grant, Measured, RequestId, Time, Via};
 use crate::policy::{Intent, Operation, RuleSource, Service};
 
 /// With [`SCAN_EVERY`], a request is in the journal before it is a second old.
@@ -153,7 +153,8 @@ impl Slot {
             bytes_sent,
             bytes_received,
             duration,
-            first_byte: None,
+            timings: Measured::NONE,
+            response: None,
             error: Some(Interruption::Crashed),
             charge: None,
         };

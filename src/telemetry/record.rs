@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{ApprovalId, Authority, Charge, Grant, Refusal, RequestId, Time, Via};
+use crate::domain::{
+    ApprovalId, Authority, Charge, Grant, Measured, Refusal, RequestId, Time, Via,
+};
 use crate::policy::{Facts, RuleSource};
 
 pub struct Record<'a> {
@@ -29,9 +31,19 @@ pub struct Record<'a> {
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub duration: Duration,
-    pub first_byte: Option<Duration>,
+    pub timings: &'a Measured,
+    pub response: Option<&'a UpstreamResponse>,
     pub error: Option<Interruption>,
     pub charge: Option<&'a Charge>,
+}
+
+/// The head of an upstream's response. Postern may still have refused to pass it on.
+#[derive(Clone)]
+pub struct UpstreamResponse {
+    pub status: u16,
+    /// From the request's arrival.
+    pub first_byte: Duration,
+    pub request_id: Option<Box<str>>,
 }
 
 /// Why a request did not run to its end.

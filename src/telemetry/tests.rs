@@ -35,7 +35,8 @@ fn record<'a>(facts: &'a Facts, refusal: Option<&'a Refusal>) -> Record<'a> {
         bytes_received: 5,
         duration: Duration::from_micros(1500),
         approval: None,
-        first_byte: None,
+        timings: crate::domain::Measured::NONE,
+        response: None,
         error: None,
         charge: None,
     }

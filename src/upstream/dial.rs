@@ -25,7 +25,9 @@ use super::pool::Connection;
 use super::resolve::{Addresses, Resolver};
 use super::{CorporateProxy, RequestBody, SendError, UpstreamSettings, corporate, http1, http2};
 use crate::credential::Scrubber;
-use crate::domain::{Authority, Code, ConfiguredHosts, Host, Origin, Refusal, Secret};
+use crate::domain::{
+    Authority, Code, ConfiguredHosts, Host, Origin, Phase, Refusal, Secret, Timings,
+};
 use crate::policy::DeniedAddresses;
 use crate::resources::{Allocation, Fill};
 use crate::socket::{self, Socket, Tcp};
@@ -34,9 +36,12 @@ use crate::tls::{self, MAX_MISSING_ISSUERS, MissingIssuer, Verifier};
 /// How long an attempt runs before the next address is tried in parallel (RFC 8305).
 const CONNECTION_ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-/// Gets an intermediate certificate that a server left out, from the URL that the server named.
-pub trait IssuerSource: Sync {
-    fn download(&self, origin: Origin, url: Uri) -> BoxFuture<'_, Option<Bytes>>;
+/// The sandbox's request that a connection is for.
+pub trait Requester: Sync {
+    fn denied_addresses(&self) -> &DeniedAddresses;
+    fn timings(&self) -> &Timings;
+    /// Gets an intermediate certificate that a server left out, from the URL that the server named.
+    fn download_issuer(&self, origin: Origin, url: Uri) -> BoxFuture<'_, Option<Bytes>>;
 }
 
 /// The `[upstream]` settings, with the resolver and the TLS configs that are built from them.
@@ -113,24 +118,28 @@ impl Dialer {
         origin: &Origin,
         offer_http2: bool,
         purpose: Purpose<'_>,
-        issuers: Option<&dyn IssuerSource>,
+        timings: &Timings,
+        requester: Option<&dyn Requester>,
     ) -> Result<Connection, Refusal> {
         let to = origin.authority();
         // Few corporate proxies allow CONNECT to port 80, so they get plain HTTP in absolute form.
         let proxy = self.proxy_that_resolves(&to).filter(|_| !origin.tls && !offer_http2);
         let (socket, http2) = match proxy {
-            Some(proxy) => (self.dial_proxy(proxy, purpose).await?, false),
-            None if origin.tls => self.connect_tls(&to, offer_http2, purpose, issuers).await?,
-            None => (self.connect(&to, purpose).await?, offer_http2),
+            Some(proxy) => (self.dial_proxy(proxy, purpose, timings).await?, false),
+            None if origin.tls => {
+                self.connect_tls(&to, offer_http2, purpose, timings, requester).await?
+            }
+            None => (self.connect(&to, purpose, timings).await?, offer_http2),
         };
         debug!(%origin, http2, "opened a new connection");
+        let address = timings.measured().address;
         if http2 {
-            let connection = http2::Connection::new(socket, origin).await;
+            let connection = http2::Connection::new(socket, origin, address).await;
             return connection.map(Connection::Http2).map_err(|why| no_response(origin, &why));
         }
         let login = self.proxy_login.clone();
         let proxy = proxy.map(|_| http1::ForwardProxy { origin: origin.clone(), login });
-        let connection = http1::Connection::new(socket, origin.tls, proxy).await;
+        let connection = http1::Connection::new(socket, origin.tls, proxy, address).await;
         Ok(Connection::Http1(Box::new(connection.map_err(|why| no_response(origin, &why))?)))
     }
 
@@ -140,7 +149,8 @@ impl Dialer {
         to: &Authority,
         offer_http2: bool,
         purpose: Purpose<'_>,
-        issuers: Option<&dyn IssuerSource>,
+        timings: &Timings,
+        requester: Option<&dyn Requester>,
     ) -> Result<(Socket, bool), Refusal> {
         let name = match &to.host {
             Host::Ip(address) => ServerName::from(*address),
@@ -150,14 +160,15 @@ impl Dialer {
         let config = if offer_http2 { &self.either_version } else { &self.http1_only };
         let mut downloads = 0..MAX_MISSING_ISSUERS;
         loop {
-            let socket = self.connect(to, purpose).await?;
-            let error = match socket::tls::connect(socket, config.clone(), name.clone()).await {
+            let socket = self.connect(to, purpose, timings).await?;
+            let handshake = socket::tls::connect(socket, config.clone(), name.clone());
+            let error = match timings.time(Phase::Tls, handshake).await {
                 Ok(connected) => return Ok(connected),
                 Err(error) => error,
             };
             let failure = handshake_failure(to, &error);
-            let missing = downloads.next().and(MissingIssuer::url_in(&error)).zip(issuers);
-            let Some((url, issuers)) = missing else { return Err(failure) };
+            let missing = downloads.next().and(MissingIssuer::url_in(&error)).zip(requester);
+            let Some((url, requester)) = missing else { return Err(failure) };
             let Ok(uri) = Uri::try_from(url) else { return Err(failure) };
             let Ok(origin) = Origin::of_url(&uri) else { return Err(failure) };
             let fix = format!(
@@ -165,7 +176,8 @@ impl Dialer {
                  intermediate certificate, or add that or its CA to `extra_roots` under [upstream]",
                 origin.host_header()
             );
-            let issuer = issuers.download(origin, uri).await.ok_or_else(|| failure.fix(fix))?;
+            let issuer =
+                requester.download_issuer(origin, uri).await.ok_or_else(|| failure.fix(fix))?;
             self.verifier.add_issuer(url, &issuer);
         }
     }
@@ -176,6 +188,7 @@ impl Dialer {
         &self,
         request: Request<Bytes>,
         limit: usize,
+        timings: &Timings,
     ) -> Result<Response<Bytes>, Refusal> {
         let origin = Origin::of_url(request.uri())?;
         let to = origin.authority();
@@ -191,7 +204,8 @@ impl Dialer {
             }
             _ => Purpose::Internal,
         };
-        let Connection::Http1(http1) = self.open(&origin, false, purpose, None).await? else {
+        let Connection::Http1(http1) = self.open(&origin, false, purpose, timings, None).await?
+        else {
             return Err(unreachable(&to, "it chose HTTP/2, which was not offered"));
         };
         head.extensions.get().inspect(|sent: &&WasSent| sent.0.store(true, Ordering::Relaxed));
@@ -218,21 +232,22 @@ impl Dialer {
         &self,
         to: &Authority,
         purpose: Purpose<'_>,
+        timings: &Timings,
     ) -> Result<Socket, Refusal> {
+        let resolve = || timings.time(Phase::Dns, self.allowed_addresses(to, purpose));
         let Some(proxy) = self.proxy_for(to) else {
-            return connect_to_any(to, self.allowed_addresses(to, purpose).await?, purpose).await;
+            return connect_to_any(to, resolve().await?, purpose, timings).await;
         };
         let Addresses { first, later } = match self.proxy_that_resolves(to) {
             Some(_) => Addresses::only(vec![to.to_string()]),
-            None => {
-                self.allowed_addresses(to, purpose).await?.filter_map(|it| Some(it.to_string()))
-            }
+            None => resolve().await?.filter_map(|it| Some(it.to_string())),
         };
         let mut targets = stream::iter(first).chain(later.map(stream::iter).flatten_stream());
         let mut outcome = Err(unreachable(to, "the name has no address"));
         while let Some(target) = targets.next().await {
-            let socket = self.dial_proxy(proxy, purpose).await?;
-            let tunnel = corporate::connect(socket, &target, self.proxy_login.as_ref()).await;
+            let socket = self.dial_proxy(proxy, purpose, timings).await?;
+            let tunnel = corporate::connect(socket, &target, self.proxy_login.as_ref());
+            let tunnel = timings.time(Phase::Connect, tunnel).await;
             outcome = tunnel.map_err(|why| unreachable(to, describe(&*why)));
             if outcome.is_ok() {
                 break;
@@ -265,10 +280,14 @@ impl Dialer {
         &self,
         proxy: &CorporateProxy,
         purpose: Purpose<'_>,
+        timings: &Timings,
     ) -> Result<Socket, Refusal> {
         let at = &proxy.address;
         debug!(proxy = %at, "dialling through the corporate proxy");
-        let reached = async { connect_to_any(at, self.addresses(at).await?, purpose).await };
+        let reached = async {
+            let addresses = timings.time(Phase::Dns, self.addresses(at)).await?;
+            connect_to_any(at, addresses, purpose, timings).await
+        };
         reached.await.map_err(|failure| {
             tracing::warn!("the corporate proxy: {failure}");
             Refusal::new(Code::UpstreamUnreachable, "the corporate proxy cannot be reached")
@@ -343,7 +362,10 @@ async fn connect_to_any(
     to: &Authority,
     addresses: Addresses<'_, SocketAddr>,
     purpose: Purpose<'_>,
+    timings: &Timings,
 ) -> Result<Socket, Refusal> {
+    let _timer = timings.start(Phase::Connect);
+    let note = |address: &SocketAddr| timings.set_address(Some(address.to_string().into()));
     let (mut untried, mut later) = (VecDeque::from(addresses.first), addresses.later.fuse());
     let mut attempts = FuturesUnordered::new();
     let mut failure = io::ErrorKind::NotFound;
@@ -352,7 +374,7 @@ async fn connect_to_any(
         // The caller has counted two attempts.
         let may_try = more_descriptors.try_set(attempts.len().saturating_sub(1), Fill::All);
         let next = may_try.then(|| untried.pop_front()).flatten();
-        let next = next.inspect(|address| debug!(%to, %address, "dialling"));
+        let next = next.inspect(|address| debug!(%to, %address, "dialling")).inspect(note);
         attempts.extend(next.map(TcpStream::connect));
         match tokio::time::timeout(CONNECTION_ATTEMPT_DELAY, attempts.next()).await {
             Ok(Some(Ok(stream))) => break stream,
@@ -372,7 +394,8 @@ async fn connect_to_any(
             untried.insert((2 * turn).min(untried.len()), address);
         }
     };
-    debug!(%to, peer = ?stream.peer_addr().ok(), "connected");
+    let peer = stream.peer_addr().ok().inspect(note);
+    debug!(%to, ?peer, "connected");
     socket::tune((&stream).into()).map_err(|error| unreachable(to, error.kind()))?;
     Ok(Socket::new(match purpose {
         Purpose::Tunnel(_) => Tcp::new(stream),

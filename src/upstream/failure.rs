@@ -3,12 +3,26 @@
 use std::error::Error;
 use std::fmt::Display;
 use std::io;
+use std::time::Duration;
 
-use crate::domain::{Authority, Code, Origin, Refusal};
+use crate::domain::{Authority, Code, Origin, Phase, Refusal, Timings};
 use crate::tls;
 
 pub fn unreachable(to: &Authority, why: impl Display) -> Refusal {
     Refusal::new(Code::UpstreamUnreachable, format!("{to} cannot be reached: {why}"))
+}
+
+/// Names the phase that the request is in, so call it before the request is dropped.
+pub fn timed_out(to: &Authority, limit: Duration, timings: &Timings) -> Refusal {
+    let what = match timings.current_phase() {
+        Some(Phase::Dns) => format!("the DNS lookup of {} did not finish", to.host),
+        Some(Phase::Connect) => format!("{to} did not accept a connection"),
+        Some(Phase::Tls) => format!("{to} did not finish the TLS handshake"),
+        _ if timings.measured().address.is_some() => format!("{to} sent no response"),
+        _ => format!("no connection to {to} became free"),
+    };
+    let limit = humantime::format_duration(limit);
+    Refusal::new(Code::UpstreamTimeout, format!("{what} within {limit}"))
 }
 
 /// The fix for a server that a client may be able to talk to, though Postern cannot.

@@ -41,6 +41,7 @@ pub struct Connection {
     forward_proxy: Option<ForwardProxy>,
     wire: Arc<WireState>,
     is_tls: bool,
+    pub(super) address: Option<Arc<str>>,
     /// A client has logged in on it, so it is that client's alone.
     pub is_authenticated: bool,
     /// How long it may rest, if the server has said when it will close it.
@@ -78,6 +79,7 @@ impl Connection {
         socket: Socket,
         is_tls: bool,
         forward_proxy: Option<ForwardProxy>,
+        address: Option<Arc<str>>,
     ) -> hyper::Result<Self> {
         let buffers = Arc::<BufferState>::default();
         let wire = Arc::<WireState>::default();
@@ -108,6 +110,7 @@ impl Connection {
             forward_proxy,
             wire,
             is_tls,
+            address,
             is_authenticated: false,
             idle_limit: None,
         })

@@ -34,6 +34,7 @@ pub struct Connection {
     sender: SendRequest<Bytes>,
     pub(super) flow: Arc<Flow>,
     tls: bool,
+    pub(super) address: Option<Arc<str>>,
     /// Dropped once neither the pool nor a request has the connection.
     _in_use: Arc<oneshot::Sender<()>>,
 }
@@ -44,7 +45,11 @@ pub struct Http2Body {
 }
 
 impl Connection {
-    pub async fn new(socket: Socket, origin: &Origin) -> Result<Self, h2::Error> {
+    pub async fn new(
+        socket: Socket,
+        origin: &Origin,
+        address: Option<Arc<str>>,
+    ) -> Result<Self, h2::Error> {
         let (coalescing, flow) = (Coalescing::new(socket), Flow::to_server(STREAM_WINDOW));
         let (sender, mut connection) = Builder::new()
             .enable_push(false)
@@ -75,7 +80,7 @@ impl Connection {
                 () = abandoned => {}
             }
         }));
-        Ok(Self { sender, flow, tls: origin.tls, _in_use: Arc::new(in_use) })
+        Ok(Self { sender, flow, tls: origin.tls, address, _in_use: Arc::new(in_use) })
     }
 
     pub fn is_open(&mut self) -> bool {

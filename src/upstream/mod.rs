@@ -17,6 +17,7 @@ mod settings;
 pub mod streams;
 
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,16 +29,15 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use crate::credential::Scrubber;
-use crate::domain::{Authority, Code, Host, HostName, Origin, Refusal};
-use crate::policy::DeniedAddresses;
+use crate::domain::{Authority, Host, HostName, Origin, Refusal, Timings};
 use crate::resources::{Allocation, Fill, NODE, ResourceKind};
 use crate::socket::Socket;
 pub use backlog::{Backlogged, compact};
 use body::BodyKind;
 pub use body::{BoxError, Polled, RequestBody, ResponseBody, with_guard};
 use dial::Purpose;
-pub use dial::{Dialer, IssuerSource, WasSent};
-pub use failure::{bypass_advice, describe};
+pub use dial::{Dialer, Requester, WasSent};
+pub use failure::{bypass_advice, describe, timed_out};
 use failure::{no_response, unreachable};
 pub use flow::{Flow, MAX_CLIENT_STREAMS};
 pub use guard::{AddressClass, LOCAL_ANSWER, LOCAL_ANSWER_V6, classify};
@@ -135,13 +135,12 @@ impl Upstream {
     pub async fn send(
         &self,
         origin: &Origin,
-        denied: &DeniedAddresses,
-        issuers: &dyn IssuerSource,
+        requester: &dyn Requester,
         SendOptions { owner, client, mut preference, is_safe }: SendOptions,
         mut request: Request<RequestBody>,
         mut on_send: impl FnMut(),
     ) -> Result<Response<ResponseBody>, UpstreamFailure> {
-        let mut sent = false;
+        let (denied, mut sent) = (requester.denied_addresses(), false);
         for attempt in 0..MAX_ATTEMPTS {
             let mut checkout =
                 Checkout::new(self.current.load().generation, origin, denied, owner, client);
@@ -150,10 +149,11 @@ impl Upstream {
             let may_repeat = pooled.is_some() && is_safe;
             let connection = match pooled {
                 Some(connection) => connection,
-                None => Box::pin(self.dial(origin, denied, issuers, preference, &mut checkout))
+                None => Box::pin(self.dial(origin, requester, preference, &mut checkout))
                     .await
                     .map_err(|refusal| UpstreamFailure { refusal, sent, is_declined: false })?,
             };
+            requester.timings().set_address(connection.address());
             let may_retry = may_repeat || matches!(connection, Connection::Http2(_));
             let copy = if may_retry { duplicate(&request) } else { None };
             on_send();
@@ -198,12 +198,11 @@ impl Upstream {
     async fn dial(
         &self,
         origin: &Origin,
-        denied: &DeniedAddresses,
-        issuers: &dyn IssuerSource,
+        requester: &dyn Requester,
         preference: VersionPreference,
         checkout: &mut Checkout,
     ) -> Result<Connection, Refusal> {
-        let dialer = self.current.load_full();
+        let (dialer, timings) = (self.current.load_full(), requester.timings());
         let dialling = async {
             let mut dial_lock = None;
             let offer_http2 = loop {
@@ -222,8 +221,9 @@ impl Upstream {
             {
                 return Ok(freed);
             }
+            let purpose = Purpose::Requests(requester.denied_addresses());
             let mut connection =
-                dialer.open(origin, offer_http2, Purpose::Requests(denied), Some(issuers)).await?;
+                dialer.open(origin, offer_http2, purpose, timings, Some(requester)).await?;
             descriptors.set(1);
             connection.count_descriptor(descriptors);
             if offer_http2 {
@@ -231,21 +231,17 @@ impl Upstream {
             }
             Ok(connection)
         };
-        with_timeout(dialer.settings.connect_timeout, &origin.authority(), dialling).await
+        with_timeout(dialer.settings.connect_timeout, &origin.authority(), timings, dialling).await
     }
 
     pub async fn tunnel(
         &self,
         to: &Authority,
-        denied: &DeniedAddresses,
+        requester: &dyn Requester,
     ) -> Result<Socket, Refusal> {
-        let dialer = self.current.load_full();
-        with_timeout(
-            dialer.settings.connect_timeout,
-            to,
-            dialer.connect(to, Purpose::Tunnel(denied)),
-        )
-        .await
+        let (dialer, timings) = (self.current.load_full(), requester.timings());
+        let dialling = dialer.connect(to, Purpose::Tunnel(requester.denied_addresses()), timings);
+        with_timeout(dialer.settings.connect_timeout, to, timings, dialling).await
     }
 
     /// The addresses of a name that a sandbox may be told. Empty if it must not learn any, or if
@@ -303,8 +299,9 @@ impl Upstream {
         request: Request<Bytes>,
     ) -> Result<Response<Bytes>, Refusal> {
         let (to, dialer) = (Origin::of_url(request.uri())?.authority(), self.current.load_full());
-        let call = dialer.fetch(request, limit);
-        with_timeout(INTERNAL_CALL_TIMEOUT, &to, call).await
+        let timings = Timings::default();
+        let call = dialer.fetch(request, limit, &timings);
+        with_timeout(INTERNAL_CALL_TIMEOUT, &to, &timings, call).await
     }
 }
 
@@ -343,11 +340,11 @@ pub fn duplicate(request: &Request<RequestBody>) -> Option<Request<RequestBody>>
 async fn with_timeout<T>(
     limit: Duration,
     to: &Authority,
+    timings: &Timings,
     work: impl Future<Output = Result<T, Refusal>>,
 ) -> Result<T, Refusal> {
-    let outcome = timeout(limit, work).await.unwrap_or_else(|_| {
-        let limit = humantime::format_duration(limit);
-        Err(Refusal::new(Code::UpstreamTimeout, format!("{to} did not respond within {limit}")))
-    });
+    // It is kept until its phase has been read.
+    let mut work = pin!(timeout(limit, work));
+    let outcome = (&mut work).await.unwrap_or_else(|_| Err(timed_out(to, limit, timings)));
     outcome.inspect_err(|error| debug!(%to, code = %error.code, %error, "the upstream failed"))
 }

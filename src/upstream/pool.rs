@@ -77,6 +77,13 @@ pub enum Connection {
 }
 
 impl Connection {
+    pub fn address(&self) -> Option<Arc<str>> {
+        match self {
+            Self::Http1(connection) => connection.address.clone(),
+            Self::Http2(connection) => connection.address.clone(),
+        }
+    }
+
     pub fn count_descriptor(&mut self, descriptor: Allocation) {
         match self {
             Self::Http1(connection) => connection.descriptor = descriptor,

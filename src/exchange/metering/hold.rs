@@ -4,7 +4,7 @@
 use http::request::Parts;
 
 use super::count::count;
-use crate::domain::{LedgerEntry, Refusal, Usd};
+use crate::domain::{LedgerEntry, Phase, Refusal, Usd};
 use crate::exchange::admission::Admission;
 use crate::meter::{Basis, Counting, Digest, ModelCall, Prompt, QuirksKey, Quote};
 use crate::policy::{Facts, Service};
@@ -44,7 +44,8 @@ impl Reservation<'_> {
         if let Some(refusal) = quote.unknown().filter(|_| self.basis.is_capped) {
             return Err(refusal.clone());
         }
-        match proxy.store.hold_whole(self.hold_request(&quote)).await? {
+        let holding = proxy.store.hold_whole(self.hold_request(&quote));
+        match self.admission.record.timings.time(Phase::Budget, holding).await? {
             HoldOutcome::Held(hold) if hold.free() > hold.amount().times(NEARLY_SHORT, 1) => {
                 Ok(Held { hold, quote, call, digest: None })
             }
@@ -78,7 +79,9 @@ impl Reservation<'_> {
             call.measure(size);
             quote = tight(&call);
         }
-        Ok(Held { hold: proxy.store.hold(self.hold_request(&quote)).await?, quote, call, digest })
+        let holding = proxy.store.hold(self.hold_request(&quote));
+        let hold = self.admission.record.timings.time(Phase::Budget, holding).await?;
+        Ok(Held { hold, quote, call, digest })
     }
 
     async fn read_prompt(&self, call: ModelCall) -> Result<(ModelCall, Option<Prompt>), Refusal> {

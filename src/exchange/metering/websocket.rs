@@ -94,7 +94,7 @@ impl Conversation {
             if let Some(lane) = lane {
                 event["stream_id"] = lane.into();
             }
-            refused.record.responded(code.status());
+            refused.record.status = Some(code.status());
             refused.record_only();
             event.to_string().into()
         })
@@ -225,9 +225,9 @@ impl Conversation {
         match (event, std::mem::replace(&mut call.has_begun, true)) {
             (EventKind::Error, false) => {
                 meter.costs_nothing();
-                call.permit.admission.record.responded(StatusCode::BAD_REQUEST);
+                call.permit.admission.record.responded(StatusCode::BAD_REQUEST, None);
             }
-            (_, false) => call.permit.admission.record.responded(StatusCode::OK),
+            (_, false) => call.permit.admission.record.responded(StatusCode::OK, None),
             _ => {}
         }
         if matches!(event, EventKind::Error | EventKind::End) {

@@ -1,7 +1,4 @@
-//! Downloading an intermediate certificate that a server left out of its chain.
-//!
-//! That server is not verified yet, and it chose the URL. So the download is a request of the
-//! session's own: its policy decides, and it has a record.
+//! What a dial needs from the request that it is for.
 
 use std::time::Duration;
 
@@ -13,14 +10,25 @@ use http_body_util::{BodyExt, Limited};
 use super::admission::Admission;
 use super::approval::NeverAsk;
 use super::request::{Destination, handle};
-use crate::domain::Origin;
-use crate::upstream::{IssuerSource, RequestBody};
+use crate::domain::{Origin, Timings};
+use crate::policy::DeniedAddresses;
+use crate::upstream::{RequestBody, Requester};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_CERTIFICATE: usize = 16 << 10;
 
-impl IssuerSource for Admission {
-    fn download(&self, origin: Origin, url: Uri) -> BoxFuture<'_, Option<Bytes>> {
+impl Requester for Admission {
+    fn denied_addresses(&self) -> &DeniedAddresses {
+        &self.snapshot.permissions.denied_addresses
+    }
+
+    fn timings(&self) -> &Timings {
+        &self.record.timings
+    }
+
+    /// That server is not verified yet, and it chose the URL. So the download is a request of the
+    /// session's own: its policy decides, and it has a record.
+    fn download_issuer(&self, origin: Origin, url: Uri) -> BoxFuture<'_, Option<Bytes>> {
         let download = async move {
             let (mut head, body) = Request::new(RequestBody::Whole(Bytes::new())).into_parts();
             head.uri = url;
