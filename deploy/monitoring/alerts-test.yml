@@ -145,6 +145,21 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'postern_upstream_responses_total{service="a",class="2xx"}', values: 0+80x20 }
+      - { series: 'postern_upstream_responses_total{service="a",class="5xx"}', values: 0+20x20 }
+      - { series: 'postern_upstream_responses_total{service="b",class="2xx"}', values: 0+99x20 }
+      - { series: 'postern_upstream_responses_total{service="b",class="5xx"}', values: 0+1x20 }
+      - { series: 'postern_upstream_responses_total{service="",class="5xx"}', values: 0+9x20 }
+    alert_rule_test:
+      - alertname: PosternUpstreamErrors
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { service: a, severity: warning }
+            exp_annotations:
+              summary: Over a tenth of the responses from a are server errors.
+
+  - interval: 1m
+    input_series:
       - { series: 'postern_refusals_total{instance="a",code="foreign_credential"}', values: 0x12 1x7 }
       - { series: 'postern_refusals_total{instance="b",code="foreign_credential"}', values: 4x20 }
     alert_rule_test:

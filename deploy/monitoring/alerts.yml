@@ -116,6 +116,15 @@ groups:
           summary: >-
             Over a tenth of the requests on {{ $labels.instance }} cannot reach their upstream.
 
+      - alert: PosternUpstreamErrors
+        expr: >-
+          sum by (service) (rate(postern_upstream_responses_total{service!="",class="5xx"}[5m]))
+          / sum by (service) (rate(postern_upstream_responses_total[5m])) > 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Over a tenth of the responses from {{ $labels.service }} are server errors.
+
       - alert: PosternForeignCredential
         expr: >-
           sum by (instance) (increase(postern_refusals_total{code="foreign_credential"}[10m])) > 0

@@ -53,6 +53,9 @@ pub struct NewSession {
     #[serde(default)]
     #[schema(max_items = 256)]
     repos: Vec<String>,
+    /// Keeps its requests and responses, even if its profile does not.
+    #[serde(default)]
+    capture: bool,
     budget_usd: Option<UsdInput>,
     pool: Option<Segment>,
     idle_timeout: Option<Span>,
@@ -284,6 +287,7 @@ impl TryFrom<NewSession> for session::NewSession {
             services: new.services,
             permissions: Permission::of_each(new.allow, Vec::new(), new.repos, Vec::new())
                 .collect(),
+            capture: new.capture,
             budget: new.budget_usd.map(|amount| amount.0),
             pool: new.pool,
             is_confined: false,

@@ -5,6 +5,7 @@ pub mod approvals;
 pub mod audit;
 mod authenticate;
 mod caller;
+mod captures;
 mod console;
 pub mod credentials;
 pub mod events;

@@ -11,6 +11,7 @@ pub enum Permission {
     Read,
     /// Figures that add up all pools.
     ReadNode,
+    ReadCaptures,
     Approve,
     /// Sessions, their credentials and their grants.
     Manage,
@@ -26,13 +27,15 @@ impl Permission {
             Self::Read | Self::ReadNode => &[Viewer, Approver, Orchestrator, Admin],
             Self::Approve => &[Approver, Admin],
             Self::Manage | Self::ManagePools => &[Orchestrator, Admin],
-            Self::ManageTokens | Self::ManageNode => &[Admin],
+            Self::ReadCaptures | Self::ManageTokens | Self::ManageNode => &[Admin],
         }
     }
 
     fn spans_pools(self) -> bool {
         match self {
-            Self::Read | Self::Approve | Self::Manage | Self::ManageTokens => false,
+            Self::Read | Self::ReadCaptures | Self::Approve | Self::Manage | Self::ManageTokens => {
+                false
+            }
             Self::ReadNode | Self::ManagePools | Self::ManageNode => true,
         }
     }

@@ -7,12 +7,12 @@ use http::Method;
 use utoipa::openapi::path::{Operation, ParameterIn};
 use utoipa::openapi::{OpenApi, PathItem, RefOr};
 
-use super::logins;
 use super::permission::Permission;
 use super::{
     Admin, approvals, audit, credentials, events, grants, history, node, pools, prices, sessions,
     tokens, usage, watchers,
 };
+use super::{captures, logins};
 
 pub struct Route {
     pub permission: Permission,
@@ -48,6 +48,8 @@ routes! {
     sessions::keepalive => Manage,
     sessions::end => Manage,
     sessions::end_all => Manage,
+    captures::har => ReadCaptures,
+    captures::conversation => ReadCaptures,
     watchers::put => ManagePools,
 
     grants::create => Manage,

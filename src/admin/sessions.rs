@@ -43,6 +43,10 @@ pub struct Session {
     pub held_usd: Usd,
     /// The names of the secrets that it holds.
     pub secrets: Vec<Segment>,
+    /// Whether its requests are captured, by its own setting or its profile's.
+    #[serde(default)]
+    #[schema(required)]
+    pub capture: bool,
     pub created_at: Time,
     pub last_active: Time,
     /// When an active session expires if it stays idle.
@@ -109,6 +113,10 @@ schema::schemas! {
                 "description": "Its whole new budget, with what it has spent.",
                 "oneOf": [{ "$ref": "#/components/schemas/UsdInput" }, { "type": "null" }],
             },
+            "capture": {
+                "description": "Its own setting. False does not stop the capture that its profile asks for.",
+                "type": ["boolean", "null"],
+            },
             "secrets": {
                 "oneOf": [{ "$ref": "#/components/schemas/SessionSecrets" }, { "type": "null" }],
             },
@@ -118,6 +126,7 @@ schema::schemas! {
             "properties": {
                 "profile": { "type": "null" },
                 "budget_usd": { "type": "null" },
+                "capture": { "type": "null" },
                 "secrets": { "type": "null" },
             },
         },
@@ -129,6 +138,7 @@ schema::schemas! {
 pub struct Change {
     profile: Option<String>,
     budget_usd: Option<UsdInput>,
+    capture: Option<bool>,
     secrets: Option<SessionSecrets>,
 }
 
@@ -166,7 +176,7 @@ pub(super) async fn show(api: Api, VisibleSession(id): VisibleSession) -> ApiRes
     Ok(Json(api.describe(api.proxy.sessions.get(&id).await?)))
 }
 
-/// Change a session's profile, budget or secrets
+/// Change a session's profile, budget, capture or secrets
 ///
 /// At least one must be given.
 #[utoipa::path(patch, path = "/v1/sessions/{id}", operation_id = "updateSession",
@@ -178,8 +188,14 @@ pub(super) async fn update(
     VisibleSession(id): VisibleSession,
     Body(it): Body<Change>,
 ) -> ApiResult<Session> {
-    if it.profile.is_none() && it.budget_usd.is_none() && it.secrets.is_none() {
-        return Err(Problem::bad_request("give a `profile`, a `budget_usd` or `secrets`"));
+    if it.profile.is_none()
+        && it.budget_usd.is_none()
+        && it.capture.is_none()
+        && it.secrets.is_none()
+    {
+        return Err(Problem::bad_request(
+            "give a `profile`, a `budget_usd`, `capture` or `secrets`",
+        ));
     }
     api.check_use(&caller, &id).await?;
     if let Some(profile) = &it.profile {
@@ -192,6 +208,7 @@ pub(super) async fn update(
             Update {
                 profile: it.profile,
                 budget: it.budget_usd.map(|amount| amount.0),
+                capture: it.capture,
                 secrets: it.secrets.unwrap_or_default().0,
             },
             &caller.actor,
@@ -241,6 +258,7 @@ impl Admin {
         let budget = self.proxy.sessions.budget(&record);
         let expires_at = self.proxy.sessions.expires_at(&record, last_active);
         Session {
+            capture: self.proxy.sessions.is_captured(&record),
             id: record.id,
             profile: record.profile,
             state: record.state,

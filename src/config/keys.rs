@@ -81,6 +81,7 @@ pub const TOP: Keys = keys! {
     upstream: Table(UPSTREAM), "How upstreams are reached";
     vault: Table(VAULT), "HashiCorp Vault or OpenBao, and the caching of all secrets";
     webhook: List(&Table(WEBHOOK)), "Where events are sent";
+    captures: Table(CAPTURES), "How much of what is captured is kept, and for how long";
     run: Table(RUN), "The flags of `postern run`";
     prices: Table(PRICES), "Where the price table comes from";
     price: Named(&Table(PRICE)), "Prices by model, in dollars per million tokens";
@@ -91,6 +92,13 @@ pub const TOP: Keys = keys! {
 
 /// The keys of [`TOP`] that an included file may have.
 pub const INCLUDED: Keys = TOP.split_at(TOP.len() - 3).1;
+
+const CAPTURES: Keys = keys! {
+    max_body: Text, "How much of each body is kept, such as \"4 MiB\"";
+    max_session_size: Text, "What one session's captures may take. Later requests are only counted";
+    max_size: Text, "What all captures may take. The oldest are deleted";
+    retention: Text, "How long a capture is kept";
+};
 
 const PAIR: Keys = keys! {
     cert: Text, "A reference to the certificate and its chain, in PEM";
@@ -210,6 +218,7 @@ const RUN: Keys = keys! {
     budget_usd: Dollars, "The most that one run's model calls may cost";
     pool: Text, "A pool that runs also spend from";
     observe: Flag, "Lets through what no rule allows, and lists it";
+    capture: Flag, "Keeps the command's requests and responses";
     ask: Flag, "Holds what no rule allows until you approve or deny it";
     ports: List(&ID), "Ports of the sandbox to publish on this machine's loopback";
     read: TEXTS, "Files and folders to show";
@@ -349,6 +358,7 @@ pub const PROFILE: Keys = keys! {
     idle_timeout: TEXT_OR_OFF, "How long a session may go unused";
     max_lifetime: TEXT_OR_OFF, "How long a session may live";
     sources: TEXTS, "Ranges in which each address gets a session on first sight";
+    capture: Flag, "Whether its sessions' requests and responses are kept";
     mode: Choice(MODES), "\"observe\" forwards and marks what no rule allows";
 };
 

@@ -10,6 +10,7 @@ macro_rules! embed {
 mod agent;
 mod auth;
 mod builtin;
+mod capture;
 mod case;
 mod diagnostic;
 mod docker;
@@ -49,8 +50,8 @@ pub use keys::schema;
 pub use run::{GH_LOGIN, REGION_VARIABLES, RunFlags};
 
 use crate::domain::{
-    CaSettings, EventRetention, Fleet, JwtIssuer, KubernetesSettings, Listen, PriceSettings,
-    SecretRef, VaultSettings, Webhook,
+    CaSettings, CaptureSettings, EventRetention, Fleet, JwtIssuer, KubernetesSettings, Listen,
+    PriceSettings, SecretRef, VaultSettings, Webhook,
 };
 use crate::policy::{Policy, Profile};
 use crate::sandbox::docker::DockerSettings;
@@ -95,6 +96,7 @@ pub struct Config {
     pub ledger_retention: Option<Duration>,
     pub event_retention: EventRetention,
     pub webhooks: Vec<Webhook>,
+    pub capture: CaptureSettings,
     pub session_metrics: bool,
     /// Without one, a token made in the state folder.
     pub admin_token: Option<SecretRef<String>>,
@@ -198,6 +200,7 @@ impl Config {
             ledger_retention: top.read("ledger_retention", Value::duration),
             event_retention: events::retention(&top),
             webhooks: events::webhooks(&top),
+            capture: capture::read(&top.table("captures")),
             session_metrics: top.read("session_metrics", Value::flag).unwrap_or(true),
             admin_token: top.read("admin_token", Value::own_secret),
             admin_read_token: top.read("admin_read_token", Value::own_secret),

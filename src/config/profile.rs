@@ -138,6 +138,7 @@ fn read<'a>(table: &Table<'a>, parent: &Profile, context: &mut Context<'a>) -> A
     profile.ask_timeout = ask_timeout.or(profile.ask_timeout);
     let foreign = table.read("foreign_credentials", |value| value.choice(keys::ALLOW_OR_DENY));
     profile.allows_foreign = foreign.map(|it| it == "allow").or(profile.allows_foreign);
+    profile.capture = table.read("capture", Value::flag).or(profile.capture);
     read_limits(table, &mut profile);
     profile.observe = table
         .read("mode", |value| value.choice(keys::MODES))

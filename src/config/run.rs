@@ -157,6 +157,7 @@ fn chosen(policy: &Policy, flags: &RunFlags) -> Result<Profile, Problems> {
     }
     profile.budget = flags.budget.or(profile.budget);
     profile.observe = flags.observe.unwrap_or(profile.observe);
+    profile.capture = flags.capture.or(profile.capture);
     match flags.ask {
         Some(true) => profile.ask = Ceiling::unlimited(),
         Some(false) => profile.ask = Arc::default(),

@@ -85,6 +85,8 @@ pub enum Change {
     SessionExpired { cost_usd: Usd },
     #[serde(rename = "session.credentials_read")]
     CredentialsRead {},
+    #[serde(rename = "session.capture_read")]
+    CaptureRead {},
     #[serde(rename = "session.token_rotated")]
     TokenRotated { old_token_until: Time },
     #[serde(rename = "session.secrets_changed")]
@@ -148,6 +150,8 @@ pub struct SessionSettings {
     pub sources: Vec<IpAddr>,
     #[schema(required)]
     pub services: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub capture: bool,
 }
 
 impl From<&SessionRecord> for SessionSettings {
@@ -159,6 +163,7 @@ impl From<&SessionRecord> for SessionSettings {
             vars: record.vars.iter().map(|(name, it)| (name.clone(), it.to_string())).collect(),
             sources: record.sources.clone(),
             services: record.services.clone(),
+            capture: record.capture,
         }
     }
 }

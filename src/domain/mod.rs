@@ -58,8 +58,8 @@ pub use service::{
 };
 pub use session::{Period, Pool, Seed, SessionFilter, SessionRecord, SessionState, Via};
 pub use settings::{
-    CaSettings, EventRetention, Fleet, Listen, ListenerTls, PriceSettings, PriceSource, VaultAuth,
-    VaultSettings, Webhook,
+    CaSettings, CaptureSettings, EventRetention, Fleet, Listen, ListenerTls, PriceSettings,
+    PriceSource, VaultAuth, VaultSettings, Webhook,
 };
 pub use template::Template;
 pub use text::{excerpt, printable};

@@ -40,6 +40,9 @@ pub struct SessionRecord {
     pub grants: Vec<Arc<Grant>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub approvals: Vec<ActiveApproval>,
+    /// Its requests are captured, even if its profile's are not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub capture: bool,
     /// Without one, the profile's budget applies.
     pub budget: Option<Usd>,
     pub pool: Option<Segment>,
@@ -201,6 +204,7 @@ impl SessionRecord {
             services: None,
             grants: Vec::new(),
             approvals: Vec::new(),
+            capture: false,
             budget: None,
             pool: None,
             idle_timeout: None,

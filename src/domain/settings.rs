@@ -9,7 +9,7 @@ use std::time::Duration;
 use http::Uri;
 use ipnet::IpNet;
 
-use super::{PriceOverride, SecretRef, Segment};
+use super::{PriceOverride, SecretRef, Segment, Time};
 
 /// A listener that is `None` is turned off.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -88,6 +88,33 @@ pub struct EventRetention {
 impl Default for EventRetention {
     fn default() -> Self {
         Self { age: Duration::from_secs(90 * 86_400), count: 1_000_000 }
+    }
+}
+
+/// The limits of capture. Sizes are in bytes, and all but `max_body` are as stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CaptureSettings {
+    pub max_body: usize,
+    pub max_session_size: u64,
+    pub max_size: u64,
+    pub retention: Duration,
+}
+
+impl Default for CaptureSettings {
+    fn default() -> Self {
+        Self {
+            max_body: 4 << 20,
+            max_session_size: 256 << 20,
+            max_size: 2 << 30,
+            retention: Duration::from_secs(7 * 86_400),
+        }
+    }
+}
+
+impl CaptureSettings {
+    pub fn kept_since(&self) -> Time {
+        let retention = (Time::default() + self.retention).millis();
+        Time::from_millis(Time::now().millis().saturating_sub(retention))
     }
 }
 

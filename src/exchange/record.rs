@@ -9,6 +9,7 @@ use http::request::Parts;
 use http::uri::PathAndQuery;
 use tracing::Span;
 
+use super::capture::Capture;
 use super::counter::ByteCounter;
 use super::grants::GrantUses;
 use super::state::ProxyState;
@@ -16,10 +17,11 @@ use crate::domain::{
     ApprovalId, Authority, Charge, Code, Grant, Origin, Refusal, RequestId, Time, Timings, Traffic,
     Via,
 };
-use crate::policy::{Facts, Intent, Operation, RuleSource, Service};
+use crate::policy::{Facts, Inspector, Intent, Operation, RuleSource, Service};
 use crate::session::{Session, SessionSnapshot};
 use crate::telemetry::{
-    Interruption, OpenKey, OpenRequest, Outcome, Record, Subject, Telemetry, UpstreamResponse,
+    Interruption, OpenKey, OpenRequest, Outcome, Record, Subject, Telemetry, TraceParent,
+    UpstreamResponse,
 };
 
 /// It writes the audit line, the metrics and the session's counts once. If nothing finishes it,
@@ -48,6 +50,8 @@ pub struct RequestRecord {
     pub timings: Timings,
     response: Option<UpstreamResponse>,
     pub span: Span,
+    trace_parent: Option<TraceParent>,
+    pub(super) capture: Option<Capture>,
     telemetry: Arc<Telemetry>,
     open: Option<OpenKey>,
     is_finished: bool,
@@ -86,6 +90,8 @@ impl RequestRecord {
             timings: Timings::default(),
             response: None,
             span: tracing::debug_span!(parent: None, "request", %id),
+            trace_parent: None,
+            capture: None,
             telemetry: telemetry.clone(),
             open: None,
             is_finished: false,
@@ -101,6 +107,7 @@ impl RequestRecord {
         proxy.sessions.config().config.policy.redact(&mut facts);
         let facts = Arc::new(facts);
         self.subject = RecordSubject::Request(facts.clone());
+        self.trace_parent = self.telemetry.tracer().and_then(|it| it.parent_in(&head.headers));
         facts
     }
 
@@ -242,6 +249,15 @@ impl RequestRecord {
         };
         self.telemetry.record(self.session.as_ref().map(|it| &*it.0.account), &record);
         self.open.inspect(|key| self.telemetry.untrack(*key));
+        let Some((snapshot, _)) = &self.session else { return };
+        if let Some(tracer) = self.telemetry.tracer() {
+            let operation = self.operation.as_ref().map(|(service, it)| (&**service, &**it));
+            tracer.export(&record, &snapshot.record, operation, self.trace_parent.take());
+        }
+        if let (Some(capture), Subject::Request(facts)) = (self.capture.take(), record.subject) {
+            let is_call = facts.details(Inspector::Model).is_some();
+            capture.finish(snapshot.account.line(&record), is_call);
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use tracing::Instrument;
 use super::admission::Admission;
 use super::authorize::{Payload, Permit, authorize};
 use super::body::BufferedBody;
+use super::capture::Capture;
 use super::download::{self, Expectation};
 use super::metering::{self, Meter, Resend};
 use super::record::{RecordSubject, RequestRecord};
@@ -58,8 +59,9 @@ pub async fn handle(
 ) -> Response<DownstreamBody> {
     let (permit, prepared, resend) = match prepare(proxy, record, caller, to, head, body).await {
         Ok(all) => all,
-        Err(refused) => return refused.respond(proxy),
+        Err(refused) => return captured(refused.record.capture.clone(), refused.respond(proxy)),
     };
+    let capture = permit.admission.record.capture.clone();
     let response = match permit.meter.as_ref().is_some_and(|meter| meter.outlives_client) {
         false => forward(permit, prepared).await,
         true => {
@@ -68,8 +70,19 @@ pub async fn handle(
             metering::detachable(proxy.clone(), stream_handle, forwarding).await
         }
     };
+    let response = captured(capture, response);
     match resend {
         Some(resend) => resend.if_rejected(proxy, response).await,
+        None => response,
+    }
+}
+
+fn captured(
+    capture: Option<Capture>,
+    response: Response<DownstreamBody>,
+) -> Response<DownstreamBody> {
+    match capture {
+        Some(capture) => capture.response(response),
         None => response,
     }
 }
@@ -92,7 +105,7 @@ async fn prepare(
     caller: Result<Caller, Refusal>,
     to: Destination,
     mut head: Parts,
-    body: RequestBody,
+    mut body: RequestBody,
 ) -> Result<(Permit, Prepared, Option<Box<Resend>>), Refused> {
     let mut facts = record.describe(proxy, &to.origin, &head);
     let mut admission = Admission::new(proxy, record, caller).await?;
@@ -101,6 +114,9 @@ async fn prepare(
         .map_err(|it| admission.refuse(it))?;
     let found =
         headers::normalize_request(&mut head, to.host).map_err(|it| admission.refuse(it))?;
+    if let Some(capture) = Capture::start(&admission, &facts, &head) {
+        body = admission.record.capture.insert(capture).request(body);
+    }
     let mut body = BufferedBody::new(body, &admission.counter);
 
     // Drops the record's `Arc`, so that `make_mut` does not clone the facts.

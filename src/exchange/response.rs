@@ -16,6 +16,7 @@ use http_body_util::BodyExt;
 
 use super::admission::Admission;
 use super::authorize::Permit;
+use super::capture::CapturedBody;
 use super::counter::{ByteCounter, IdleTimeout};
 use super::decode::Decoder;
 use super::download::Download;
@@ -36,6 +37,7 @@ pub enum DownstreamBody {
     Whole(Bytes),
     Relayed(Box<Relay>),
     Detachable(Box<Detachable>),
+    Captured(Box<CapturedBody<DownstreamBody>>),
     /// What Postern has read of a body, and the rest.
     Resumed(Box<(Option<Result<Bytes, BoxError>>, DownstreamBody)>),
     /// The connection stops being HTTP once the head is out.
@@ -353,6 +355,7 @@ impl Body for DownstreamBody {
         match self.get_mut() {
             Self::Relayed(relay) => relay.poll_frame(cx),
             Self::Detachable(relay) => relay.poll_frame(cx),
+            Self::Captured(body) => Pin::new(&mut **body).poll_frame(cx),
             Self::Resumed(body) => match body.0.take() {
                 Some(start) => Poll::Ready(Some(start.map(Frame::data))),
                 None => Pin::new(&mut body.1).poll_frame(cx),
@@ -369,6 +372,7 @@ impl Body for DownstreamBody {
             Self::Whole(bytes) => bytes.is_empty(),
             Self::Relayed(relay) => relay.is_over(),
             Self::Detachable(relay) => relay.is_over(),
+            Self::Captured(body) => body.is_end_stream(),
             Self::Resumed(body) => body.0.is_none() && body.1.is_end_stream(),
             Self::Upgrade(_) => true,
         }

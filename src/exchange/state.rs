@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio_util::task::TaskTracker;
 
+use super::capture::Captures;
 use crate::meter::PromptHistory;
 use crate::pricing::Pricing;
 use crate::session::Sessions;
@@ -20,6 +21,7 @@ pub struct ProxyState {
     pub vault: Arc<Vault>,
     pub upstream: Arc<Upstream>,
     pub pricing: Arc<Pricing>,
+    pub captures: Arc<Captures>,
     pub history: PromptHistory,
     /// What a drain waits for.
     pub tasks: TaskTracker,

@@ -5,6 +5,7 @@
 
 mod call;
 mod content;
+mod conversation;
 mod counting;
 mod counts;
 mod dialect;
@@ -19,10 +20,11 @@ mod tests;
 mod traits;
 
 pub use call::{MAX_REQUEST, ModelCall, Size, tools_to_read};
+pub use conversation::{Conversation, Part, TURNS_COMPARED};
 pub use counting::Counting;
 pub use counts::Item;
 pub use history::{PromptHistory, Quirks, QuirksKey};
 pub use prices::{Card, Fetched, Prices, Source, built_in_date};
 pub use prompt::{Digest, Prompt};
 pub use quote::{Additions, Basis, Quote, Rewritten, Timing};
-pub use response::{EventKind, ReportedUsage, UsageFilter, UsageReader};
+pub use response::{EventKind, ReportedUsage, UsageFilter, UsageReader, event_stream_as_text};

@@ -49,6 +49,8 @@ pub struct Profile {
     pub max_lifetime: Option<Duration>,
     pub sources: Vec<IpNet>,
     pub observe: bool,
+    /// `None` if the config does not say.
+    pub capture: Option<bool>,
     pub stated: StatedSettings,
 }
 
@@ -62,6 +64,10 @@ pub struct StatedSettings {
 
 impl Profile {
     pub const DEFAULT_MEMORY: usize = 256 << 20;
+
+    pub fn is_captured(&self) -> bool {
+        self.capture == Some(true)
+    }
 
     /// The name under which a config changes it.
     pub fn name_in_config(&self) -> &str {
@@ -111,6 +117,7 @@ impl Profile {
             max_lifetime: None,
             sources: Vec::new(),
             observe: false,
+            capture: None,
             stated: StatedSettings::default(),
         }
     }

@@ -19,14 +19,14 @@ use super::{RunStore, control, limits, recovery, reload, state};
 use crate::config::Config;
 use crate::credential::{SealingKeys, TokenKey};
 use crate::domain::{Actor, Secret};
-use crate::exchange::ProxyState;
+use crate::exchange::{Captures, ProxyState};
 use crate::ingress::{self, ListenerState, Stop};
 use crate::kubernetes;
 use crate::pricing::{self, Pricing};
 use crate::session::{
     ActiveConfig, Issuers, NewSession, PendingConnections, SessionSnapshot, Sessions,
 };
-use crate::store::{Backend, Retention, Store};
+use crate::store::{Backend, CaptureStore, Retention, Store};
 use crate::telemetry::{AuditSink, Telemetry};
 use crate::tls::{self, Ca};
 use crate::upstream::{Dialer, Upstream};
@@ -181,7 +181,13 @@ impl Node {
         if let Ok(logins) = proxy.vault.logins() {
             logins.finish().await;
         }
-        tokio::join!(proxy.store.flush(), proxy.telemetry.flush(), self.webhooks.stop());
+        tokio::join!(
+            proxy.store.flush(),
+            proxy.telemetry.flush(),
+            proxy.telemetry.stop_tracing(),
+            Captures::flush(proxy),
+            self.webhooks.stop()
+        );
     }
 
     async fn assemble(
@@ -205,6 +211,8 @@ impl Node {
         let lease = matches!(backend, Backend::Postgres { .. }).then_some(config.fleet.lease);
         let telemetry =
             Telemetry::new(audit, config.session_metrics).context("cannot open the audit log")?;
+        telemetry.start_tracing(upstream.clone());
+        let captures = Captures::new(CaptureStore::beside(&backend)?);
         let retention =
             Retention { ledger: config.ledger_retention, events: config.event_retention };
         let store =
@@ -236,6 +244,7 @@ impl Node {
             vault,
             upstream,
             pricing,
+            captures,
             history,
             tasks,
         });
@@ -267,7 +276,12 @@ impl Node {
                         kubernetes::watch(&proxy.sessions, &proxy.vault, &is_draining).await;
                     }
                 };
-                tokio::join!(proxy.sessions.upkeep(), refreshing, pods);
+                tokio::join!(
+                    proxy.sessions.upkeep(),
+                    refreshing,
+                    pods,
+                    Captures::keep_writing(&proxy)
+                );
             })),
         })
     }

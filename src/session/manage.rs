@@ -35,6 +35,8 @@ pub struct NewSession {
     /// Each becomes a grant.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub permissions: Vec<Permission>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub capture: bool,
     pub budget: Option<Usd>,
     pub pool: Option<Segment>,
     /// The caller may know of no session outside `pool`.
@@ -50,6 +52,7 @@ pub struct NewSession {
 pub struct Update {
     pub profile: Option<String>,
     pub budget: Option<Usd>,
+    pub capture: Option<bool>,
     pub secrets: SecretChanges,
 }
 
@@ -123,6 +126,7 @@ impl Sessions {
             if let Some(profile) = &update.profile {
                 record.profile.clone_from(profile);
             }
+            record.capture = update.capture.unwrap_or(record.capture);
             record.budget = update.budget.or(record.budget);
         };
         let old = self.store.session(id).await?.ok_or(StoreError::NotFound)?.record;
@@ -179,6 +183,10 @@ impl Sessions {
         self.terms(record).budget
     }
 
+    pub fn is_captured(&self, record: &SessionRecord) -> bool {
+        record.capture || self.policy().profile(&record.profile).is_some_and(|it| it.is_captured())
+    }
+
     /// When it will expire if it stays idle from `last_active` on.
     pub fn expires_at(&self, record: &SessionRecord, last_active: Time) -> Option<Time> {
         self.terms(record).expiry(last_active)
@@ -220,6 +228,7 @@ impl NewSession {
             services: self.services,
             grants: Vec::new(),
             approvals: Vec::new(),
+            capture: self.capture,
             budget: self.budget,
             pool: self.pool,
             idle_timeout: self.idle_timeout,

@@ -54,6 +54,18 @@ impl SessionSnapshot {
         self.token.get_or_init(|| self.key.token(&self.record, self.record.token_generation))
     }
 
+    /// The secret parts of its token and of the one before. The rest is its id, which is public.
+    pub fn token_proofs(&self) -> Vec<Secret> {
+        let current = self.record.token_generation;
+        let tokens =
+            (current.saturating_sub(1)..=current).map(|it| self.key.token(&self.record, it));
+        tokens.filter_map(|token| token.expose().split('_').nth(1).map(Secret::new)).collect()
+    }
+
+    pub fn is_captured(&self) -> bool {
+        self.record.capture || self.permissions.profile.is_captured()
+    }
+
     /// Which of the session's tokens this is, if it is one that is honoured.
     pub fn generation_of(&self, token: &[u8]) -> Option<u32> {
         let current = self.record.token_generation;

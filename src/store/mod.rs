@@ -9,10 +9,11 @@
 //! - SQL: `error`, `sql`, `sqlite`, `postgres`, `schema`, `rows`, `approval_rows`
 //! - Writing: `transaction`, `job`, `thresholds`, `holds`, `queue`, `detector`, `sweep`, `writer`
 //! - The API: `handle`, `open`, `listing`, `labels`, `sessions`, `pools`, `events`, `webhooks`,
-//!   `report`, `recovery`, `tokens`, `approvals`, `logins`
+//!   `report`, `recovery`, `tokens`, `approvals`, `logins`, `captures`
 
 mod approval_rows;
 mod approvals;
+mod captures;
 mod detector;
 mod error;
 mod events;
@@ -44,6 +45,7 @@ mod webhooks;
 mod writer;
 
 pub use approval_rows::StoredApproval;
+pub use captures::{CaptureQuery, CaptureRow, CaptureStore, StoredCapture};
 pub use error::{StoreError, unavailable};
 pub use events::{EventFilter, EventPage, EventStart, LostCursor, MAX_REFUSED_HOSTS, StoredEvent};
 pub use handle::Store;

@@ -62,6 +62,13 @@ impl LineStart {
     }
 }
 
+/// All of a line that stands for one request, after its start.
+pub fn after_start(out: &mut Vec<u8>, session: &[u8], record: &Record<'_>) {
+    decision(out, session, record);
+    response(out, record);
+    Amounts::of(record).close(out);
+}
+
 /// Who asked for what, and what was decided.
 pub fn decision(out: &mut Vec<u8>, session: &[u8], record: &Record<'_>) {
     field!(out, "source", record.source);
@@ -174,7 +181,7 @@ impl Amounts {
 }
 
 /// What only a request that waited, or went upstream, has.
-pub fn response(out: &mut Vec<u8>, record: &Record<'_>) {
+fn response(out: &mut Vec<u8>, record: &Record<'_>) {
     optional!(out, "upstream_addr", &record.timings.address);
     for (phase, time) in record.timings.phases() {
         out.push(b',');

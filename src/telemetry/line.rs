@@ -137,6 +137,16 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Request => "request",
+            Self::Tunnel => "tunnel",
+            Self::Handshake => "handshake",
+            Self::Dns => "dns",
+            Self::Unreadable => "unreadable",
+        }
+    }
+
     pub(super) fn of(subject: Subject<'_>) -> Self {
         match subject {
             Subject::Request(_) => Self::Request,

@@ -32,6 +32,8 @@ pub struct Metrics {
     interruptions: IntCounterVec,
     estimated: IntCounter,
     reloads: IntCounterVec,
+    pub trace_exports: IntCounterVec,
+    pub captures: IntCounterVec,
     last_reload_ok: IntGauge,
     held: IntGauge,
 }
@@ -115,6 +117,18 @@ impl Metrics {
                 "Attempts to load the config again.",
                 "result",
                 &["ok", "failed"],
+            )?,
+            trace_exports: counters(
+                "postern_trace_exports_total",
+                "Attempts to send a batch of spans to the collector.",
+                "result",
+                &["ok", "failed"],
+            )?,
+            captures: counters(
+                "postern_captures_total",
+                "Requests of sessions that are captured.",
+                "result",
+                &["stored", "skipped"],
             )?,
             estimated: register(&registry, estimated)?,
             last_reload_ok: register(&registry, last_reload_ok)?,

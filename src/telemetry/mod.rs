@@ -1,4 +1,4 @@
-//! Metrics and the audit log. Both are fed by one call, [`Telemetry::record`], so they agree.
+//! Metrics, the audit log and traces. The first two are fed by one call, [`Telemetry::record`], so they agree.
 
 mod counters;
 mod encode;
@@ -16,11 +16,12 @@ mod sharded;
 mod sink;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod writer;
 
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -35,9 +36,11 @@ pub use record::{Interruption, Outcome, Record, Subject, UpstreamResponse};
 pub use refused::RefusedHost;
 pub use session::SessionTelemetry;
 pub use sink::AuditSink;
+pub use trace::{TraceParent, Tracer};
 pub use writer::RecentLines;
 
 use crate::domain::{Charge, Code, Refusal, Segment, SessionRecord, Usage};
+use crate::upstream::Upstream;
 use metrics::Metrics;
 use open::OpenRequests;
 use queue::AuditQueue;
@@ -58,6 +61,7 @@ pub struct Telemetry {
     queue: Arc<AuditQueue>,
     open: Arc<OpenRequests>,
     writer: AuditWriter,
+    tracer: OnceLock<Tracer>,
 }
 
 impl Telemetry {
@@ -70,9 +74,29 @@ impl Telemetry {
             metrics: Metrics::new().map_err(io::Error::other)?,
             refused: RefusedHosts::default(),
             writer: AuditWriter::start(sink, queue.clone(), open.clone())?,
+            tracer: OnceLock::new(),
             queue,
             open,
         }))
+    }
+
+    /// If the `OTEL_*` variables ask for it. A mistake in them stops nothing else, as they are often
+    /// set for a whole machine.
+    pub fn start_tracing(&self, upstream: Arc<Upstream>) {
+        match Tracer::from_env(upstream, self.metrics.trace_exports.clone()) {
+            Ok(tracer) => drop(tracer.map(|tracer| self.tracer.set(tracer))),
+            Err(error) => tracing::warn!("no traces are exported: {error:#}"),
+        }
+    }
+
+    pub fn tracer(&self) -> Option<&Tracer> {
+        self.tracer.get()
+    }
+
+    pub async fn stop_tracing(&self) {
+        if let Some(tracer) = self.tracer() {
+            tracer.stop().await;
+        }
     }
 
     /// Call it again whenever the record changes. The session's series outlive the last `Arc` by
@@ -167,6 +191,11 @@ impl Telemetry {
 
     pub fn count_held(&self) -> metrics::HeldRequest {
         self.metrics.count_held()
+    }
+
+    pub fn count_captures(&self, stored: u64, skipped: u64) {
+        self.metrics.captures.with_label_values(&["stored"]).inc_by(stored);
+        self.metrics.captures.with_label_values(&["skipped"]).inc_by(skipped);
     }
 
     pub fn reloaded(&self, ok: bool) {

@@ -202,9 +202,7 @@ impl Pending {
     fn add_line(&mut self, account: &SessionTelemetry, record: &Record<'_>) -> usize {
         let start = self.lines.len();
         self.line_start.write(&mut self.lines, record);
-        encode::decision(&mut self.lines, &account.fields, record);
-        encode::response(&mut self.lines, record);
-        Amounts::of(record).close(&mut self.lines);
+        encode::after_start(&mut self.lines, &account.fields, record);
         self.lines.len() - start
     }
 

@@ -10,7 +10,7 @@ use tokio_util::task::task_tracker::{TaskTracker, TaskTrackerToken};
 
 use super::counters::{self, COUNTS, Counters};
 use super::queue::AuditQuota;
-use super::{Exposition, encode, label};
+use super::{Exposition, Record, encode, label};
 use crate::domain::{Segment, SessionId, SessionRecord};
 
 /// How long a session's series outlast it, so that their last values are scraped.
@@ -37,6 +37,14 @@ struct Series {
 }
 
 impl SessionTelemetry {
+    /// A copy of the audit line of one of the session's requests.
+    pub fn line(&self, record: &Record<'_>) -> Vec<u8> {
+        let mut line = Vec::new();
+        encode::LineStart::default().write(&mut line, record);
+        encode::after_start(&mut line, &self.fields, record);
+        line
+    }
+
     pub(super) fn count(&self, counters: Counters) {
         let Some(series) = &self.series else { return };
         for (sum, amount) in series.counts.iter().zip(counters.0) {

@@ -33,6 +33,7 @@ GRPC_ADDRESS = "11.0.0.2"
 RESOLVER = "127.0.0.53"
 PROXY = "10.200.1.1:3128"
 ADMIN = "127.0.0.1:15000"
+COLLECTOR = "http://127.0.0.1:6006"
 TIMEOUT = 240
 NO_FEED = {"POSTERN_PRICES": "off"}
 AS_USER = ["unshare", "--map-user=1000", "--map-group=1000"]
@@ -172,7 +173,7 @@ class World(StandIns):
             f'state_dir = "state"\naudit = "audit.jsonl"\n{self.policy_settings()}'
             f'[listen]\nproxy = "{PROXY}"\nadmin = "{ADMIN}"\n{self.upstream_settings()}'
         )
-        env = os.environ | SECRETS
+        env = os.environ | SECRETS | {"OTEL_EXPORTER_OTLP_ENDPOINT": COLLECTOR}
         self.postern = subprocess.Popen([POSTERN, "serve"], cwd=self.folder, env=env)
         eventually(lambda: (self.folder / "state/listeners.json").exists() or self.postern.poll())
         assert self.postern.poll() is None, "postern serve failed"

@@ -1,6 +1,7 @@
 //! `postern session`
 
 use std::net::IpAddr;
+use std::process::ExitCode;
 
 use anyhow::Result;
 use http::Method;
@@ -13,7 +14,7 @@ use super::output::{self, or_dash, row};
 use super::secret_flag::session_secrets;
 use crate::admin::credentials::{Credentials, Setting};
 use crate::admin::sessions::{Ended, Filter, MAX_PAGE, Paging, Session, Sessions};
-use crate::cli::{CommandResult, pairs};
+use crate::cli::{CommandResult, pairs, terminal};
 use crate::domain::{Segment, SessionState, Usd};
 use crate::session::env::{as_dotenv, as_shell};
 
@@ -45,7 +46,7 @@ enum Action {
         #[command(flatten)]
         variables: Variables,
     },
-    /// Change a session's profile, budget or secrets
+    /// Change a session's profile, budget, capture or secrets
     Update {
         id: Segment,
         #[command(flatten)]
@@ -62,6 +63,8 @@ enum Action {
     },
     #[command(flatten)]
     Grants(grants::Action),
+    /// Print what was captured of a session, as a HAR file
+    Export { id: Segment },
     /// Restart a session's idle clock
     Keepalive { id: Segment },
     /// End one session for good, or all that match
@@ -106,6 +109,10 @@ struct New {
     #[arg(long = "repo", value_name = "OWNER/NAME")]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     repos: Vec<String>,
+    /// Keep its requests and responses, for `export` and the console
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    capture: bool,
     /// What it may spend, in dollars [default: the profile's]
     #[arg(long = "budget", value_name = "USD")]
     budget_usd: Option<Usd>,
@@ -133,6 +140,9 @@ struct Change {
     /// Its whole new budget in dollars, with what it has spent
     #[arg(long, value_name = "USD")]
     budget: Option<Usd>,
+    /// Whether to keep its requests and responses, beyond what its profile says
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    capture: Option<bool>,
     /// A new value of session:NAME, read from env:VAR, file:PATH or - (standard input); may be repeated
     #[arg(long, value_name = "NAME=FROM")]
     secret: Vec<String>,
@@ -198,11 +208,18 @@ pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResu
         }
         Action::Grants(action) => grants::run(&admin, action, json).await,
         Action::Show { id } => show(Method::GET, id.to_string(), None).await,
-        Action::Update { id, change: Change { profile, budget, secret, remove_secret } } => {
+        Action::Update {
+            id,
+            change: Change { profile, budget, capture, secret, remove_secret },
+        } => {
             let secrets = session_secrets(&secret, &remove_secret).await?;
-            let body = json!({ "profile": profile, "budget_usd": budget, "secrets": secrets });
+            let mut body = json!({ "profile": profile, "budget_usd": budget, "secrets": secrets });
+            if let Some(capture) = capture {
+                body["capture"] = capture.into();
+            }
             show(Method::PATCH, id.to_string(), Some(body)).await
         }
+        Action::Export { id } => export(&admin, &id).await,
         Action::Keepalive { id } => show(Method::POST, format!("{id}/keepalive"), None).await,
         Action::End { id: Some(id), .. } => show(Method::DELETE, id.to_string(), None).await,
         Action::End { id: None, filter } => {
@@ -227,6 +244,20 @@ pub async fn run(admin: AdminClient, Args { action, json }: Args) -> CommandResu
             output::table([heading].into_iter().chain(sessions.iter().map(summary)))
         }
     }
+}
+
+async fn export(admin: &AdminClient, id: &Segment) -> CommandResult {
+    let mut printed = 0;
+    let print = |text: &[u8]| {
+        if printed == 0 && text.ends_with(b"[]}}\n") {
+            eprintln!(
+                "postern: nothing of {id} is captured. Turn capture on for its profile, or with --capture"
+            );
+        }
+        printed += text.len();
+        output::text(&terminal::harmless_json(str::from_utf8(text)?)).map(drop)
+    };
+    admin.lines(&format!("sessions/{id}/har"), print).await.map(|()| ExitCode::SUCCESS)
 }
 
 async fn all(admin: &AdminClient, filter: &Filter) -> Result<Vec<Session>> {
@@ -275,6 +306,7 @@ fn details(session: &Session) -> Vec<Vec<String>> {
         row!["labels", listed(session.labels.iter().map(|(key, it)| format!("{key}={it}")))],
         row!["vars", listed(session.vars.iter().map(|(key, it)| format!("{key}={it}")))],
         row!["secrets", listed(&session.secrets)],
+        row!["capture", if session.capture { "on" } else { "off" }],
         row!["created", session.created_at],
         row!["last active", session.last_active],
         row!["expires", or_dash(session.expires_at)],

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{RunFlags, RunSettings, both_rule_sets};
 use crate::config::Config;
-use crate::domain::{PriceSettings, VaultSettings};
+use crate::domain::{CaptureSettings, PriceSettings, VaultSettings};
 use crate::policy::{Ceiling, Globs, Granted, Policy, Profile, RuleSet, Service};
 use crate::upstream::UpstreamSettings;
 
@@ -64,6 +64,12 @@ impl Config {
                 .chain(upper.prices.overrides.clone())
                 .collect(),
         };
+        let capture = CaptureSettings {
+            max_body: pick!(capture.max_body, "captures.max_body"),
+            max_session_size: pick!(capture.max_session_size, "captures.max_session_size"),
+            max_size: pick!(capture.max_size, "captures.max_size"),
+            retention: pick!(capture.retention, "captures.retention"),
+        };
         let run = RunSettings {
             flags: self.run.flags.under(upper.run.flags),
             keys: [self.run.keys, upper.run.keys].concat(),
@@ -73,6 +79,7 @@ impl Config {
         let watched = [(self.path.is_some(), self.watched), (upper.path.is_some(), upper.watched)];
         Self {
             policy: Arc::new(policy(&self.policy, &upper.policy)),
+            capture,
             watched: watched.into_iter().filter(|it| it.0).flat_map(|it| it.1).collect(),
             path: upper.path.or(self.path),
             max_memory: upper.max_memory.or(self.max_memory),
@@ -157,6 +164,7 @@ fn profile(lower: Profile, upper: Profile, services: &[Arc<Service>]) -> Profile
             lower.max_connections
         },
         max_memory: if stated.max_memory { upper.max_memory } else { lower.max_memory },
+        capture: upper.capture.or(lower.capture),
         allows_foreign: upper.allows_foreign.or(lower.allows_foreign),
         idle_timeout: upper.idle_timeout.or(lower.idle_timeout),
         max_lifetime: upper.max_lifetime.or(lower.max_lifetime),

@@ -17,6 +17,7 @@ use tokio::sync::Notify;
 use crate::domain::{Code, Dialect, Refusal};
 use crate::exchange::admission::Admission;
 use crate::exchange::authorize::{Payload, Permit, authorize};
+use crate::exchange::capture::Capture;
 use crate::exchange::messages::{self, ClientMessages, Ending, ServerMessages};
 use crate::exchange::record::RecordSubject;
 use crate::exchange::refusal::{self, Refused};
@@ -26,6 +27,7 @@ use crate::session::Stream;
 use crate::socket::Socket;
 use crate::telemetry::Interruption::Cancelled;
 use crate::telemetry::Outcome;
+use crate::upstream::RequestBody;
 
 const DIALECT: Dialect = Dialect::OpenaiResponses;
 
@@ -95,8 +97,10 @@ impl Conversation {
                 event["stream_id"] = lane.into();
             }
             refused.record.status = Some(code.status());
+            let event = Bytes::from(event.to_string());
+            refused.record.capture.iter().for_each(|capture| capture.event(&event));
             refused.record_only();
-            event.to_string().into()
+            event
         })
     }
 
@@ -121,6 +125,13 @@ impl Conversation {
         let facts = Arc::new(Facts { inspections, ..Facts::clone(&self.facts) });
         record.subject = RecordSubject::Request(facts.clone());
         let mut admission = admit(record, call.creates()).await?;
+        if let Some(capture) = Capture::start(&admission, &facts, &self.head) {
+            admission
+                .record
+                .capture
+                .insert(capture)
+                .request(RequestBody::Whole(call.body().clone()));
+        }
         if call.creates() && call.model().is_none() {
             let refusal = Refusal::bad_request("`response.create` must name its model");
             return Err(admission.refuse(refusal));
@@ -183,14 +194,25 @@ impl Conversation {
         mut events: ServerMessages<'_, impl FnMut(Bytes) -> io::Result<Bytes>>,
     ) -> Result<(), Ending> {
         let new_reader = || UsageReader::new(DIALECT, &HeaderMap::new());
-        let mut reader = new_reader();
+        let (mut reader, mut message) = (new_reader(), Vec::new());
+        let (proxy, quota) =
+            (&self.permit.admission.proxy, &self.permit.admission.counter.session.quota);
+        let mut memory = quota.memory();
         loop {
             let (payload, is_last) = events.next_part().await?;
             reader.push(&payload);
+            if self.running.lock().iter().any(|call| call.permit.admission.record.capture.is_some())
+            {
+                // One byte more, so that the capture knows that it is cut.
+                let room = proxy.sessions.config().config.capture.max_body + 1;
+                message.extend(payload.iter().take(room.saturating_sub(message.len())));
+            }
+            memory.set(if is_last { 0 } else { message.capacity() });
             if is_last
                 && let Some(successor) = self.on_event(
                     std::mem::replace(&mut reader, new_reader()),
                     std::mem::take(&mut events.waited),
+                    &std::mem::take(&mut message),
                 )
             {
                 Box::pin(self.charge_successor(successor)).await;
@@ -199,7 +221,12 @@ impl Conversation {
     }
 
     /// Gives the event back if it has the usage of a response that no call asked for.
-    fn on_event(&self, reader: UsageReader, waited: Duration) -> Option<UsageReader> {
+    fn on_event(
+        &self,
+        reader: UsageReader,
+        waited: Duration,
+        message: &[u8],
+    ) -> Option<UsageReader> {
         let (event, lane) = reader.event();
         let mut running = self.running.lock();
         let unconfirmed = running.iter().position(|call| !call.has_begun);
@@ -220,6 +247,7 @@ impl Conversation {
         };
         let Some(index) = index else { return reader.is_final().then_some(reader) };
         let call = &mut running[index];
+        call.permit.admission.record.capture.iter().for_each(|capture| capture.event(message));
         let meter = call.permit.meter.as_mut()?;
         meter.add_event(reader, waited);
         match (event, std::mem::replace(&mut call.has_begun, true)) {

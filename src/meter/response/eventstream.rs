@@ -43,16 +43,33 @@ impl EventStreamReader {
     }
 }
 
+/// A whole stream as server-sent events. `None` if `content_type` is not that of Amazon's.
+pub fn as_text(content_type: &[u8], stream: &[u8]) -> Option<Vec<u8>> {
+    let is_amazons = |it: &Framing| matches!(it, Framing::Prefixed { has_flag: false, .. });
+    let (framing, mut text) = (Framing::binary(content_type).filter(is_amazons)?, Vec::new());
+    Events::new(framing, stream.len()).push(stream, |event| {
+        if let Event::Whole(frame) = event
+            && let Some((_, document)) = split(frame)
+        {
+            text.extend([b"data: ", &document[..], b"\n\n"].concat());
+        }
+    });
+    Some(text)
+}
+
 fn read(frame: &[u8], documents: &mut Documents) {
-    let Some(&[_, _, _, _, a, b, c, d]) = frame.first_chunk() else { return };
-    let start = (u32::from_be_bytes([a, b, c, d]) as usize).saturating_add(PRELUDE);
-    let Some(payload) = frame.get(start..frame.len() - CHECKSUM) else { return };
+    let Some((headers, document)) = split(frame) else { return };
     // The header `:message-type` says so.
-    documents.output.has_failed |=
-        memchr::memmem::find(&frame[PRELUDE..start], b"exception").is_some();
+    documents.output.has_failed |= memchr::memmem::find(headers, b"exception").is_some();
+    documents.whole(&document);
+}
+
+/// A frame's headers, and the model's event.
+fn split(frame: &[u8]) -> Option<(&[u8], Cow<'_, [u8]>)> {
+    let &[_, _, _, _, a, b, c, d] = frame.first_chunk()?;
+    let start = (u32::from_be_bytes([a, b, c, d]) as usize).saturating_add(PRELUDE);
+    let payload = frame.get(start..frame.len() - CHECKSUM)?;
     let wrapped = serde_json::from_slice::<Wrapped<'_>>(payload).ok();
-    match wrapped.and_then(|wrapped| STANDARD.decode(&*wrapped.bytes).ok()) {
-        Some(event) => documents.whole(&event),
-        None => documents.whole(payload),
-    }
+    let event = wrapped.and_then(|wrapped| STANDARD.decode(&*wrapped.bytes).ok());
+    Some((&frame[PRELUDE..start], event.map_or(payload.into(), Cow::Owned)))
 }

@@ -16,6 +16,7 @@ use super::dialect::{self, EventHead, Format, UsageReport};
 use super::json::{Lexer, Picker};
 use crate::domain::{Dialect, Usd};
 use crate::framing::Framing;
+pub use eventstream::as_text as event_stream_as_text;
 use output::{Output, OutputCounter};
 pub use usage_filter::UsageFilter;
 

@@ -1,7 +1,9 @@
 //! The admin API, the commands that call it, and monitoring.
 
 mod api;
+mod captures;
 mod commands;
+mod diagnosis;
 mod events;
 mod monitoring;
 mod roles;

@@ -36,6 +36,8 @@ const TABLE: &[Row] = &[
     ("listSessions", "GET /v1/sessions?search=acme&order=spend", ALL, 200, Filtered),
     ("getSession", "GET /v1/sessions/SESSION", ALL, 200, Others(404)),
     ("getCredentials", "GET /v1/sessions/SESSION/env", MANAGERS, 200, Others(404)),
+    ("exportSession", "GET /v1/sessions/SESSION/har", ADMIN, 200, Others(404)),
+    ("readConversation", "GET /v1/sessions/SESSION/conversation", ADMIN, 200, Others(404)),
     ("updateSession", r#"PATCH /v1/sessions/SESSION {"budget_usd":1}"#, MANAGERS, 200, Others(404)),
     ("rotateToken", "POST /v1/sessions/SESSION/rotate", MANAGERS, 200, Others(404)),
     ("keepAlive", "POST /v1/sessions/SESSION/keepalive", MANAGERS, 200, Others(404)),

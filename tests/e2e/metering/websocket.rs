@@ -322,3 +322,28 @@ fn an_error_about_an_interrupt_does_not_make_a_call_free() {
         assert!(agent.spent(&postern).await > Usd::ZERO);
     });
 }
+
+#[test]
+fn each_call_is_captured_with_its_events() {
+    in_world(async |world| {
+        let (postern, agent, mut socket) = connect(world, "capture = true", json!({})).await;
+        for input in ["one", "reject"] {
+            say(&mut socket, json!({"type": "response.create", "model": "m", "input": input}))
+                .await;
+            outcome(&mut socket).await;
+        }
+        let path = format!("/v1/sessions/{}", agent.session.id);
+        let turns = eventually("both turns", async || {
+            let turns = postern.read(&format!("{path}/conversation")).await["turns"].take();
+            Some(turns).filter(|it| it[1].is_object())
+        });
+        let turns = turns.await;
+        assert_eq!(
+            (&turns[0]["input"][0]["text"], &turns[1]["status"]),
+            (&json!("one"), &json!(400))
+        );
+        let har = postern.read(&format!("{path}/har")).await;
+        let events = har["log"]["entries"][0]["response"]["content"]["text"].as_str().unwrap();
+        assert!(events.contains("response.created") && events.contains("response.completed"));
+    });
+}

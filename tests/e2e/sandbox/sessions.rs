@@ -207,3 +207,23 @@ fn a_killed_run_is_ended_and_a_suspended_one_is_not() {
         assert!(suspended.log().contains("Spent $0.00153 "), "{}", suspended.log());
     });
 }
+
+#[test]
+fn a_run_is_captured_on_request_and_cannot_read_its_capture() {
+    in_world(async |world| {
+        world.origin(&["api.anthropic.com"], provider).await;
+        let user = User::new(world);
+        user.run("--service anthropic --capture", CALL).ok().await;
+        let id = sessions(&user, "ended").await[0]["id"].as_str().unwrap().to_owned();
+        let har: Value =
+            serde_json::from_str(&user.sh(&format!("postern session export {id}")).await).unwrap();
+        assert_eq!(
+            har["log"]["entries"][0]["request"]["url"],
+            "https://api.anthropic.com/v1/messages"
+        );
+
+        let file = user.sh("find ~ -name captures.db").await;
+        assert!(file.contains("runs/captures.db"), "{file}");
+        user.run("--capture", &format!("! test -e {file}")).ok().await;
+    });
+}

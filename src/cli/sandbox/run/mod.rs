@@ -66,6 +66,9 @@ pub struct Args {
     /// Let through what no rule allows, and list it
     #[arg(long)]
     observe: bool,
+    /// Keep its requests and responses, for `postern session export` and the console
+    #[arg(long)]
+    capture: bool,
     /// Hold what no rule allows until you decide, with `postern approvals` in another terminal
     #[arg(long)]
     ask: bool,
@@ -161,6 +164,7 @@ impl Args {
             provider_tools: self.provider_tool,
             budget: self.budget,
             observe: self.observe.then_some(true),
+            capture: self.capture.then_some(true),
             ask: self.ask.then_some(true),
             pool: self.pool,
             ports: self.port,

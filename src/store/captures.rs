@@ -1,0 +1,275 @@
+//! Captured requests. They are large and can be lost, so they have a connection of their own, never
+//! take the fleet's write lock, and in SQLite have a file of their own.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use parking_lot::Mutex;
+
+use super::error::StoreError;
+use super::open::Backend;
+use super::postgres::{Postgres, Server};
+use super::sql::{Database, Row, Statement, Step, only, values};
+use super::sqlite::Sqlite;
+use crate::domain::{CaptureSettings, RequestId, SessionId, Time};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// About what a row and its index entries take beyond its text.
+const ROW_OVERHEAD: u64 = 256;
+/// A page of rows is read whole, so it ends once it has this many bytes.
+const PAGE_SIZE: u64 = 4 << 20;
+const DELETED_AT_ONCE: u64 = 2_000;
+
+/// A row holds one entry, compressed and in base64, or else the count of those that were `skipped`.
+/// The key is the request's time and id, so it sorts by time.
+const SCHEMA: [&str; 3] = [
+    "CREATE TABLE IF NOT EXISTS captures (key TEXT NOT NULL, session TEXT NOT NULL,
+        size BIGINT NOT NULL, is_call BIGINT NOT NULL, skipped BIGINT NOT NULL, entry TEXT NOT NULL)",
+    "CREATE INDEX IF NOT EXISTS captures_by_session ON captures (session, key, size, is_call, skipped)",
+    "CREATE INDEX IF NOT EXISTS captures_by_age ON captures (key, size)",
+];
+
+/// Its methods block.
+pub struct CaptureStore {
+    location: Location,
+    /// `None` until there is something to read or write.
+    connection: Mutex<Option<Box<dyn Database>>>,
+}
+
+enum Location {
+    File(PathBuf),
+    Memory,
+    Postgres(Arc<Server>),
+}
+
+pub struct CaptureRow {
+    key: String,
+    session: SessionId,
+    is_call: bool,
+    skipped: u64,
+    entry: String,
+}
+
+/// Which of a session's entries to read.
+#[derive(Clone)]
+pub struct CaptureQuery {
+    pub session: SessionId,
+    /// Older ones are past their retention, even if they have not been deleted yet.
+    pub since: Time,
+    pub only_calls: bool,
+}
+
+/// An entry's text, and the cursor that names it.
+pub struct StoredCapture {
+    pub key: String,
+    pub entry: Vec<u8>,
+}
+
+impl CaptureRow {
+    pub fn new(
+        session: SessionId,
+        time: Time,
+        id: RequestId,
+        is_call: bool,
+        entry: &[u8],
+    ) -> Result<Self> {
+        let entry = STANDARD_NO_PAD.encode(zstd::bulk::compress(entry, 1)?);
+        Ok(Self { key: format!("{}{id}", key_at(time)), session, is_call, skipped: 0, entry })
+    }
+
+    pub fn skipped(session: SessionId, skipped: u64) -> Self {
+        Self { key: key_at(Time::now()), session, is_call: false, skipped, entry: String::new() }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.entry.len() as u64 + ROW_OVERHEAD
+    }
+}
+
+fn key_at(time: Time) -> String {
+    format!("{:015}", time.millis().max(0))
+}
+
+impl CaptureStore {
+    /// It connects to nothing yet.
+    pub fn beside(backend: &Backend) -> Result<Self> {
+        let location = match backend {
+            Backend::Sqlite(path) => Location::File(path.with_file_name("captures.db")),
+            Backend::Memory => Location::Memory,
+            Backend::Postgres { url, tls } => {
+                let server = Server::parse(url, (**tls).clone());
+                Location::Postgres(Arc::new(server.context("cannot open the fleet's store")?))
+            }
+        };
+        Ok(Self { location, connection: Mutex::default() })
+    }
+
+    pub fn add(&self, rows: Vec<CaptureRow>) -> Result<(), StoreError> {
+        let rows = rows.into_iter().map(|row| {
+            values![
+                row.key.as_str(),
+                &row.session,
+                row.size(),
+                u64::from(row.is_call),
+                row.skipped,
+                row.entry
+            ]
+        });
+        let insert =
+            Statement::insert("captures", "key, session, size, is_call, skipped, entry", rows);
+        self.with(true, |database| self.write(database, insert))
+    }
+
+    /// The bytes that a session's captures take, and how many requests were left out of them.
+    pub fn totals(&self, session: &SessionId, since: Time) -> Result<(u64, u64), StoreError> {
+        let select = "SELECT CAST(SUM(size) AS BIGINT), CAST(SUM(skipped) AS BIGINT)
+            FROM captures WHERE session = $1 AND key >= $2";
+        let select = Statement::new(select, values![session, key_at(since)]);
+        self.with(false, |database| {
+            let mut row = only(database.run_one(Step::Seek, select)?)?;
+            Ok((row.count()?, row.count()?))
+        })
+    }
+
+    /// The first entries after a cursor: at most `limit`, and fewer if they are large.
+    pub fn after(
+        &self,
+        query: &CaptureQuery,
+        cursor: &str,
+        limit: u64,
+    ) -> Result<Vec<StoredCapture>, StoreError> {
+        self.page(query, "key > $4 ORDER BY key", cursor, limit)
+    }
+
+    /// The same for the last entries up to a cursor and including it.
+    pub fn up_to(
+        &self,
+        query: &CaptureQuery,
+        cursor: &str,
+        limit: u64,
+    ) -> Result<Vec<StoredCapture>, StoreError> {
+        self.page(query, "key <= $4 ORDER BY key DESC", cursor, limit)
+    }
+
+    fn page(
+        &self,
+        query: &CaptureQuery,
+        range: &str,
+        cursor: &str,
+        limit: u64,
+    ) -> Result<Vec<StoredCapture>, StoreError> {
+        let select = |columns: &str, limit: u64| {
+            let sql = format!(
+                "SELECT {columns} FROM captures
+                    WHERE session = $1 AND key >= $2 AND is_call >= $3 AND skipped = 0 AND {range} LIMIT $5"
+            );
+            let CaptureQuery { session, since, only_calls } = query;
+            Statement::new(
+                sql,
+                values![session, key_at(*since), u64::from(*only_calls), cursor.to_owned(), limit],
+            )
+        };
+        let read = |mut row: Row| {
+            let (key, entry) = (row.text()?, STANDARD_NO_PAD.decode(row.text::<String>()?)?);
+            Ok(StoredCapture { key, entry: zstd::decode_all(&entry[..])? })
+        };
+        self.with(false, |database| {
+            let (mut count, mut size) = (0, 0);
+            for mut row in database.run_one(Step::Seek, select("size", limit))? {
+                if size < PAGE_SIZE {
+                    (count, size) = (count + 1, size + row.count()?);
+                }
+            }
+            database
+                .run_one(Step::Seek, select("key, entry", count))?
+                .into_iter()
+                .map(read)
+                .collect()
+        })
+    }
+
+    /// Deletes what is past its retention, and then the oldest until the rest fits in `max_size`.
+    pub fn sweep(&self, settings: &CaptureSettings) -> Result<(), StoreError> {
+        let total = "SELECT CAST(SUM(size) AS BIGINT) FROM captures";
+        let total = Statement::new(total, values![]);
+        let mut size = self.with(false, |database| only(database.query(total)?)?.count())?;
+        let first_kept = key_at(settings.kept_since());
+        // The connection is free for others between two rounds.
+        let mut round = |database: &mut dyn Database| {
+            let select = "SELECT key, size FROM captures ORDER BY key LIMIT $1";
+            let mut last = None;
+            for mut row in
+                database.run_one(Step::Seek, Statement::new(select, values![DELETED_AT_ONCE]))?
+            {
+                let key: String = row.text()?;
+                if key >= first_kept && size <= settings.max_size {
+                    break;
+                }
+                (last, size) = (Some(key), size.saturating_sub(row.count()?));
+            }
+            let Some(last) = last else { return Ok(false) };
+            self.write(
+                database,
+                Statement::new("DELETE FROM captures WHERE key <= $1", values![last]),
+            )?;
+            Ok(true)
+        };
+        while self.with(false, &mut round)? {}
+        Ok(())
+    }
+
+    fn write(&self, database: &mut dyn Database, statement: Statement) -> Result<()> {
+        if let Location::Postgres(_) = self.location {
+            return database.run_one(Step::Seek, statement).map(drop);
+        }
+        database.run_one(Step::Begin, statement)?;
+        database.run(Step::Commit, &[]).map(drop)
+    }
+
+    /// Unless it `creates` the table, it gives the default where nothing has ever been captured.
+    fn with<T: Default>(
+        &self,
+        creates: bool,
+        work: impl FnOnce(&mut dyn Database) -> Result<T>,
+    ) -> Result<T, StoreError> {
+        let mut connection = self.connection.lock();
+        let attempt = || {
+            if connection.is_none() {
+                *connection = self.connect(creates)?;
+            }
+            let Some(database) = connection.as_deref_mut() else { return Ok(T::default()) };
+            work(database).inspect_err(|_| database.abort())
+        };
+        attempt().map_err(|error: anyhow::Error| StoreError::Unavailable(format!("{error:#}")))
+    }
+
+    fn connect(&self, creates: bool) -> Result<Option<Box<dyn Database>>> {
+        let plain = |sql: &'static str| Statement::new(sql, values![]);
+        let mut database: Box<dyn Database> = match &self.location {
+            Location::File(path) if creates || path.exists() => {
+                let mut database = Sqlite::open(path)?;
+                // Or a deleted capture could still be read from the file.
+                database.query(plain("PRAGMA secure_delete = ON"))?;
+                Box::new(database)
+            }
+            Location::Memory if creates => Box::new(Sqlite::in_memory()?),
+            Location::File(_) | Location::Memory => return Ok(None),
+            Location::Postgres(server) => {
+                let mut database = Postgres::new(server.clone(), TIMEOUT);
+                let found = plain("SELECT COUNT(to_regclass('captures'))");
+                match only(database.query(found)?)?.count()? {
+                    0 if creates => Box::new(database),
+                    0 => return Ok(None),
+                    _ => return Ok(Some(Box::new(database))),
+                }
+            }
+        };
+        database.run(Step::Begin, &SCHEMA.map(plain))?;
+        database.run(Step::Commit, &[])?;
+        Ok(Some(database))
+    }
+}
