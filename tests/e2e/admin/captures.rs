@@ -189,7 +189,7 @@ fn any_node_of_a_fleet_gives_the_whole_conversation_in_pages() {
         };
         world.origin(&["api.anthropic.com"], provider).await;
         let _database = Database::new(world).await;
-        let nodes: [_; 2] = world.fleet(&config(Database::CONFIG)).await;
+        let nodes: [_; 2] = world.fleet(&config(Database::FLEET)).await;
         let session = nodes[0].session(json!({ "profile": "watched" })).await;
         let mut messages = Vec::new();
         for turn in 0..5 {
