@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import confined, containers, features, grants, hostile, logins, scale, workloads
+from . import confined, containers, counts, features, grants, hostile, logins, scale, workloads
 from .lab import Lab
 from .peers import PEERS
 from .process import WrongResultError
@@ -20,6 +20,7 @@ GROUPS = {
     "run": (list(confined.TARGETS), confined.measure),
     "containers": (list(containers.TARGETS), containers.measure),
     "logins": (list(logins.KINDS), logins.measure),
+    "counts": (list(counts.ROWS), counts.measure),
     "hostile": (list(hostile.ATTACKS), hostile.measure),
 }
 
@@ -39,6 +40,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--sessions", type=int, default=10_000, help="of grant-cost")
     parser.add_argument("--perf", type=Path, metavar="FOLDER", help="also record profiles")
     parser.add_argument("--perf-options", default="-e cpu-clock -F 10000")
+    parser.add_argument("--save-counts", action="store_true", help="as the new baseline")
     parser.add_argument("--verbose", action="store_true", help="show each turn's figure")
     given = parser.parse_args()
     known = {*GROUPS, *(row for rows, _ in GROUPS.values() for row in rows)}
@@ -58,6 +60,7 @@ def main() -> int:
         sessions=given.sessions,
         perf=given.perf and given.perf.resolve(),
         perf_options=given.perf_options,
+        save_counts=given.save_counts,
         verbose=given.verbose,
     )
     missed = 0

@@ -83,6 +83,7 @@ class Options:
     sessions: int
     perf: Path | None
     perf_options: str
+    save_counts: bool
     verbose: bool
 
 

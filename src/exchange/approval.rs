@@ -33,7 +33,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(50);
 /// A client's departure shows only after its last byte, so a request is held only with its whole body.
 const MAX_HELD_BODY: usize = 16 << 20;
 
-/// The extension of a request that Postern makes of its own accord. Nobody is asked about it.
+/// The extension of a request that Postern makes of its own accord. Nobody is asked about it, and
+/// it is not captured.
 #[derive(Clone, Copy)]
 pub struct NeverAsk;
 

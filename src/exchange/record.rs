@@ -17,7 +17,7 @@ use crate::domain::{
     ApprovalId, Authority, Charge, Code, Grant, Origin, Refusal, RequestId, Time, Timings, Traffic,
     Via,
 };
-use crate::policy::{Facts, Inspector, Intent, Operation, RuleSource, Service};
+use crate::policy::{Cost, Facts, Intent, Operation, RuleSource, Service};
 use crate::session::{Session, SessionSnapshot};
 use crate::telemetry::{
     Interruption, OpenKey, OpenRequest, Outcome, Record, Subject, Telemetry, TraceParent,
@@ -254,8 +254,9 @@ impl RequestRecord {
             let operation = self.operation.as_ref().map(|(service, it)| (&**service, &**it));
             tracer.export(&record, &snapshot.record, operation, self.trace_parent.take());
         }
-        if let (Some(capture), Subject::Request(facts)) = (self.capture.take(), record.subject) {
-            let is_call = facts.details(Inspector::Model).is_some();
+        if let Some(capture) = self.capture.take() {
+            let is_call =
+                self.operation.as_ref().is_some_and(|it| matches!(it.1.cost, Cost::Metered(_)));
             capture.finish(snapshot.account.line(&record), is_call);
         }
     }

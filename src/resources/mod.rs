@@ -72,6 +72,7 @@ impl ResourceKind {
 /// How much of a quota may be in use once a request for more has been granted.
 #[derive(Clone, Copy)]
 pub enum Fill {
+    Quarter = 2,
     Half = 4,
     /// Leaves an eighth, without which the work that was let in could not finish.
     Most = 7,

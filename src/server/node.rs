@@ -212,7 +212,7 @@ impl Node {
         let telemetry =
             Telemetry::new(audit, config.session_metrics).context("cannot open the audit log")?;
         telemetry.start_tracing(upstream.clone());
-        let captures = Captures::new(CaptureStore::beside(&backend)?);
+        let captures = Captures::new(CaptureStore::beside(&backend)?, is_embedded);
         let retention =
             Retention { ledger: config.ledger_retention, events: config.event_retention };
         let store =

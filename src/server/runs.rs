@@ -30,6 +30,8 @@ const ADMIN_ONLY: &str = r#"
     listen = { admin = "127.0.0.1:0", transparent = "off", dns = "off", proxy = "off", metrics = "off" }
     prices = { source = "off" }
     profile = { default = {} }
+    # Each run has applied its own limits.
+    captures = { retention = "36500d", max_size = "100000 GiB" }
 "#;
 /// The log that `postern tail` reads is kept to twice this.
 const MAX_RECENT: u64 = 4 << 20;

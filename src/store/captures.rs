@@ -1,6 +1,7 @@
 //! Captured requests. They are large and can be lost, so they have a connection of their own, never
 //! take the fleet's write lock, and in SQLite have a file of their own.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +14,9 @@ use parking_lot::Mutex;
 use super::error::StoreError;
 use super::open::Backend;
 use super::postgres::{Postgres, Server};
-use super::sql::{Database, Row, Statement, Step, only, values};
+use super::sql::{Database, Statement, Step, only, values};
 use super::sqlite::Sqlite;
-use crate::domain::{CaptureSettings, RequestId, SessionId, Time};
+use crate::domain::{RequestId, SessionId, Time};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// About what a row and its index entries take beyond its text.
@@ -24,14 +25,18 @@ const ROW_OVERHEAD: u64 = 256;
 const PAGE_SIZE: u64 = 4 << 20;
 const DELETED_AT_ONCE: u64 = 2_000;
 
-/// A row holds one entry, compressed and in base64, or else the count of those that were `skipped`.
-/// The key is the request's time and id, so it sorts by time.
-const SCHEMA: [&str; 3] = [
+/// An entry is compressed, and in base64. Its key is the request's time and id, so it sorts by time.
+const SCHEMA: [&str; 5] = [
     "CREATE TABLE IF NOT EXISTS captures (key TEXT NOT NULL, session TEXT NOT NULL,
-        size BIGINT NOT NULL, is_call BIGINT NOT NULL, skipped BIGINT NOT NULL, entry TEXT NOT NULL)",
-    "CREATE INDEX IF NOT EXISTS captures_by_session ON captures (session, key, size, is_call, skipped)",
+        expires BIGINT NOT NULL, size BIGINT NOT NULL, is_call BIGINT NOT NULL, entry TEXT NOT NULL)",
+    "CREATE INDEX IF NOT EXISTS captures_by_session ON captures (session, key, expires, size, is_call)",
     "CREATE INDEX IF NOT EXISTS captures_by_age ON captures (key, size)",
+    "CREATE INDEX IF NOT EXISTS captures_by_expiry ON captures (expires)",
+    "CREATE TABLE IF NOT EXISTS skipped_captures
+        (session TEXT PRIMARY KEY, expires BIGINT NOT NULL, count BIGINT NOT NULL)",
 ];
+/// The rows of session `$1` from the key `$2` on that have not expired at `$3`.
+const READABLE: &str = "FROM captures WHERE session = $1 AND key >= $2 AND expires > $3";
 
 /// Its methods block.
 pub struct CaptureStore {
@@ -50,7 +55,6 @@ pub struct CaptureRow {
     key: String,
     session: SessionId,
     is_call: bool,
-    skipped: u64,
     entry: String,
 }
 
@@ -58,7 +62,7 @@ pub struct CaptureRow {
 #[derive(Clone)]
 pub struct CaptureQuery {
     pub session: SessionId,
-    /// Older ones are past their retention, even if they have not been deleted yet.
+    /// Older ones are past the retention that is now set, even if they were stored under a longer one.
     pub since: Time,
     pub only_calls: bool,
 }
@@ -76,13 +80,11 @@ impl CaptureRow {
         id: RequestId,
         is_call: bool,
         entry: &[u8],
-    ) -> Result<Self> {
-        let entry = STANDARD_NO_PAD.encode(zstd::bulk::compress(entry, 1)?);
-        Ok(Self { key: format!("{}{id}", key_at(time)), session, is_call, skipped: 0, entry })
-    }
-
-    pub fn skipped(session: SessionId, skipped: u64) -> Self {
-        Self { key: key_at(Time::now()), session, is_call: false, skipped, entry: String::new() }
+    ) -> Result<Self, StoreError> {
+        let entry =
+            zstd::bulk::compress(entry, 1).map_err(|it| StoreError::Unavailable(it.to_string()))?;
+        let entry = STANDARD_NO_PAD.encode(entry);
+        Ok(Self { key: format!("{}{id}", key_at(time)), session, is_call, entry })
     }
 
     pub fn size(&self) -> u64 {
@@ -108,27 +110,39 @@ impl CaptureStore {
         Ok(Self { location, connection: Mutex::default() })
     }
 
-    pub fn add(&self, rows: Vec<CaptureRow>) -> Result<(), StoreError> {
+    /// `skipped` has the number of each session's requests that were left out.
+    pub fn add(
+        &self,
+        rows: Vec<CaptureRow>,
+        skipped: BTreeMap<SessionId, u64>,
+        expires: Time,
+    ) -> Result<(), StoreError> {
         let rows = rows.into_iter().map(|row| {
             values![
                 row.key.as_str(),
                 &row.session,
+                expires,
                 row.size(),
                 u64::from(row.is_call),
-                row.skipped,
                 row.entry
             ]
         });
-        let insert =
-            Statement::insert("captures", "key, session, size, is_call, skipped, entry", rows);
-        self.with(true, |database| self.write(database, insert))
+        let count = "INSERT INTO skipped_captures (session, expires, count) {values} ON CONFLICT (session)
+            DO UPDATE SET expires = excluded.expires, count = skipped_captures.count + excluded.count";
+        let writes = [
+            Statement::insert("captures", "key, session, expires, size, is_call, entry", rows),
+            Statement::each(count, skipped.iter().map(|(id, count)| values![id, expires, *count])),
+        ];
+        self.with(true, |database| self.write(database, &writes).map(drop))
     }
 
     /// The bytes that a session's captures take, and how many requests were left out of them.
     pub fn totals(&self, session: &SessionId, since: Time) -> Result<(u64, u64), StoreError> {
-        let select = "SELECT CAST(SUM(size) AS BIGINT), CAST(SUM(skipped) AS BIGINT)
-            FROM captures WHERE session = $1 AND key >= $2";
-        let select = Statement::new(select, values![session, key_at(since)]);
+        let select = format!(
+            "SELECT (SELECT CAST(SUM(size) AS BIGINT) {READABLE}),
+                (SELECT count FROM skipped_captures WHERE session = $1)"
+        );
+        let select = Statement::new(select, values![session, key_at(since), Time::now()]);
         self.with(false, |database| {
             let mut row = only(database.run_one(Step::Seek, select)?)?;
             Ok((row.count()?, row.count()?))
@@ -142,7 +156,7 @@ impl CaptureStore {
         cursor: &str,
         limit: u64,
     ) -> Result<Vec<StoredCapture>, StoreError> {
-        self.page(query, "key > $4 ORDER BY key", cursor, limit)
+        self.page(query, "key > $5 ORDER BY key", cursor, limit)
     }
 
     /// The same for the last entries up to a cursor and including it.
@@ -152,7 +166,7 @@ impl CaptureStore {
         cursor: &str,
         limit: u64,
     ) -> Result<Vec<StoredCapture>, StoreError> {
-        self.page(query, "key <= $4 ORDER BY key DESC", cursor, limit)
+        self.page(query, "key <= $5 ORDER BY key DESC", cursor, limit)
     }
 
     fn page(
@@ -163,19 +177,12 @@ impl CaptureStore {
         limit: u64,
     ) -> Result<Vec<StoredCapture>, StoreError> {
         let select = |columns: &str, limit: u64| {
-            let sql = format!(
-                "SELECT {columns} FROM captures
-                    WHERE session = $1 AND key >= $2 AND is_call >= $3 AND skipped = 0 AND {range} LIMIT $5"
-            );
             let CaptureQuery { session, since, only_calls } = query;
+            let (now, is_call) = (Time::now(), u64::from(*only_calls));
             Statement::new(
-                sql,
-                values![session, key_at(*since), u64::from(*only_calls), cursor.to_owned(), limit],
+                format!("SELECT {columns} {READABLE} AND is_call >= $4 AND {range} LIMIT $6"),
+                values![session, key_at(*since), now, is_call, cursor.to_owned(), limit],
             )
-        };
-        let read = |mut row: Row| {
-            let (key, entry) = (row.text()?, STANDARD_NO_PAD.decode(row.text::<String>()?)?);
-            Ok(StoredCapture { key, entry: zstd::decode_all(&entry[..])? })
         };
         self.with(false, |database| {
             let (mut count, mut size) = (0, 0);
@@ -184,50 +191,62 @@ impl CaptureStore {
                     (count, size) = (count + 1, size + row.count()?);
                 }
             }
-            database
-                .run_one(Step::Seek, select("key, entry", count))?
-                .into_iter()
-                .map(read)
-                .collect()
+            let (mut page, mut size) = (Vec::new(), 0);
+            for mut row in database.run_one(Step::Seek, select("key, entry", count))? {
+                if size < PAGE_SIZE {
+                    let (key, entry) =
+                        (row.text()?, STANDARD_NO_PAD.decode(row.text::<String>()?)?);
+                    let entry = zstd::decode_all(&entry[..])?;
+                    size += entry.len() as u64;
+                    page.push(StoredCapture { key, entry });
+                }
+            }
+            Ok(page)
         })
     }
 
-    /// Deletes what is past its retention, and then the oldest until the rest fits in `max_size`.
-    pub fn sweep(&self, settings: &CaptureSettings) -> Result<(), StoreError> {
-        let total = "SELECT CAST(SUM(size) AS BIGINT) FROM captures";
-        let total = Statement::new(total, values![]);
-        let mut size = self.with(false, |database| only(database.query(total)?)?.count())?;
-        let first_kept = key_at(settings.kept_since());
+    /// Deletes what has expired or is from before `since`, and then the oldest until the rest fits.
+    pub fn sweep(&self, since: Time, max_size: u64) -> Result<(), StoreError> {
+        let expired = [
+            "DELETE FROM captures WHERE key IN
+                (SELECT key FROM captures WHERE expires <= $1 LIMIT $2) RETURNING size",
+            "DELETE FROM skipped_captures WHERE session IN
+                (SELECT session FROM skipped_captures WHERE expires <= $1 LIMIT $2) RETURNING count",
+        ];
+        let expired = expired.map(|sql| Statement::new(sql, values![Time::now(), DELETED_AT_ONCE]));
         // The connection is free for others between two rounds.
-        let mut round = |database: &mut dyn Database| {
+        while self.with(false, |database| self.write(database, &expired))? > 0 {}
+
+        let total = Statement::new("SELECT CAST(SUM(size) AS BIGINT) FROM captures", values![]);
+        let mut size = self.with(false, |database| only(database.query(total)?)?.count())?;
+        let mut delete_oldest = |database: &mut dyn Database| {
             let select = "SELECT key, size FROM captures ORDER BY key LIMIT $1";
             let mut last = None;
             for mut row in
                 database.run_one(Step::Seek, Statement::new(select, values![DELETED_AT_ONCE]))?
             {
                 let key: String = row.text()?;
-                if key >= first_kept && size <= settings.max_size {
+                if key >= key_at(since) && size <= max_size {
                     break;
                 }
                 (last, size) = (Some(key), size.saturating_sub(row.count()?));
             }
             let Some(last) = last else { return Ok(false) };
-            self.write(
-                database,
-                Statement::new("DELETE FROM captures WHERE key <= $1", values![last]),
-            )?;
-            Ok(true)
+            let delete = Statement::new("DELETE FROM captures WHERE key <= $1", values![last]);
+            self.write(database, &[delete]).map(|_| true)
         };
-        while self.with(false, &mut round)? {}
+        while self.with(false, &mut delete_oldest)? {}
         Ok(())
     }
 
-    fn write(&self, database: &mut dyn Database, statement: Statement) -> Result<()> {
-        if let Location::Postgres(_) = self.location {
-            return database.run_one(Step::Seek, statement).map(drop);
+    /// In one transaction. Gives the number of rows that the statements returned.
+    fn write(&self, database: &mut dyn Database, statements: &[Statement]) -> Result<usize> {
+        let takes_lock = !matches!(self.location, Location::Postgres(_));
+        let rows = database.run(if takes_lock { Step::Begin } else { Step::Seek }, statements)?;
+        if takes_lock {
+            database.run(Step::Commit, &[])?;
         }
-        database.run_one(Step::Begin, statement)?;
-        database.run(Step::Commit, &[]).map(drop)
+        Ok(rows.iter().map(Vec::len).sum())
     }
 
     /// Unless it `creates` the table, it gives the default where nothing has ever been captured.

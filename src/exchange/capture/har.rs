@@ -11,7 +11,8 @@ use super::{Exchange, Message};
 use crate::exchange::decode::Decoder;
 use crate::meter::event_stream_as_text;
 
-pub fn entry(exchange: &Exchange, masker: &Masker, max_body: usize) -> String {
+/// With the length that its bodies decoded to.
+pub fn entry(exchange: &Exchange, masker: &Masker, max_body: usize) -> (String, usize) {
     let Exchange { time, facts, request, response, status, .. } = exchange;
     let line = masker.text(String::from_utf8_lossy(&exchange.audit_line).into());
     let line: Value = serde_json::from_str(&line).unwrap_or_default();
@@ -35,8 +36,14 @@ pub fn entry(exchange: &Exchange, masker: &Masker, max_body: usize) -> String {
     (sent["method"], sent["url"]) =
         (masker.text(facts.method.to_string()).into(), url.as_str().into());
     sent["queryString"] = query.into();
-    if request.length > 0 {
-        sent["postData"] = content(request, masker, max_body);
+    let mut work = 0;
+    let mut content = |message: &Message, is_whole: bool| {
+        let body = decoded(message, max_body);
+        work += body.as_ref().map_or(0, |(bytes, _)| bytes.len());
+        content(message, body.map(|(bytes, is_cut)| (bytes, is_cut || !is_whole)), masker)
+    };
+    if request.length > 0 || !request.has_ended {
+        sent["postData"] = content(request, request.has_ended);
     }
     let mut received = message(response);
     let code = status.map(|it| it.as_u16().into()).or(line["status"].as_u64());
@@ -44,7 +51,7 @@ pub fn entry(exchange: &Exchange, masker: &Masker, max_body: usize) -> String {
     received["status"] = code.unwrap_or(0).into();
     received["statusText"] = status.and_then(|it| it.canonical_reason()).unwrap_or("").into();
     received["redirectURL"] = location.unwrap_or_default().into();
-    received["content"] = content(response, masker, max_body);
+    received["content"] = content(response, line["error"].is_null());
 
     let mut entry = json!({
         "startedDateTime": time,
@@ -57,15 +64,15 @@ pub fn entry(exchange: &Exchange, masker: &Masker, max_body: usize) -> String {
         entry["serverIPAddress"] = address.ip().to_string().into();
     }
     (entry["request"], entry["response"], entry["_postern"]) = (sent, received, line);
-    entry.to_string()
+    (entry.to_string(), work)
 }
 
 /// A body that is not text could hide a credential from the masks, so only its size is kept.
-fn content(message: &Message, masker: &Masker, max_body: usize) -> Value {
+fn content(message: &Message, body: Option<(Vec<u8>, bool)>, masker: &Masker) -> Value {
     let kind = message.headers.get(CONTENT_TYPE);
     let label = kind.map(|it| masker.header(&CONTENT_TYPE, it)).unwrap_or_default();
     let mut content = json!({ "mimeType": label, "size": message.length, "text": "" });
-    let text = decoded(message, max_body).and_then(|(bytes, is_cut)| {
+    let text = body.and_then(|(bytes, is_cut)| {
         let bytes = event_stream_as_text(label.as_bytes(), &bytes).unwrap_or(bytes);
         Some((as_text(bytes, is_cut)?, is_cut))
     });
@@ -75,7 +82,8 @@ fn content(message: &Message, masker: &Masker, max_body: usize) -> Value {
         }
         Some((text, true)) => {
             (content["_truncated"], content["text"]) = (true.into(), masker.body(text).into());
-            content["comment"] = "Only the start of this body was kept.".into();
+            content["comment"] =
+                "This body is over the limit, broke off or was not read to its end.".into();
         }
         None => content["comment"] = "This body is not text, and was not kept.".into(),
     }
@@ -87,6 +95,10 @@ fn decoded(message: &Message, limit: usize) -> Option<(Vec<u8>, bool)> {
     let Some(mut decoder) = Decoder::for_response(&message.headers).ok()? else {
         return Some((message.kept.clone(), message.is_cut()));
     };
+    // The outer layer could expand without end, to bytes that the inner one skips.
+    if decoder.is_stacked() {
+        return None;
+    }
     decoder.feed(Bytes::copy_from_slice(&message.kept));
     // Outside a task, the decoder is never pending.
     let (mut text, cx) = (Vec::new(), &mut Context::from_waker(Waker::noop()));

@@ -28,13 +28,14 @@ const SENSITIVE: [&str; 10] = [
 ];
 
 /// In each, the first group is masked. Its characters include no `\` or `"`, so JSON stays valid.
-static CREDENTIALS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
+static CREDENTIALS: LazyLock<[Regex; 4]> = LazyLock::new(|| {
     [
         // Postern's own tokens, whichever session they are of.
         r"ps[ta](?:_|%5[fF])([0-9a-f]{8,64})",
         // What makes a URL presigned. It may be in JSON, in XML or in another URL.
-        r"(?i-u)(?:x-amz-(?:signature|credential|security-token)|x-goog-(?:signature|credential)|x-postern-bound|(?:[?&;]|u0026|%26|%3f)(?:sig|signature|jwt|hmac|token|verify|access_token|refresh_token|client_secret))(?:=|%3d|\\+u003d)([a-z0-9%._~+/=-]+)",
-        // The tokens of a login that does not go through Postern.
+        r"(?i-u)(?:x-amz-(?:signature|credential|security-token)|x-goog-(?:signature|credential)|x-postern-bound|(?:[?&;]|u0026|%26|%3f)(?:sig|signature|jwt|hmac|token|verify))(?:=|%3d|\\+u003d)([a-z0-9%._~+/=-]+)",
+        // The tokens of a login that does not go through Postern, in a form and in JSON.
+        r"(?-u)(?:access_token|refresh_token|id_token|client_secret)=([A-Za-z0-9%._~+/=-]{16,})",
         r#"(?i-u)"(?:access_?token|refresh_?token|id_?token|client_?secret|secretaccesskey|sessiontoken)\\*"\s*:\s*\\*"([a-z0-9%._~+/=-]{16,})"#,
     ]
     .map(|pattern| Regex::new(pattern).expect("the pattern is valid"))
@@ -126,8 +127,8 @@ fn into_text(bytes: Vec<u8>) -> String {
 /// A model that repeats a token streams it a few characters an event, so the events' texts are
 /// also searched as one.
 fn mask_body(scrub: &ScrubStream, body: &mut [u8]) {
-    let start = body.trim_ascii_start();
-    if !start.starts_with(b"{") {
+    // One line of JSON is no stream.
+    if body.trim_ascii().contains(&b'\n') || !body.starts_with(b"{") {
         let pieces = Vec::from_iter(groups(&DELTAS, body));
         let mut joined =
             Vec::from_iter(pieces.iter().flat_map(|piece| &body[piece.clone()]).copied());
@@ -178,7 +179,7 @@ mod tests {
             r"https://b.test/k?sv=1\u0026sig\u003d<>\u0026se=2",
             "<a href='https://b.test/k?a=1&amp;Signature=<>'>",
             "https://a.test/?next=https%3A%2F%2Fb.test%2Fk%3FX-Goog-Signature%3D<>",
-            "grant_type=refresh_token&refresh_token=<>",
+            "refresh_token=<>&grant_type=refresh_token",
             r#"{"access_token": "<>"}"#,
         ];
         for text in texts.map(|text| text.replace("<>", HEX)) {
@@ -195,13 +196,14 @@ mod tests {
     #[test]
     fn a_token_that_a_model_streams_in_pieces_is_masked() {
         let said = format!("it is pst_{HEX}_run-1, I think");
-        for size in 1..20 {
+        for (size, prefix) in (1..20).zip(["data: ", ""].into_iter().cycle()) {
             let event =
                 |piece: &[u8]| json!({ "delta": { "text": str::from_utf8(piece).unwrap() } });
-            let events = said.as_bytes().chunks(size).map(|it| format!("data: {}\n\n", event(it)));
+            let events =
+                said.as_bytes().chunks(size).map(|it| format!("{prefix}{}\n\n", event(it)));
             let stream = masked(&events.collect::<String>());
             let texts = stream.split_terminator("\n\n").map(|event| {
-                let event: Value = serde_json::from_str(&event["data: ".len()..]).unwrap();
+                let event: Value = serde_json::from_str(&event[prefix.len()..]).unwrap();
                 event["delta"]["text"].as_str().unwrap().to_owned()
             });
             assert_eq!(texts.collect::<String>(), said.replace(HEX, &"*".repeat(64)));

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, Version};
 use http_body::{Body, Frame, SizeHint};
@@ -22,6 +23,7 @@ use super::admission::Admission;
 use super::approval::NeverAsk;
 use super::response::DownstreamBody;
 use crate::domain::{RequestId, Time};
+use crate::framing::Framing;
 use crate::policy::Facts;
 use crate::resources::{Allocation, Fill, size_of_fields};
 use crate::session::SessionSnapshot;
@@ -59,6 +61,7 @@ struct Message {
     /// The start of the body, as it was sent.
     kept: Vec<u8>,
     length: u64,
+    has_ended: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -108,7 +111,7 @@ impl Capture {
     pub(super) fn request(&self, body: RequestBody) -> RequestBody {
         match body {
             RequestBody::Whole(bytes) => {
-                self.add(Side::Request, &bytes);
+                self.add(Side::Request, &bytes, true);
                 RequestBody::Whole(bytes)
             }
             body => RequestBody::Stream(self.wrap(Side::Request, body).boxed_unsync()),
@@ -119,7 +122,7 @@ impl Capture {
         self.responded(response.status(), response.headers());
         response.map(|body| match body {
             DownstreamBody::Whole(bytes) => {
-                self.add(Side::Response, &bytes);
+                self.add(Side::Response, &bytes, true);
                 DownstreamBody::Whole(bytes)
             }
             upgrade @ DownstreamBody::Upgrade(_) => upgrade,
@@ -134,6 +137,7 @@ impl Capture {
         self.add(
             Side::Response,
             &Vec::from_iter(b"data: ".iter().copied().chain(line).chain(*b"\n\n")),
+            false,
         );
     }
 
@@ -158,7 +162,7 @@ impl Capture {
     }
 
     /// A copy is cut short rather than take memory that the session's requests need.
-    fn add(&self, side: Side, chunk: &[u8]) {
+    fn add(&self, side: Side, chunk: &[u8], is_last: bool) {
         let Recording { exchange: Some(exchange), max_body, memory, .. } = &mut *self.0.lock()
         else {
             return;
@@ -167,12 +171,19 @@ impl Capture {
             Side::Request => &mut exchange.request,
             Side::Response => &mut exchange.response,
         };
-        let part = &chunk[..chunk.len().min(*max_body - message.kept.len())];
+        let mut part = &chunk[..chunk.len().min(*max_body - message.kept.len())];
+        // That much shows that it is not text, and the rest of a download need not be copied.
+        if message.length == 0
+            && message.is_plain()
+            && let Some(at) = memchr::memchr(0, part)
+        {
+            part = &part[..=at];
+        }
         // A `Vec` grows to as much as twice its length.
-        if !message.is_cut() && memory.try_set(memory.amount() + 2 * part.len(), Fill::Half) {
+        if !message.is_cut() && memory.try_set(memory.amount() + 2 * part.len(), Fill::Quarter) {
             message.kept.extend_from_slice(part);
         }
-        message.length += chunk.len() as u64;
+        (message.length, message.has_ended) = (message.length + chunk.len() as u64, is_last);
     }
 }
 
@@ -191,6 +202,11 @@ impl Exchange {
 }
 
 impl Message {
+    fn is_plain(&self) -> bool {
+        let kind = self.headers.get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
+        !self.headers.contains_key(CONTENT_ENCODING) && Framing::binary(kind).is_none()
+    }
+
     fn is_cut(&self) -> bool {
         self.length > self.kept.len() as u64
     }
@@ -208,9 +224,9 @@ impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Body for CapturedBody<B> {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose()?;
-        if let Some(chunk) = frame.as_ref().and_then(Frame::data_ref) {
-            self.capture.add(self.side, chunk);
-        }
+        let chunk = frame.as_ref().and_then(Frame::data_ref);
+        let is_last = chunk.is_none() || self.body.is_end_stream();
+        self.capture.add(self.side, chunk.map_or(&[], |it| &it[..]), is_last);
         Poll::Ready(frame.map(Ok))
     }
 

@@ -10,6 +10,7 @@ use http::{HeaderValue, Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
 
 use super::hold::Reservation;
+use crate::exchange::approval::NeverAsk;
 use crate::exchange::request::{Destination, handle};
 use crate::meter::{Counting, Size};
 use crate::policy::{Action, Cost, Details, Facts, Inspector, Intent, Verdict};
@@ -63,6 +64,7 @@ async fn send(request: &Reservation<'_>, counting: Counting) -> Option<Size> {
     }
     head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     head.headers.insert(CONTENT_LENGTH, counting.body.len().into());
+    head.extensions.insert(NeverAsk);
     let host = head.headers.get(HOST).cloned().or_else(|| origin.host_header().try_into().ok());
     // At the gateway and on a WebSocket, the head has no placeholder to swap.
     let service = (counted.action == Action::Swap).then(|| service.name.clone());

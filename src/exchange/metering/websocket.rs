@@ -125,7 +125,9 @@ impl Conversation {
         let facts = Arc::new(Facts { inspections, ..Facts::clone(&self.facts) });
         record.subject = RecordSubject::Request(facts.clone());
         let mut admission = admit(record, call.creates()).await?;
-        if let Some(capture) = Capture::start(&admission, &facts, &self.head) {
+        if call.creates()
+            && let Some(capture) = Capture::start(&admission, &facts, &self.head)
+        {
             admission
                 .record
                 .capture

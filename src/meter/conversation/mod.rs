@@ -61,17 +61,21 @@ pub struct Conversation {
 impl Conversation {
     /// Gives what is new in the request, and the response.
     pub fn turn(&mut self, request: &str, response: &str) -> (Vec<Part>, Vec<Part>) {
-        let (input, output) = (prompt(request), output(response));
+        let request = serde_json::from_str(request).unwrap_or(Value::Null);
+        let (input, output) = (prompt(&request), output(response));
         let hash = |part: &Part| self.hasher.hash_one(part);
         let is_message = |part: &Part| part.role != Speaker::System;
         let messages = Vec::from_iter(input.iter().filter(|it| is_message(it)).map(hash));
         let shared =
             |earlier: &Vec<u64>| earlier.iter().zip(&messages).take_while(|(a, b)| a == b).count();
-        let mut repeated = 0..self.prompts.iter().map(shared).max().unwrap_or(0);
+        // Such a prompt has only what is new.
+        let continues = request["previous_response_id"].is_string();
+        let mut repeated =
+            0..self.prompts.iter().filter(|_| !continues).map(shared).max().unwrap_or(0);
         let is_new = |part: &Part| match part.role {
             Speaker::System => self.shown.insert(hash(part)),
             _ if repeated.next().is_some() => false,
-            role => role != Speaker::Assistant || !self.shown.contains(&hash(part)),
+            role => role == Speaker::User || !self.shown.contains(&hash(part)),
         };
         let new = input.into_iter().filter(is_new).collect();
         self.shown.extend(output.iter().map(hash));
@@ -81,9 +85,8 @@ impl Conversation {
     }
 }
 
-fn prompt(request: &str) -> Vec<Part> {
-    let (request, mut parts) =
-        (serde_json::from_str(request).unwrap_or(Value::Null), Parts::default());
+fn prompt(request: &Value) -> Vec<Part> {
+    let mut parts = Parts::default();
     for key in ["system", "instructions", "systemInstruction", "system_instruction"] {
         // Gemini's has the role `user`.
         parts.read(Speaker::System, request[key].get("parts").unwrap_or(&request[key]));

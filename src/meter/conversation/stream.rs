@@ -5,12 +5,13 @@ use serde_json::Value;
 use super::{PartKind, Parts, Speaker};
 
 /// Where an event has more of a part.
-const DELTAS: [(&str, PartKind); 8] = [
+const DELTAS: [(&str, PartKind); 9] = [
     ("/delta/thinking", PartKind::Thinking),
     ("/delta/reasoningContent/text", PartKind::Thinking),
     ("/choices/0/delta/reasoning_content", PartKind::Thinking),
     ("/choices/0/delta/reasoning", PartKind::Thinking),
     ("/delta/text", PartKind::Text),
+    ("/delta/content", PartKind::Text),
     ("/choices/0/delta/content", PartKind::Text),
     ("/delta/partial_json", PartKind::ToolCall),
     ("/delta/toolUse/input", PartKind::ToolCall),

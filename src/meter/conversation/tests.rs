@@ -133,3 +133,12 @@ fn a_whole_response_and_an_error_are_read() {
     }
     assert_eq!(read(r#"{"error":{"message":" 529"}}"#), ["Assistant Other error 529"]);
 }
+
+#[test]
+fn a_prompt_that_continues_a_stored_response_is_all_new() {
+    let mut conversation = Conversation::default();
+    for _ in 0..2 {
+        let (input, _) = conversation.turn(r#"{"previous_response_id":"r","input":"Go on."}"#, "");
+        assert_eq!(shown(&input), ["User Text Go on."]);
+    }
+}

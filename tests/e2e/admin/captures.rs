@@ -93,9 +93,9 @@ fn no_secret_token_or_presigned_url_is_kept() {
         let other = postern.session(json!({ "profile": "default" })).await;
         let session = postern.session(json!({ "profile": "watched" })).await;
         let (token, client) = (&session.token, postern.client(Way::Connect).session(&session));
-        postern.ask_model(&session, "test-model").await.expect(200);
 
         let login = STANDARD.encode(format!("x:{token}"));
+        // No request has needed the service's key yet.
         let url = "https://s3.test/k?X-Amz-Credential=canary3&X-Amz-Signature=canary4";
         let text = format!("kept {token} {login} {} {} {url}", other.token, Office::KEY);
         let line =
@@ -107,15 +107,15 @@ fn no_secret_token_or_presigned_url_is_kept() {
             client.send(request(&line, &headers, body)).await.expect(201);
         }
 
-        let entries = entries(&postern, &session, 4).await;
+        let entries = entries(&postern, &session, 3).await;
         let all = Value::from(entries.clone()).to_string().replace("\\u0000", "");
         for secret in ["canary", &token[4..20], &token[40..68], &other.token[4..20], &login[16..48]]
         {
             assert!(!all.contains(secret), "{secret} is in {all}");
         }
-        let response = &entries[1]["response"]["content"]["text"];
+        let response = &entries[0]["response"]["content"]["text"];
         assert!(response.as_str().unwrap().starts_with("kept pst_****"), "{response}");
-        for binary in &entries[2..] {
+        for binary in &entries[1..] {
             assert_eq!(binary["request"]["postData"]["text"], "");
         }
     });
@@ -152,6 +152,28 @@ fn a_body_a_session_and_the_whole_each_have_a_limit() {
         let first = export(&postern, &sessions[0]).await;
         assert!(first["entries"].as_array().unwrap().len() < 2, "the oldest is still there");
         assert_eq!(postern.metric("postern_captures_total", &[("result", "skipped")]).await, 4.0);
+    });
+}
+
+#[test]
+fn a_body_that_expands_without_end_or_is_never_read_is_marked() {
+    in_world(async |world| {
+        let _office = Office::new(world).await;
+        let postern = world.postern(&config("")).await;
+        let session = postern.session(json!({ "profile": "watched" })).await;
+        let client = postern.client(Way::Connect).session(&session);
+        let bomb = zstd::encode_all(&vec![b'a'; 64 << 20][..], 1).unwrap();
+        for coding in ["zstd", "gzip, zstd"] {
+            let upload =
+                request("PUT https://open.test/", &[("content-encoding", coding)], bomb.clone());
+            client.send(upload).await.expect(200);
+        }
+        client.send(request("PUT https://closed.test/", &[], "text")).await.expect(403);
+        let bodies = entries(&postern, &session, 3).await.into_iter().map(|mut it| {
+            let body = it["request"]["postData"].take();
+            (body["text"].as_str().unwrap().len(), body["comment"].is_string())
+        });
+        assert_eq!(Vec::from_iter(bodies), [(4 << 20, true), (0, true), (0, true)]);
     });
 }
 
