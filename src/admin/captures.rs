@@ -14,7 +14,9 @@ use utoipa::{IntoParams, ToSchema};
 use super::caller::{Caller, VisibleSession};
 use super::input::{Params, page_size};
 use super::{Admin, Api, ApiResult, Problem};
-use crate::domain::{Change, RequestId, SessionId, Subject, Time, Tokens, Usd, schema};
+use crate::domain::{
+    Change, RequestId, SessionId, SessionRecord, Subject, Time, TokenScope, Tokens, Usd, schema,
+};
 use crate::exchange::Captures;
 use crate::meter::{Conversation, Part, TURNS_COMPARED};
 use crate::store::{CaptureQuery, CaptureStore, StoreError, StoredCapture};
@@ -79,7 +81,7 @@ pub(super) async fn har(
     caller: Caller,
     VisibleSession(id): VisibleSession,
 ) -> Result<impl IntoResponse, Problem> {
-    let query = api.open_captures(caller, &id, false).await?;
+    let (query, reader) = api.open_captures(caller, &id, false).await?;
     let (captures, (session, since)) = (api.proxy.captures.clone(), (id.clone(), query.since));
     let (_, skipped) = read(&captures, move |store| store.totals(&session, since)).await?;
     let creator = json!({ "name": "Postern", "version": env!("CARGO_PKG_VERSION") });
@@ -92,17 +94,21 @@ pub(super) async fn har(
         json!(comment)
     );
     // If the store fails, the response breaks off and is no valid JSON.
-    let entries = stream::try_unfold(String::new(), move |cursor| {
-        let (captures, query) = (captures.clone(), query.clone());
-        async move {
-            let is_first = cursor.is_empty();
-            let page =
-                read(&captures, move |it| it.after(&query, &cursor, ENTRIES_AT_ONCE)).await?;
-            let text = page.iter().flat_map(|it| [b",\n", &it.entry[..]]).skip(is_first.into());
-            let text = Vec::from_iter(text).concat();
-            Ok::<_, StoreError>(page.last().map(|last| (text, last.key.clone())))
-        }
-    });
+    let entries =
+        stream::try_unfold((String::new(), true), move |(cursor, is_first): (_, bool)| {
+            let (captures, query, reader) = (captures.clone(), query.clone(), reader.clone());
+            async move {
+                let read_page = move |store: &CaptureStore| {
+                    let page = store.after(&query, &cursor, ENTRIES_AT_ONCE)?;
+                    let entries = page.iter().filter(|it| reader.may_read(it));
+                    let text = entries.flat_map(|it| [b",\n", &it.entry[..]]).skip(is_first.into());
+                    let text = Vec::from_iter(text).concat();
+                    let is_first = is_first && text.is_empty();
+                    Ok(page.last().map(|last| (text, (last.key.clone(), is_first))))
+                };
+                read(&captures, read_page).await
+            }
+        });
     let [start, end] = [start.into_bytes(), b"]}}\n".into()].map(|it| stream::iter([Ok(it)]));
     let headers = [
         (CONTENT_TYPE, "application/json".to_owned()),
@@ -121,9 +127,34 @@ pub(super) async fn conversation(
     Params(Cursor { after, limit }, _): Params<Cursor>,
 ) -> ApiResult<Turns> {
     let limit = page_size(limit, 20, 100)?;
-    let query = api.open_captures(caller, &id, true).await?;
-    let work = move |store: &CaptureStore| turns(store, &query, after.unwrap_or_default(), limit);
+    let (query, reader) = api.open_captures(caller, &id, true).await?;
+    let work =
+        move |store: &CaptureStore| turns(store, &query, &reader, after.unwrap_or_default(), limit);
     Ok(Json(read(&api.proxy.captures, work).await?))
+}
+
+struct Reader {
+    caller: Caller,
+    session: SessionRecord,
+}
+
+impl Reader {
+    /// An expired session can be resumed with another pool, profile or `vars`, so each entry is
+    /// checked against those that it was captured under.
+    fn may_read(&self, stored: &StoredCapture) -> bool {
+        #[derive(Deserialize)]
+        struct Entry {
+            _postern: Line,
+        }
+        let was_in_scope = |Entry { _postern: Line { profile, pool, vars, .. } }| {
+            let profile = profile.unwrap_or_default();
+            self.caller
+                .check_use(&SessionRecord { profile, pool, vars, ..self.session.clone() })
+                .is_ok()
+        };
+        self.caller.scope == TokenScope::default()
+            || serde_json::from_slice(&stored.entry).is_ok_and(was_in_scope)
+    }
 }
 
 impl Admin {
@@ -133,7 +164,7 @@ impl Admin {
         caller: Caller,
         id: &SessionId,
         only_calls: bool,
-    ) -> Result<CaptureQuery, Problem> {
+    ) -> Result<(CaptureQuery, Arc<Reader>), Problem> {
         let stored = self.proxy.store.session(id).await?.ok_or(StoreError::NotFound)?;
         caller.check_use(&stored.record)?;
         Captures::flush(&self.proxy).await;
@@ -141,9 +172,13 @@ impl Admin {
         let session = id.clone();
         if read(&self.proxy.captures, move |store| store.totals(&session, since)).await?.0 > 0 {
             let subject = Subject::session(&stored.record);
-            self.proxy.store.record_event(caller.actor, subject, Change::CaptureRead {}).await?;
+            self.proxy
+                .store
+                .record_event(caller.actor.clone(), subject, Change::CaptureRead {})
+                .await?;
         }
-        Ok(CaptureQuery { session: id.clone(), since, only_calls })
+        let query = CaptureQuery { session: id.clone(), since, only_calls };
+        Ok((query, Arc::new(Reader { caller, session: stored.record })))
     }
 }
 
@@ -159,11 +194,17 @@ async fn read<T: Send + 'static>(
 fn turns(
     store: &CaptureStore,
     query: &CaptureQuery,
+    reader: &Reader,
     mut cursor: String,
     limit: usize,
 ) -> Result<Turns, StoreError> {
     let (mut conversation, mut turns, mut size) = (Conversation::default(), Vec::new(), 0);
-    for earlier in store.up_to(query, &cursor, TURNS_COMPARED as u64)?.iter().rev() {
+    for earlier in store
+        .up_to(query, &cursor, TURNS_COMPARED as u64)?
+        .iter()
+        .rev()
+        .filter(|it| reader.may_read(it))
+    {
         turn(&mut conversation, earlier);
     }
     loop {
@@ -175,7 +216,9 @@ fn turns(
             if turns.len() == limit || size >= PAGE_TEXT {
                 return Ok(Turns { turns, next: Some(cursor) });
             }
-            if let Some(turn) = turn(&mut conversation, &stored) {
+            if reader.may_read(&stored)
+                && let Some(turn) = turn(&mut conversation, &stored)
+            {
                 size +=
                     turn.input.iter().chain(&turn.output).map(|it| it.text.len()).sum::<usize>();
                 turns.push(turn);

@@ -9,11 +9,11 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::uri::PathAndQuery;
 use http::{HeaderName, HeaderValue};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{AsciiSet, percent_decode_str, utf8_percent_encode};
 
+use crate::domain::form::{RESERVED, may_be_read_as};
 use crate::domain::{Place, Refusal};
 
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 /// Telegram's tokens have a colon.
 const RESERVED_IN_PATH: &AsciiSet = &RESERVED.remove(b':');
 /// No provider's key is shorter.
@@ -44,7 +44,7 @@ pub fn credentials(head: &Parts, place: &Place, mut visit: impl FnMut(&[u8])) {
         }
         Place::Query { key } => {
             let query = head.uri.query().unwrap_or("");
-            for span in values_of(query, key).filter(|span| !span.is_empty()) {
+            for span in values_of(query, key, may_be_read_as).filter(|span| !span.is_empty()) {
                 visit(&Cow::from(percent_decode_str(&query[span])));
             }
         }
@@ -94,7 +94,7 @@ pub fn replace(
             Place::Query { key } => {
                 let Some(query) = head.uri.query() else { continue };
                 let (mut rewritten, mut done) = (String::new(), 0);
-                for span in values_of(query, key) {
+                for span in values_of(query, key, str::eq_ignore_ascii_case) {
                     // To most servers, what follows a `;` is still the text of the value before it.
                     let separator = query[..span.start].bytes().rfind(|byte| b"&;".contains(byte));
                     if separator != Some(b';')
@@ -202,15 +202,19 @@ fn same_header(sent: &HeaderName, declared: &HeaderName) -> bool {
     sent.len() == declared.len() && sent.bytes().map(dashed).eq(declared.bytes().map(dashed))
 }
 
-/// Where the values of `key` are, under any spelling or separator that a server might accept.
-fn values_of(query: &str, key: &str) -> impl Iterator<Item = Range<usize>> {
+/// Where the values of `key` are, after any separator that a server might accept.
+fn values_of(
+    query: &str,
+    key: &str,
+    is_named: fn(&str, &str) -> bool,
+) -> impl Iterator<Item = Range<usize>> {
     let mut next = 0;
     query.split(['&', ';']).filter_map(move |pair| {
         let start = next;
         next += pair.len() + 1;
         let (name, _) = pair.split_once('=')?;
-        let wanted = Cow::from(percent_decode_str(name)).eq_ignore_ascii_case(key.as_bytes());
-        wanted.then(|| start + name.len() + 1..start + pair.len())
+        let (decoded, _) = form_urlencoded::parse(name.as_bytes()).next()?;
+        is_named(&decoded, key).then(|| start + name.len() + 1..start + pair.len())
     })
 }
 

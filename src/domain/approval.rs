@@ -242,12 +242,14 @@ impl SessionRecord {
     /// Takes out the approvals that end as this record replaces `old`, and gives their last states.
     pub fn close_approvals(&mut self, old: &Self, now: Time) -> Vec<(ApprovalId, ApprovalState)> {
         let (is_over, mut closed) = (self.state != SessionState::Active, Vec::new());
+        // A container can cause its own restart, and must not get to ask again that way.
+        let may_restart = self.state == SessionState::Expired && self.watcher.is_some();
         for approval in std::mem::take(&mut self.approvals) {
             let grants = || self.grants.iter().filter(|it| approval.grants.contains(&it.id));
             let is_revoked = grants().count() < approval.grants.len();
             let is_moot = approval.keys.topic == ApprovalKeys::BUDGET && self.budget != old.budget;
             let state = match approval.state {
-                ApprovalState::Denied if is_over => continue,
+                ApprovalState::Denied if is_over && !may_restart => continue,
                 ApprovalState::Denied => None,
                 _ if grants().any(|grant| grant.used > 0) => Some(ApprovalState::Used),
                 _ if is_over || is_revoked || is_moot || approval.is_overdue(now) => {

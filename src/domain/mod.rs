@@ -5,6 +5,7 @@ mod cloud;
 mod command;
 mod event;
 mod event_schema;
+pub mod form;
 mod grant;
 mod grant_view;
 mod host;

@@ -256,6 +256,7 @@ mod tests {
         a.test/           |                                  | a | a
         a.test/           | authorization: Bearer <unused>   | a | a foreign
         b.test/?key=<b>   |                                  |   | b
+        b.test/?+KEY[]=other |                               |   | foreign
         b.test/?key=<b>   | x-key: other                     |   | b foreign
         b.test/           | authorization: Bearer other      |   | foreign
         b.test/           | authorization: Bearer <b>        |   |

@@ -4,6 +4,7 @@ use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method};
 
 use crate::domain::Refusal;
+use crate::domain::form::may_be_read_as;
 
 const METHOD_HEADERS: [&str; 3] = ["http-method-override", "http-method", "method-override"];
 /// A proxy in front of a server sets these, and so the server trusts them. Each follows `x-`.
@@ -37,8 +38,7 @@ pub fn method(head: &Parts) -> Result<Option<Method>, Refusal> {
     // Frameworks read it only in a POST.
     let query = head.uri.query().filter(|_| head.method == Method::POST).unwrap_or_default();
     let pairs = query.split(';').flat_map(|part| form_urlencoded::parse(part.as_bytes()));
-    // PHP reads a dot in a name as an underscore.
-    let in_query = pairs.filter(|(name, _)| matches!(name.trim_start(), "_method" | ".method"));
+    let in_query = pairs.filter(|(name, _)| may_be_read_as(name, "_method"));
     let parse = |name: &[u8]| Method::from_bytes(&name.to_ascii_uppercase()).ok();
     let mut named = (in_headers.map(|(_, value)| parse(value.as_bytes())))
         .chain(in_query.map(|(_, value)| parse(value.as_bytes())));

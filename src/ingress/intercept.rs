@@ -116,7 +116,7 @@ pub async fn open(
 
 /// Watches a client whose connection may be held for an approval. Its end comes after its bytes, so
 /// those are read ahead.
-async fn until_reset(socket: &mut Socket) {
+pub async fn until_reset(socket: &mut Socket) {
     while socket.peeked().len() < SMALL_BUFFER {
         match socket.peek_more().await {
             Ok(()) => {}
@@ -177,21 +177,31 @@ pub async fn relay_checked(
         }
         outcome => outcome.unwrap_or(false),
     };
-    if client_is_first
-        && Protocol::is_tls(&client)
-        && let Host::Name(name) = &to.host
-    {
-        let Ok(Ok(mut protocol)) = timeout(READ_TIMEOUT, Protocol::read(&mut client)).await else {
+    if client_is_first && let Host::Name(name) = &to.host {
+        let Ok(Ok(is_for_name)) = timeout(READ_TIMEOUT, is_for(name, &mut client)).await else {
             return;
         };
-        let differs = protocol.server_name().is_some_and(|asked: HostName| asked != *name);
-        if differs || matches!(protocol, Protocol::BrokenTls(_)) {
+        if !is_for_name {
             let message = format!("the ClientHello in a tunnel to {to} is not for that name");
             let refusal = Refusal::new(Code::HostMismatch, message);
             return permit.admission.refuse(refusal).record_only();
         }
     }
     tunnel::relay(permit, client, upstream, Ok).await;
+}
+
+/// False if a TLS server could take the client's first bytes to ask for another name.
+async fn is_for(name: &HostName, client: &mut Socket) -> std::io::Result<bool> {
+    // Some servers skip a warning or a ChangeCipherSpec that comes before the ClientHello.
+    if matches!(client.peeked(), [0x14 | 0x15]) {
+        client.peek_more().await?;
+    }
+    if !Protocol::is_tls(client) {
+        return Ok(!matches!(client.peeked(), [0x14 | 0x15, 3, ..]));
+    }
+    let mut protocol = Protocol::read(client).await?;
+    let differs = protocol.server_name().is_some_and(|asked: HostName| asked != *name);
+    Ok(!differs && !matches!(protocol, Protocol::BrokenTls(_)))
 }
 
 pub fn is_tunnel(caller: &Caller, to: &Authority) -> bool {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::time::timeout;
 
 use super::connect;
+use super::intercept::until_reset;
 use super::peer::{Peer, keep_token};
 use super::protocol::READ_TIMEOUT;
 use crate::domain::{Authority, Code, Refusal, Via};
@@ -26,7 +27,11 @@ pub async fn accept(peer: Arc<Peer>, mut socket: Socket) -> Option<(Upgrade, Soc
     let mut record = peer.record(Via::Socks);
     let asked = timeout(READ_TIMEOUT, handshake(&peer, &mut record, &mut socket)).await;
     let (refused, last_bytes) = match asked.unwrap_or_else(|_| Err(broken("stalled"))) {
-        Ok((caller, to)) => match connect::open(&peer, record, caller, to).await {
+        Ok((caller, to)) => match tokio::select! {
+            biased;
+            opened = connect::open(&peer, record, caller, to) => opened,
+            () = until_reset(&mut socket) => return None,
+        } {
             Ok(upgrade) => {
                 write_chunk(&mut socket, &Reply::Succeeded.bytes()).await.ok()?;
                 return Some((upgrade, socket));

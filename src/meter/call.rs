@@ -212,7 +212,7 @@ fn not_json(why: &str) -> Refusal {
 }
 
 fn each_token(body: &[u8], mut take: impl FnMut(&Token<'_>)) -> Result<(), Refusal> {
-    str::from_utf8(body).map_err(|_| not_json("is not UTF-8"))?;
+    simdutf8::basic::from_utf8(body).map_err(|_| not_json("is not UTF-8"))?;
     let (mut lexer, mut roots) = (Lexer::default(), 0);
     let mark = if body.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
     let mut read = |chunk| {

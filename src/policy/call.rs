@@ -3,14 +3,13 @@
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, HOST};
 use http::{Method, Request};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::utf8_percent_encode;
 use serde_json::{Map, Value};
 
 use super::path::Path;
 use super::{Facts, Operation, PathPattern, Permissions, Service, Site};
+use crate::domain::form::RESERVED;
 use crate::domain::{Code, Origin, PathPlace, Place, Refusal};
-
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 impl Permissions {
     /// Sets the arguments that the operation's path takes from the session's variables.

@@ -148,17 +148,6 @@ impl Permissions {
         Some(lists)
     }
 
-    /// Whether a grant under that ceiling could allow anything at a host.
-    pub fn ceiling_has_host(&self, under: Basis, host: &Host) -> bool {
-        let ceiling = self.profile.ceiling(under);
-        let has_service = |service: &Arc<Service>| {
-            service.operations.iter().any(|operation| ceiling.has_operation(service, operation))
-        };
-        !self.denies_all_at(host)
-            && (self.has_rule_at(&ceiling.allow, host)
-                || self.policy.services_at(host).any(has_service))
-    }
-
     /// Whether all that it would allow lies under the ceiling.
     pub fn check_grant(&self, permission: &Permission, under: Basis) -> Result<(), GrantError> {
         let (text, ceiling) = (permission.text(), self.profile.ceiling(under));

@@ -105,7 +105,7 @@ impl Evaluation<'_> {
         };
         if decision.action.refusal().is_none() {
             let checked = match scope::check_body(&self, facts, &mut decision) {
-                Ok(()) => self.check_method_override(facts),
+                Ok(()) => self.check_method_override(facts, &decision),
                 Err(Unmet::Unread(inspection)) => return Verdict::Inspect(inspection),
                 Err(Unmet::Limit(refusal)) => Err(refusal),
             };
@@ -118,16 +118,24 @@ impl Evaluation<'_> {
         Verdict::Decided(decision)
     }
 
-    /// The request must also be allowed, and free, under the method that its header names.
-    fn check_method_override(&self, facts: &Facts) -> Result<(), Refusal> {
+    /// The request must also be allowed, and free, under the method that its header names. Its
+    /// response is masked by its own operation, which must do as well as the other would.
+    fn check_method_override(&self, facts: &Facts, own: &Decision) -> Result<(), Refusal> {
         let Some(method) = facts.method_override.clone().filter(|it| *it != facts.method) else {
             return Ok(());
         };
         let overridden =
             Facts { method, inspections: Vec::new(), s3_operation: None, ..facts.clone() };
+        let is_protected = |other: &Decision| {
+            other
+                .operation
+                .as_ref()
+                .zip(own.operation.as_ref())
+                .is_none_or(|(other, own)| own.1.protects_as(&other.1))
+        };
         match self.decide(&overridden) {
             Verdict::Decided(Decision { action: Action::Refuse(refusal), .. }) => Err(refusal),
-            Verdict::Decided(decision) if decision.cost() == Cost::Free => Ok(()),
+            Verdict::Decided(other) if other.cost() == Cost::Free && is_protected(&other) => Ok(()),
             _ => Err(Refusal::bad_request("this request cannot override its method")
                 .fix("send it with the method itself")),
         }

@@ -101,6 +101,13 @@ impl Operation {
         self.name.strip_suffix(".graphql").filter(|_| self.mutations.is_some())
     }
 
+    /// Whether a request that a server may take for `other` can go under this one, with no secret
+    /// left unmasked and no token left in its body.
+    pub(super) fn protects_as(&self, other: &Self) -> bool {
+        other.masks.iter().all(|mask| self.masks.contains(mask))
+            && other.credential_fields.iter().all(|field| self.credential_fields.contains(field))
+    }
+
     /// Whether it has a cost or a limit, which a grant of a wider operation must not bypass.
     pub(super) fn is_guarded(&self) -> bool {
         self.cost != Cost::Free

@@ -73,7 +73,7 @@ impl Permissions {
                 || self.grants_host(&host))
     }
 
-    pub(super) fn denies_all_at(&self, host: &Host) -> bool {
+    fn denies_all_at(&self, host: &Host) -> bool {
         let is_total = |rule: &Rule| {
             rule.site.ports == Ports::All
                 && rule.methods.is_any()
@@ -112,10 +112,6 @@ impl Permissions {
             held.map(move |index| (service, &service.operations[index]))
         });
         of_profile.filter(|(service, operation)| self.keeps(service, operation)).chain(of_all)
-    }
-
-    pub fn permits(&self, service: &Service, operation: &str) -> bool {
-        service.index_of(operation).is_some_and(|index| self.holds(service, index))
     }
 
     /// The profile's `git`, with the session's variables filled in.

@@ -6,7 +6,7 @@ use super::glob;
 use crate::domain::Invalid;
 
 /// A JSON pointer (RFC 6901), in which `*` stands for any one key or index, and `**` for any number.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct JsonPointer {
     text: Box<str>,
     /// Where the text after the last wildcard starts.

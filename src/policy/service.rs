@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::path::{Ambiguity, Path};
 use super::{
     BodyCheck, Cost, CredentialField, Endpoint, Facts, Operation, RegistryLimits, Site, s3,
@@ -223,7 +225,7 @@ impl Service {
     /// Calls `visit` with each candidate operation, the most specific first, until it returns `Some`.
     ///
     /// `/contacts/{id}` does not stand in for `/contacts/export`. `/contacts/**` does, unless
-    /// that operation is guarded.
+    /// that operation is guarded, or masks more.
     pub(super) fn route<'a, T>(
         self: &'a Arc<Self>,
         facts: &Facts,
@@ -242,12 +244,19 @@ impl Service {
         let path = Path::read(if self.router.reads_paths { facts.target.path() } else { "/" })?;
         let folded = path.folded();
         let (mut best, mut is_guarded) = (None, false);
+        let mut narrower = SmallVec::<[&Operation; 4]>::new();
         for route in &self.router.routes {
-            if best.is_some_and(|rank| rank != route.rank) && (is_guarded || !route.is_open) {
+            let is_wider = best.is_some_and(|rank| rank != route.rank);
+            if is_wider && (is_guarded || !route.is_open) {
                 continue;
             }
             let found = candidate(route.operation, route.endpoint);
             if !found.endpoint.might_match(facts, &folded) {
+                continue;
+            }
+            let protects = !is_wider || narrower.iter().all(|it| found.operation.protects_as(it));
+            narrower.push(found.operation);
+            if !protects {
                 continue;
             }
             best.get_or_insert(route.rank);

@@ -77,9 +77,7 @@ impl Sessions {
 
     /// The session's snapshot, with any decision that another node or command has just made.
     pub async fn latest_snapshot(&self, session: &Session) -> Option<Arc<SessionSnapshot>> {
-        if self.shares_store() {
-            self.refresh().await.ok();
-        }
+        self.refresh().await.ok();
         session.snapshot()
     }
 

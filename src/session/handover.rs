@@ -16,17 +16,17 @@ use crate::vault::Vault;
 pub type SecretsInUse = BTreeMap<String, SessionId>;
 
 impl Sessions {
-    /// Follows what another process changes in the store, for as long as the token lives.
+    /// Another process uses the store for as long as the token lives.
     pub async fn share_store(&self) -> Result<TaskTrackerToken, StoreError> {
         let peer = self.peers.token();
         self.refresh().await?;
-        self.recall_links();
+        self.recall_links().await?;
         Ok(peer)
     }
 
     /// Takes the other process's last changes first.
     pub async fn stop_sharing(&self, _peer: TaskTrackerToken) {
-        // In an outage, the next change that this process makes reads them.
+        // In an outage, upkeep reads them later.
         let _ = self.refresh().await;
     }
 

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::Sessions;
 use crate::sandbox::firewall::SandboxLinks;
+use crate::store::{StoreError, Stored};
 
 /// The first address that was seen on each link, by the link's index and the address's profile.
 #[derive(Default)]
@@ -40,17 +41,19 @@ impl Sessions {
         *first
     }
 
-    /// So that a restart gives no link a second session.
-    pub(super) fn recall_links(&self) {
-        let Some(links) = SandboxLinks::read() else { return };
-        let records = self.all().into_iter().map(|session| session.record());
-        for record in records.filter(|it| it.implicit && it.network == self.network) {
-            if let [source] = record.sources[..]
-                && let Some(index) = links.index_of(source)
+    /// So that a restart gives no link a second session, even if its first is over.
+    pub(super) async fn recall_links(&self) -> Result<(), StoreError> {
+        let has_sources = self.policy().profiles().any(|profile| !profile.sources.is_empty());
+        let Some(links) = SandboxLinks::read().filter(|_| has_sources) else { return Ok(()) };
+        // The oldest come first, so the latest on each link stays.
+        for Stored { record, .. } in self.store.last_at_each_source(self.network.clone()).await? {
+            if let ([source], true) = (&record.sources[..], record.implicit)
+                && let Some(index) = links.index_of(*source)
             {
                 let key = (index, record.profile.as_str().into());
-                self.first_addresses.lock().by_link.insert(key, source);
+                self.first_addresses.lock().by_link.insert(key, *source);
             }
         }
+        Ok(())
     }
 }

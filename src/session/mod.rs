@@ -136,7 +136,7 @@ impl Sessions {
         };
         sessions.refresh().await?;
         sessions.activate(sessions.config().clone()).await;
-        sessions.recall_links();
+        sessions.recall_links().await?;
         Ok(sessions)
     }
 
@@ -169,11 +169,6 @@ impl Sessions {
     /// Whether another server writes to the store.
     fn has_peers(&self) -> bool {
         self.lease.get().is_some() || !self.peers.is_empty()
-    }
-
-    /// Other nodes change a fleet's sessions, and other commands change a run's.
-    fn shares_store(&self) -> bool {
-        self.has_peers() || self.sole.get().is_some()
     }
 
     fn session(&self, id: &str) -> Option<Arc<Session>> {

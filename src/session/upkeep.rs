@@ -24,10 +24,9 @@ impl Sessions {
         let follow = async {
             loop {
                 sleep(FOLLOW_EVERY).await;
-                if self.shares_store() {
-                    // The store logs an outage, and the lease bounds it.
-                    let _ = self.refresh().await;
-                }
+                // Even a node that is alone must: a caller may leave between its commit and its
+                // reading of the feed. The store logs an outage, and the lease bounds it.
+                let _ = self.refresh().await;
             }
         };
         let report = async {

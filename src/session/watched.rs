@@ -167,7 +167,9 @@ impl Sessions {
         if old.state == SessionState::Ended {
             return conflict("was ended");
         }
-        new.created_at = old.created_at;
+        (new.created_at, new.capture) = (old.created_at, old.capture);
+        // Only denials outlast its expiry.
+        new.approvals.clone_from(&old.approvals);
         let policy = self.policy();
         let most = policy.profile(&old.profile).and_then(|profile| profile.max_budget);
         if new.labels == old.labels {

@@ -234,6 +234,18 @@ impl<S: Side> Tls<S> {
         })
     }
 
+    /// Sends all of `first`, and as much of `second` as fits in the same write.
+    fn write(&mut self, cx: &mut Context<'_>, first: &[u8], second: &[u8]) -> io::Result<usize> {
+        let second = &second[..second.len().min(MAX_WRITE - first.len())];
+        self.send(cx, |mut traffic, buffer| {
+            let mut parts = [first, second].into_iter().filter(|part| !part.is_empty());
+            parts.try_fold(0, |done, part| Ok(done + traffic.encrypt(part, &mut buffer[done..])?))
+        })?;
+        let length = first.len() + second.len();
+        let _ = poll_coop_budget(cx, length / BYTES_PER_COOP_UNIT);
+        Ok(length)
+    }
+
     fn poll_send_unsent(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.unsent.is_empty() {
             ready!(self.socket.poll_write_all(cx, &mut self.unsent))?;
@@ -276,27 +288,25 @@ impl<S: Side> AsyncWrite for Tls<S> {
         plaintext: &[u8],
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_send_unsent(cx))?;
-        let plaintext = &plaintext[..plaintext.len().min(MAX_WRITE)];
-        self.send(cx, |mut traffic, buffer| traffic.encrypt(plaintext, buffer))?;
-        let _ = poll_coop_budget(cx, plaintext.len() / BYTES_PER_COOP_UNIT);
-        Poll::Ready(Ok(plaintext.len()))
+        Poll::Ready(self.write(cx, &[], plaintext))
     }
 
-    /// Small chunks are put together, to make one record and one system call.
+    /// Small chunks are put together, to make one record and one system call. A large one after
+    /// them joins that call, and is not copied.
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         chunks: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match chunks {
-            [only] => self.poll_write(cx, only),
-            [first, ..] if first.len() >= 2 * MAX_RECORD => self.poll_write(cx, first),
-            _ => with_buffer(|buffer| {
-                ready!(self.poll_send_unsent(cx))?;
-                let length = (&mut buffer[..MAX_WRITE]).write_vectored(chunks)?;
-                self.poll_write(cx, &buffer[..length])
+        ready!(self.poll_send_unsent(cx))?;
+        let small = chunks.iter().take_while(|chunk| chunk.len() < 2 * MAX_RECORD).count();
+        Poll::Ready(match chunks.split_at(small) {
+            ([only], []) | ([], [only, ..]) => self.write(cx, &[], only),
+            (small, large) => with_buffer(|buffer| {
+                let length = (&mut buffer[..MAX_WRITE]).write_vectored(small)?;
+                self.write(cx, &buffer[..length], large.first().map_or(&[], |it| &it[..]))
             }),
-        }
+        })
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -71,6 +71,13 @@ impl Store {
     pub async fn changes(&self, since: Option<u64>) -> Result<(u64, Vec<Stored>), StoreError> {
         self.feed.read(move |database| changes(database, since)).await
     }
+
+    /// Whatever their state, in the order of their last changes.
+    pub async fn last_at_each_source(&self, network: String) -> Result<Vec<Stored>, StoreError> {
+        let at_source = "id IN (SELECT sources.session FROM sources WHERE network = $1)";
+        let select = format!("{} WHERE {at_source} ORDER BY version", *SESSIONS);
+        self.lists.select(Statement::new(select, values![network]), read_session).await
+    }
 }
 
 fn changes(database: &mut dyn Database, since: Option<u64>) -> Result<(u64, Vec<Stored>)> {

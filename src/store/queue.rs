@@ -37,6 +37,8 @@ pub struct Intervals {
     pub heartbeat: Duration,
     /// How long a settlement may be deferred after a hold, to share the next hold's commit.
     pub linger: Duration,
+    /// On a node with several calls open, the least time between two small commits of holds.
+    pub pace: Duration,
 }
 
 pub const INTERVALS: Intervals = Intervals {
@@ -44,6 +46,7 @@ pub const INTERVALS: Intervals = Intervals {
     outage_wait: Duration::from_secs(3),
     heartbeat: Duration::from_secs(1),
     linger: Duration::from_millis(10),
+    pace: Duration::from_millis(4),
 };
 
 /// The longest that a caller waits for a write or a lookup.
@@ -67,6 +70,8 @@ pub struct QueueState {
     /// Messages that the writer has not taken yet, and those that it has taken and not finished.
     pub unread: AtomicUsize,
     pub unfinished: AtomicUsize,
+    /// Those that have been granted, and are not yet being settled.
+    pub open_holds: AtomicUsize,
     pub before_holds: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// Jobs that were queued without waking the writer. `Some` only while it is due to wake anyway.
     deferred: Mutex<Option<Vec<Box<dyn Job>>>>,
@@ -277,6 +282,7 @@ impl Waiter {
             HoldReply::Short { free } => Ok(HoldOutcome::Short { free }),
             HoldReply::Granted(stored, free) => {
                 let (amount, queue) = (stored.entry.charge.cost_usd, self.queue);
+                queue.shared.open_holds.fetch_add(1, Ordering::Relaxed);
                 Ok(HoldOutcome::Held(Hold { amount, free, stored: Some(stored), queue }))
             }
         };
@@ -324,6 +330,7 @@ impl Hold {
 
     fn send(&mut self, charge: Option<Charge>) -> Option<oneshot::Receiver<Option<Charge>>> {
         let (job, receiver) = self.stored.take()?.settlement(charge);
+        self.queue.shared.open_holds.fetch_sub(1, Ordering::Relaxed);
         self.queue.send_deferred(job);
         Some(receiver)
     }

@@ -22,6 +22,11 @@ const KEYS_PER_BATCH: usize = 4_000;
 /// How often waiting calls look for money that another node has freed.
 const POLL: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(200);
+/// With fewer calls open, a hold would wait for others that cannot come.
+const PACED_FROM: usize = 4;
+/// With this many holds, a commit's cost is shared well enough.
+const FULL_BATCH: usize = 12;
+const PACE_STEP: Duration = Duration::from_millis(1);
 
 pub struct StoreWriter {
     connection: SharedDatabase,
@@ -40,6 +45,8 @@ pub struct StoreWriter {
     detector: FailureDetector,
     sweep: Sweep,
     next_heartbeat: Instant,
+    /// Until then, holds are gathered and not committed.
+    next_holds: Instant,
 }
 
 struct Batch {
@@ -73,6 +80,7 @@ impl StoreWriter {
             in_doubt: None,
             failing_since: None,
             next_heartbeat: Instant::now() + intervals.heartbeat,
+            next_holds: Instant::now(),
         }
     }
 
@@ -121,12 +129,20 @@ impl StoreWriter {
             match self.inbox.receiver.recv_timeout(std::mem::take(&mut wait)) {
                 Ok(Message::Job(job)) => self.jobs.push_back(job),
                 Ok(Message::HoldRequest(waiter)) => self.waiters.push(*waiter),
+                Err(RecvTimeoutError::Timeout) if self.waits_for_more_holds() => {
+                    // A sleep, so that those which arrive meanwhile need not each wake this thread.
+                    std::thread::sleep(PACE_STEP);
+                    continue;
+                }
                 Err(error) => break error == RecvTimeoutError::Timeout,
             }
             self.inbox.shared.unread.fetch_sub(1, Ordering::Relaxed);
         };
         self.waiters.retain(|waiter| !waiter.is_abandoned());
         self.is_lingering = !self.waiters.is_empty();
+        if self.is_lingering {
+            self.next_holds = Instant::now() + self.intervals.pace;
+        }
         // Deferred jobs go first, because a flush among the newer jobs must cover them.
         let newer = self.jobs.split_off(older);
         self.jobs
@@ -136,6 +152,14 @@ impl StoreWriter {
         }
         self.count_unfinished();
         open
+    }
+
+    /// A commit writes a dozen pages and syncs them, however few holds it has. So a busy node gives a
+    /// call a few milliseconds more, of the seconds that it will take, to share one with others.
+    fn waits_for_more_holds(&self) -> bool {
+        (1..FULL_BATCH).contains(&self.waiters.len())
+            && self.inbox.shared.open_holds.load(Ordering::Relaxed) >= PACED_FROM
+            && Instant::now() < self.next_holds
     }
 
     fn work(&mut self, database: &mut dyn Database) -> Result<()> {

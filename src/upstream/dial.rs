@@ -19,7 +19,7 @@ use tokio::net::TcpStream;
 use tracing::debug;
 
 use super::failure::{describe, handshake_failure, no_response, unreachable};
-use super::guard::{AddressClass, classify};
+use super::guard::{AddressClass, classify, wrapped};
 use super::lenient::CloseDelimited;
 use super::pool::Connection;
 use super::resolve::{Addresses, Resolver};
@@ -306,8 +306,13 @@ impl Dialer {
         let limit = if private { AddressClass::Private } else { AddressClass::Public };
         // In `connect_to`, the operator chose the address.
         let denied = if pinned.is_some() { DeniedAddresses::NONE } else { purpose.denied() };
+        let is_denied = move |address: &SocketAddr| {
+            let inner = if let IpAddr::V6(outer) = address.ip() { wrapped(outer) } else { None };
+            denied.contains(*address)
+                || inner.is_some_and(|it| denied.contains((it, address.port()).into()))
+        };
         let class_of = move |address: &SocketAddr| {
-            if self.is_own_listener(*address) || denied.contains(*address) {
+            if self.is_own_listener(*address) || is_denied(address) {
                 AddressClass::Never
             } else {
                 classify(address.ip())
@@ -320,7 +325,7 @@ impl Dialer {
             addresses = Addresses::only(addresses.first);
             least_restricted = addresses.first.iter().map(class_of).min();
         }
-        let is_denied = addresses.first.iter().any(|address| denied.contains(*address));
+        let is_denied = addresses.first.iter().any(is_denied);
         let addresses = addresses.filter_map(move |it| (class_of(&it) <= limit).then_some(it));
         let refusal = |what| Refusal::new(Code::PrivateAddress, format!("{to} is at {what}"));
         match least_restricted {

@@ -81,7 +81,7 @@ pub fn classify(address: IpAddr) -> AddressClass {
 }
 
 /// The IPv4 address that a translator or a tunnel would turn this one into.
-fn wrapped(address: Ipv6Addr) -> Option<Ipv4Addr> {
+pub(super) fn wrapped(address: Ipv6Addr) -> Option<Ipv4Addr> {
     let bits = address.to_bits();
     let inner = match address.segments() {
         _ if address.is_loopback() => return None,

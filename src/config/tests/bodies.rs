@@ -170,3 +170,54 @@ fn a_profiles_foreign_credentials_replace_the_services() {
         "GET https://open.test/ +foreign => foreign_credential",
     );
 }
+
+#[test]
+fn a_compressed_form_is_not_inspected() {
+    let (config, facts) =
+        (config(POLICY), facts("POST https://slack.com/api/chat.postMessage +slack"));
+    let Verdict::Inspect(Inspection::Scope(scope)) =
+        evaluate(&permissions(&config, "everyday"), &facts)
+    else {
+        panic!("the body is not read");
+    };
+    for (kind, is_read) in
+        [("application/x-www-form-urlencoded", false), ("text/plain", false), (JSON.1, true)]
+    {
+        let head = http::Request::post("/").header("content-encoding", "gzip").header(JSON.0, kind);
+        assert_eq!(
+            scope.read(&head.body(()).unwrap().into_parts().0, b"{}", true).is_ok(),
+            is_read,
+            "{kind}"
+        );
+    }
+}
+
+#[test]
+fn no_wider_operation_or_override_sheds_a_mask() {
+    let config = config(
+        "profile.all.services = ['api']
+        profile.wide.services = ['api.rest']
+        [service.api]
+        hosts = 'api.test'
+        secret = 'env:A'
+        operations.create = { request = 'POST /runners', issues = '/token' }
+        operations.list = 'GET /runners'
+        operations.rest = '/**'",
+    );
+    let decide = |profile, line: &str, method_override: Option<http::Method>| {
+        let facts = Facts {
+            method_override,
+            ..facts(&format!("{} +api", line.replace(' ', " https://api.test")))
+        };
+        word(&evaluate(&permissions(&config, profile), &facts))
+    };
+    assert_eq!(decide("all", "POST /runners", None), "swap api.create");
+    assert_eq!(decide("wide", "GET /runners", None), "swap api.rest");
+    for refused in [
+        decide("wide", "POST /runners", None),
+        decide("all", "POST /Runners", None),
+        decide("all", "GET /runners", Some(http::Method::POST)),
+    ] {
+        assert!(!refused.starts_with("swap"), "{refused}");
+    }
+}

@@ -19,8 +19,9 @@ use aws_sigv4::sign::v4::SigningParams;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http::{HeaderValue, Uri};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use percent_encoding::{AsciiSet, percent_decode_str, percent_encode};
 
+use crate::domain::form;
 use crate::domain::{Code, Refusal, Secret};
 pub use chunks::ChunkSigner;
 pub use presign::{BOUND_PARAMETER, Presign, is_bound};
@@ -28,7 +29,7 @@ pub use presign::{BOUND_PARAMETER, Presign, is_bound};
 const PAYLOAD_HEADER: &str = "x-amz-content-sha256";
 const UNSIGNED: &str = "UNSIGNED-PAYLOAD";
 const SIGNED_CHUNKS: &str = "STREAMING-AWS4-HMAC-SHA256-PAYLOAD";
-const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const IN_QUERY: &AsciiSet = form::RESERVED;
 const IN_PATH: &AsciiSet = &IN_QUERY.remove(b'/');
 const OLD_SIGNATURE_HEADERS: [&str; 4] =
     ["authorization", "x-amz-date", "x-amz-security-token", "x-amz-region-set"];

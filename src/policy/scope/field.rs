@@ -11,6 +11,7 @@ use http::header::CONTENT_ENCODING;
 use http::request::Parts;
 
 use super::json;
+use crate::domain::form::may_be_read_as;
 use crate::domain::{Invalid, Refusal};
 
 const FORM: &str = "application/x-www-form-urlencoded";
@@ -112,16 +113,13 @@ impl CredentialField {
 
     /// Where each pair starts that some server would take for this field.
     fn pairs(&self, body: &[u8]) -> impl Iterator<Item = usize> {
-        // PHP reads `api.key` and `api key` as `api_key`.
-        let folded = |name: &str| name.to_ascii_lowercase().replace(['.', ' '], "_");
-        let (wanted, mut next) = (folded(&self.keys[0]), 0);
+        let mut next = 0;
         body.split(|byte| b"&;".contains(byte)).filter_map(move |pair| {
             let start = next;
             next += pair.len() + 1;
             let name = pair.split(|byte| *byte == b'=').next()?;
             let (name, _) = form_urlencoded::parse(name).next()?;
-            let name = name.trim_start_matches([' ', '[']).split(['[', ']', '\0']).next()?;
-            (name.len() == wanted.len() && folded(name) == wanted).then_some(start)
+            may_be_read_as(&name, &self.keys[0]).then_some(start)
         })
     }
 

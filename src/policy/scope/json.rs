@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 
 use super::MAX_NAME;
 use crate::domain::Refusal;
+use crate::domain::form::may_be_read_as;
 
 /// The most messages in one batch.
 pub const MAX_BATCH: usize = 1000;
@@ -121,10 +122,7 @@ pub fn check_count(messages: usize) -> Result<(), Refusal> {
 pub fn check_only_source(head: &Parts, body: &[u8], keys: &[&str]) -> Result<(), Refusal> {
     let key_in = |form: &[u8]| {
         let mut pairs = form.split(|&b| b == b';').flat_map(form_urlencoded::parse);
-        pairs.find_map(|(name, _)| {
-            let name = name.trim_matches([' ', '[', ']']).split('[').next()?;
-            keys.iter().find(|key| name.eq_ignore_ascii_case(key))
-        })
+        pairs.find_map(|(name, _)| keys.iter().find(|key| may_be_read_as(&name, key)))
     };
     if let Some(key) = key_in(head.uri.query().unwrap_or_default().as_bytes()) {
         return Err(Refusal::bad_request(format!(

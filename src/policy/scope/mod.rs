@@ -117,6 +117,10 @@ impl Scope {
                 let access = s3::read(bucket, origin, head, body, complete)?;
                 Ok(access.map(|access| Details { s3: Some(access), ..Details::default() }))
             }
+            _ if self.is_compressed_form(head) => {
+                Err(Refusal::bad_request("Postern cannot inspect a compressed form")
+                    .fix("send it plain"))
+            }
             ScopeKind::Mount => registry::read_mount(head, body, complete),
             _ if is_brotli(head) => {
                 Err(Refusal::bad_request("Postern cannot inspect a body in Brotli")
@@ -133,14 +137,25 @@ impl Scope {
             ScopeKind::SlackToken => slack::read(head, body).map(Some),
         }
     }
+
+    /// A server that ignores `Content-Encoding` would find fields in a gzip file's name.
+    fn is_compressed_form(&self, head: &Parts) -> bool {
+        let is_labelled = |kind| json::content_types(head).any(|label| label.contains(kind));
+        let is_form_by_default = matches!(self.0, ScopeKind::SlackToken) && !is_labelled("json");
+        codings(head).any(|coding| !coding.eq_ignore_ascii_case(b"identity"))
+            && (is_labelled("form-") || is_labelled("multipart/") || is_form_by_default)
+    }
 }
 
 /// Brotli starts with no signature, so one body could say one thing decoded and another to a
 /// server that ignores the header, as git's does.
 fn is_brotli(head: &Parts) -> bool {
-    let codings = head.headers.get_all(http::header::CONTENT_ENCODING).iter();
-    let mut codings = codings.flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
-    codings.any(|coding| coding.trim_ascii().eq_ignore_ascii_case(b"br"))
+    codings(head).any(|coding| coding.eq_ignore_ascii_case(b"br"))
+}
+
+fn codings(head: &Parts) -> impl Iterator<Item = &[u8]> {
+    let lists = head.headers.get_all(http::header::CONTENT_ENCODING).iter();
+    lists.flat_map(|list| list.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }
 
 /// A refusal in a form that git or an MCP client shows to its user, if the request came from one.

@@ -6,6 +6,7 @@ use memchr::memmem;
 
 use super::{Details, Facts, json};
 use crate::domain::Refusal;
+use crate::domain::form::may_be_read_as;
 use crate::policy::path::Path;
 
 /// Files go to another URL, which is not read.
@@ -47,7 +48,7 @@ pub fn read(head: &Parts, body: &[u8]) -> Result<Details, Refusal> {
 
 fn in_form(body: &[u8]) -> impl Iterator<Item = std::borrow::Cow<'_, str>> {
     let pairs = body.split(|byte| *byte == b';').flat_map(form_urlencoded::parse);
-    pairs.filter(|(name, _)| is_token(name)).map(|(_, value)| value)
+    pairs.filter(|(name, _)| may_be_read_as(name, TOKEN)).map(|(_, value)| value)
 }
 
 /// Parsers differ on where a part starts, so every `Content-Disposition` in the body counts.
@@ -74,7 +75,7 @@ fn in_parts(body: &[u8]) -> Result<Vec<&[u8]>, Refusal> {
         let is_named = |parameter: &str| {
             let value = parameter.strip_prefix("name=").map(percent_encoding::percent_decode_str);
             parameter.starts_with("name*")
-                || value.is_some_and(|it| is_token(&it.decode_utf8_lossy()))
+                || value.is_some_and(|it| may_be_read_as(&it.decode_utf8_lossy(), TOKEN))
         };
         let unfolded = headers.replace(['\r', '\n'], "");
         if headers.split([';', ':', '\r', '\n']).chain(unfolded.split(';')).any(is_named) {
@@ -92,9 +93,4 @@ fn in_json(body: &[u8]) -> Result<Option<String>, Refusal> {
     };
     let [token] = json::fields(object, [TOKEN])?;
     token.filter(|it| it.get() != "null").map(|it| json::name(it, TOKEN)).transpose()
-}
-
-/// As PHP reads a field's name.
-fn is_token(name: &str) -> bool {
-    name.trim_start().split(['[', '\0']).next().is_some_and(|it| it.eq_ignore_ascii_case(TOKEN))
 }

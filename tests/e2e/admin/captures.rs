@@ -5,6 +5,7 @@ use std::io::Write;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
+use super::tokens::{call, issue};
 use crate::support::*;
 
 const CAPTURED: &str = "\n[profile.watched]\nextends = 'default'\ncapture = true\nallow = ['*.test']\ndeny = ['closed.test']";
@@ -241,5 +242,35 @@ fn any_node_of_a_fleet_gives_the_whole_conversation_in_pages() {
             );
             assert_eq!((&turn["cost_usd"], &turn["model"]), (&json!("0.01"), &json!("test-model")));
         }
+    });
+}
+
+#[test]
+fn a_resumed_session_shows_a_pools_admin_only_what_was_captured_in_that_pool() {
+    in_world(async |world| {
+        let _office = Office::new(world).await;
+        let postern = world.postern(&config("")).await;
+        for pool in ["first", "second"] {
+            postern
+                .admin("PUT", &format!("/v1/pools/{pool}"), json!({ "budget_usd": 1 }))
+                .await
+                .expect(200);
+            let session =
+                json!({ "id": "one", "profile": "watched", "pool": pool, "idle_timeout": "3s" });
+            let session = postern.session(session).await;
+            postern.fetch(&session, &format!("https://open.test/{pool}")).await.expect(200);
+            eventually("its expiry", async || {
+                postern.read("/v1/sessions/one").await["state"] == "expired"
+            })
+            .await;
+        }
+        let token =
+            issue(&postern, json!({ "name": "t", "role": "admin", "pool": "second" })).await;
+        let har = call(&postern, &token, "GET", "/v1/sessions/one/har", Value::Null)
+            .await
+            .expect(200)
+            .json();
+        let [entry] = &har["log"]["entries"].as_array().unwrap()[..] else { panic!("{har}") };
+        assert_eq!(entry["request"]["url"], "https://open.test/second");
     });
 }

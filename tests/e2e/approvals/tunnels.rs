@@ -68,15 +68,17 @@ fn nothing_is_dialled_for_a_client_that_has_left() {
         let postern = world.postern(&profile(&[ASK, LONG_WAIT])).await;
         let sandbox = world.sandbox().await;
         postern.session_for(&sandbox, json!({ "profile": "default" })).await;
-        let client = sandbox.client(Way::Transparent);
-        tokio::select! {
-            _ = hello(&client, "shell.test") => panic!("it was not held"),
-            () = postern.until_held(1) => {}
+        for (earlier, way) in [Way::Transparent, Way::Socks].into_iter().enumerate() {
+            let client = sandbox.client(way);
+            tokio::select! {
+                _ = hello(&client, "shell.test") => panic!("it was not held"),
+                () = postern.until_held(1) => {}
+            }
+            postern.until_held(0).await;
+            let id = postern.answer("once").await["id"].take();
+            postern.audited(json!({ "approval": id, "decision": "deny" })).await;
+            assert_eq!(origin.connections(), earlier);
+            assert_eq!(&hello(&client, "shell.test").await.1, b"SSH-2");
         }
-        postern.until_held(0).await;
-        let id = postern.answer("once").await["id"].take();
-        postern.audited(json!({ "approval": id, "decision": "deny" })).await;
-        assert_eq!(origin.connections(), 0);
-        assert_eq!(&hello(&client, "shell.test").await.1, b"SSH-2");
     });
 }

@@ -115,3 +115,22 @@ fn a_reset_before_any_word_is_passed_on_as_one() {
         assert!(ended.is_err() || line["code"] == "upstream_unreachable", "{line}");
     });
 }
+
+#[test]
+fn no_record_before_the_client_hello_skips_the_check_of_its_name() {
+    use tokio::io::AsyncWriteExt;
+
+    in_world(async |world| {
+        world.origin(&["pinned.test"], ok).await;
+        let postern = world.postern("profile.default.tunnel = 'pinned.test:443'").await;
+        let session = postern.session(json!({ "profile": "default" })).await;
+        let mut stream = postern
+            .client(Way::Connect)
+            .session(&session)
+            .stream("tcp://pinned.test:443")
+            .await
+            .unwrap();
+        stream.write_all(&[0x15, 3, 1, 0, 2, 1, 0x5a]).await.unwrap();
+        postern.audited(json!({ "code": "host_mismatch", "bytes_sent": 0 })).await;
+    });
+}
