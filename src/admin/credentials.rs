@@ -18,6 +18,7 @@ use crate::config::Agent;
 use crate::domain::{
     Change, Permission, Secret, Segment, Subject, Time, UsdInput, VarValue, schema,
 };
+use crate::policy::Permissions;
 use crate::sandbox::firewall::FirewallStatus;
 use crate::session::env::{DEFAULT_CA_BUNDLE, Inputs, Way, environment};
 use crate::session::{self, ServiceCredential, SessionSnapshot};
@@ -203,13 +204,18 @@ impl Admin {
         let issued: Vec<&ServiceCredential> = issued.iter().map(|issued| &**issued).collect();
         let connects = record.sources.is_empty() && self.proxy_url().is_some();
         let default = if connects { Way::Connect } else { Way::Transparent };
-        let agents = Agent::of(&snapshot.permissions.profile).collect();
         let named = |it: &&ServiceCredential| (it.service.name.to_string(), it.placeholder.clone());
         Ok(Json(Credentials {
             id: record.id.clone(),
             token: snapshot.token().expose().into(),
             placeholders: issued.iter().map(named).collect(),
-            env: self.environment(setting, default, snapshot.token(), &issued, agents)?,
+            env: self.environment(
+                setting,
+                default,
+                snapshot.token(),
+                &issued,
+                Some(&snapshot.permissions),
+            )?,
             ca_pem: self.proxy.sessions.config().ca.pem().into(),
             expires_at: self.proxy.sessions.expires_at(record, record.created_at),
         }))
@@ -226,7 +232,7 @@ impl Admin {
                 "`ca_bundle` is an absolute path in the sandbox, on one line",
             ));
         }
-        self.environment(setting, Way::Transparent, &Secret::new(""), &[], Vec::new()).map(drop)
+        self.environment(setting, Way::Transparent, &Secret::new(""), &[], None).map(drop)
     }
 
     fn environment(
@@ -235,7 +241,7 @@ impl Admin {
         default: Way,
         token: &Secret,
         issued: &[&ServiceCredential],
-        agents: Vec<&'static Agent>,
+        permissions: Option<&Permissions>,
     ) -> Result<BTreeMap<String, String>, Problem> {
         let (way, proxy_url) = (setting.way.unwrap_or(default), self.proxy_url());
         if way != Way::Transparent && proxy_url.is_none() {
@@ -248,7 +254,8 @@ impl Admin {
             way,
             token,
             placeholders: issued.iter().map(|it| (&it.service, &*it.placeholder)).collect(),
-            agents,
+            agents: permissions.iter().flat_map(|it| Agent::of(&it.profile)).collect(),
+            permissions,
             proxy_url: proxy_url.as_ref(),
             ca_bundle: setting.ca_bundle.as_deref().unwrap_or(DEFAULT_CA_BUNDLE),
         })?)

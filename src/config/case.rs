@@ -4,18 +4,19 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use http::{Method, Request, Uri};
+use percent_encoding::percent_decode_str;
 
 use super::diagnostic::{Diagnostic, Span};
 use super::value::Value;
 use super::{Config, keys};
 use crate::domain::{
-    Actor, Authority, Basis, Code, Grant, Host, Invalid, Origin, Permission, Refusal, SessionId,
-    Time, Vars,
+    Actor, Authority, Basis, Code, Grant, Host, Invalid, Origin, Permission, Postgres,
+    PostgresLogin, Refusal, SessionId, Time, Vars,
 };
 use crate::meter::ModelCall;
 use crate::policy::{
-    Action, Decision, Details, Facts, GrantError, Inspection, Intent, Permissions, Policy, Profile,
-    Verdict,
+    Action, Decision, Details, Facts, GrantError, Inspection, Intent, Permissions, Policy,
+    PostgresFacts, PostgresRequest, Profile, Verdict,
 };
 use crate::upstream::{AddressClass, classify};
 
@@ -24,6 +25,8 @@ pub struct DescribedRequest {
     pub facts: Facts,
     /// What its body would say. What is left out is taken to be within the profile's limits.
     pub details: Details,
+    /// Set for a `postgres://` URL. Of `facts`, only the host and the port then count.
+    pub login: Option<PostgresLogin>,
     pub session: SessionId,
     pub vars: Vars,
     /// What the API has granted to the session.
@@ -48,6 +51,9 @@ impl DescribedRequest {
             .unwrap_or(("https", url));
         let (authority, target) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
         let invalid = || Invalid::new("write a URL such as https://example.com/path");
+        if ["postgres", "postgresql"].iter().any(|it| it.eq_ignore_ascii_case(scheme)) {
+            return Self::login(authority, target);
+        }
         // Parsed apart, as a URL's own parser takes no international names.
         let url: Uri = format!("{scheme}://host{target}").parse().map_err(|_| invalid())?;
         let web = Origin::of_url(&url)?;
@@ -59,9 +65,27 @@ impl DescribedRequest {
         Ok(Self {
             facts,
             details: Details::default(),
+            login: None,
             session: "test".parse()?,
             vars: Vars::new(),
             grants: Vec::new(),
+        })
+    }
+
+    /// Its password is taken to be the placeholder.
+    fn login(authority: &str, target: &str) -> Result<Self, Invalid> {
+        let invalid = || Invalid::new("write a login as postgres://USER@HOST/DATABASE");
+        let (user, host) = authority.rsplit_once('@').ok_or_else(invalid)?;
+        let first = |text: &str, ends: &[char]| {
+            let name = percent_decode_str(text.split(ends).next().unwrap_or_default());
+            Some(name.decode_utf8_lossy().into_owned()).filter(|name| !name.is_empty())
+        };
+        let user = first(user, &[':']).ok_or_else(invalid)?;
+        let database = first(target.trim_start_matches('/'), &['?', '#']).unwrap_or(user.clone());
+        let to = Authority::parse(host, Some(Postgres::PORT))?;
+        Ok(Self {
+            login: Some(PostgresLogin { user, database }),
+            ..Self::new("GET", &to.to_string())?
         })
     }
 
@@ -113,7 +137,7 @@ impl DescribedRequest {
         let mut facts = self.facts.clone();
         let (host, path) = (&self.facts.origin.host, self.facts.target.path());
         policy.redact(&mut facts);
-        let tunnel = Some(facts.origin.authority()).filter(|to| permissions.tunnels_to(to));
+        let connection = self.connection(&permissions);
         let strict = policy.services_at(host).find(|service| {
             service.requires_placeholder || service.path_places().any(|it| it.find(path).is_some())
         });
@@ -121,7 +145,7 @@ impl DescribedRequest {
             facts.credential.placeholder.or(strict.map(|service| service.name.clone()));
         let decision = loop {
             let intent =
-                tunnel.clone().map_or(Intent::Request(facts.clone().into()), Intent::Tunnel);
+                connection.clone().unwrap_or_else(|| Intent::Request(facts.clone().into()));
             match permissions.evaluate(&intent, profile.budget.is_some()) {
                 Verdict::Decided(decision) => break decision,
                 Verdict::Inspect(inspection) => match self.inspect(&inspection, profile) {
@@ -131,6 +155,21 @@ impl DescribedRequest {
             }
         };
         Explanation { decision, reads_body: !facts.inspections.is_empty() }
+    }
+
+    /// `None` if it would be read as HTTP.
+    fn connection(&self, permissions: &Permissions) -> Option<Intent> {
+        let to = self.facts.origin.authority();
+        if !permissions.logs_in_at(&to) {
+            return (self.login.is_some() || permissions.tunnels_to(&to))
+                .then_some(Intent::Tunnel(to));
+        }
+        let request =
+            self.login.clone().map_or(PostgresRequest::Unreadable, PostgresRequest::Login);
+        let mut facts = PostgresFacts::new(to, request);
+        let own = permissions.database_for(&facts).map(|service| service.name.clone());
+        facts.placeholder = self.facts.credential.placeholder.clone().or(own);
+        Some(Intent::Postgres(facts.into()))
     }
 
     fn inspect(&self, inspection: &Inspection, profile: &Profile) -> Result<Details, Refusal> {

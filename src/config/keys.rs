@@ -50,6 +50,7 @@ pub const METERS: &[&str] = &[
 pub const ERROR_SHAPES: &[&str] =
     &["plain", "anthropic", "openai", "gemini", "aws", "s3", "registry"];
 pub const LOGINS: &[&str] = &["token", "approle", "kubernetes"];
+pub const POSTGRES_AUTH: &[&str] = &["scram-sha-256-plus", "scram-sha-256", "md5", "password"];
 pub const PLATFORMS: &[&str] = &["daytona", "vercel"];
 pub const MODES: &[&str] = &["enforce", "observe"];
 pub const ALLOW_OR_DENY: &[&str] = &["allow", "deny"];
@@ -260,6 +261,7 @@ pub const SERVICE: Keys = keys! {
     issues: TEXTS, "The JSON fields in which responses carry a new token, such as \"/token\". The sandbox gets a placeholder";
     masks: TEXTS, "The JSON fields in which responses carry other secrets. They are masked";
     registry: Table(REGISTRY), "Makes it a container registry, and limits its repositories";
+    postgres: Table(POSTGRES), "Makes it a PostgreSQL database, which Postern logs the sandbox in to. `secret` is the password";
     base_url: Text, "Where the gateway and /api/proxy send requests";
     base_url_env: Named(&Text), "Variables that point an SDK at the gateway, each with the path to add";
     call_headers: Named(&Text), "Headers that /api/proxy adds";
@@ -303,6 +305,13 @@ pub const OAUTH2: Keys = keys! {
 const REGISTRY: Keys = keys! {
     repos: TEXTS, "The repositories that can be reached, such as [\"acme/*\"]";
     push: TEXTS, "Those of them that can be changed";
+};
+
+const POSTGRES: Keys = keys! {
+    user: Text, "The role to log in as, which may hold a {var} of the session";
+    database: Text, "The database to log in to, which may hold a {var} of the session";
+    min_auth: Choice(POSTGRES_AUTH), "The weakest way in which the server may ask for the password";
+    url_env: TEXTS, "The sandbox's variables that hold the database's URL, beside DATABASE_URL";
 };
 
 const WORKLOAD_IDENTITY: Keys = keys! {

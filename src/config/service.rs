@@ -3,6 +3,7 @@
 mod base_path;
 pub mod google;
 mod places;
+mod postgres;
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use super::diagnostic::Diagnostic;
 use super::profile;
 use super::value::{Table, Value};
 use super::{auth, builtin, keys};
-use crate::domain::{Auth, Authenticator, GoogleProject, Origin};
+use crate::domain::{Auth, Authenticator, GoogleProject, NEEDS_POSTGRES, Origin};
 use crate::policy::{
     Cost, Effect, Endpoint, JsonPointer, Operation, Ports, RegistryLimits, Router, Rule, RuleSet,
     Service, ServiceKind, Site,
@@ -51,7 +52,15 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
         stray.error::<()>(format!("`{}` goes with preset = \"s3\"", stray.key));
     }
     let (bucket, origins) = is_s3.then(|| auth::bucket(&table)).flatten().unzip();
-    let reach = if is_s3 {
+    let is_database = table.get("postgres").is_some();
+    let database = is_database.then(|| postgres::read(&table, auth.as_ref())).flatten();
+    let takes_lease = is_database && matches!(auth, Some(Auth::Key(_)));
+    if !takes_lease && auth.iter().flat_map(Auth::secrets).any(|it| it.lease_path().is_some()) {
+        table.get("secret").unwrap_or(entry).error::<()>(NEEDS_POSTGRES);
+    }
+    let reach = if is_database {
+        database.as_ref().map(postgres::reach)
+    } else if is_s3 {
         origins.map(|origins| in_bucket(&table, &origins))
     } else if matches!(auth, Some(Auth::Google { .. })) && project.is_none() {
         None
@@ -60,7 +69,7 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
     };
     let registry = table.get("registry").map(|_| registry(&table.table("registry")));
     let (mut operations, base_overlap) = operations(&table, reach.as_ref(), project);
-    let places = places::read(&table, &mut operations);
+    let places = if is_database { Vec::new() } else { places::read(&table, &mut operations) };
     let base_url_env = table
         .entries("base_url_env")
         .into_iter()
@@ -100,7 +109,10 @@ fn read(entry: Value<'_>, index: usize) -> Option<Service> {
         name: entry.key.to_ascii_lowercase().into(),
         index,
         sites,
-        kind: bucket.map(ServiceKind::S3).or(registry).unwrap_or(ServiceKind::Http),
+        kind: (database.map(ServiceKind::Postgres))
+            .or(bucket.map(ServiceKind::S3))
+            .or(registry)
+            .unwrap_or(ServiceKind::Http),
         auth,
         authenticator: authenticator.unwrap_or(Authenticator::Token),
         places,
@@ -250,7 +262,8 @@ fn operations(
 ) -> (Vec<Arc<Operation>>, String) {
     let fields = SecretFields::default().under(table);
     if table.get("operations").is_none() {
-        let only = fields.add_to(Operation::new(ONLY_OPERATION, vec![Endpoint::EVERYTHING]));
+        let name = table.get("postgres").map_or(ONLY_OPERATION, |_| postgres::OPERATION);
+        let only = fields.add_to(Operation::new(name, vec![Endpoint::EVERYTHING]));
         return (vec![Arc::new(only)], String::new());
     }
     let operation = |entry| operation(entry, &fields);

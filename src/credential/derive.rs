@@ -89,6 +89,11 @@ impl TokenKey {
         self.for_session(session, "presign", service.as_bytes())
     }
 
+    /// Ties the cancel key of one PostgreSQL backend to one session.
+    pub fn cancel_mask(&self, session: &SessionRecord, backend: &[u8]) -> [u8; 32] {
+        self.for_session(session, "cancel", backend)
+    }
+
     /// Tells whether two calls gave the same secrets, and lets nobody test a guess without this key.
     pub fn fingerprint(&self, parts: &[&[u8]]) -> String {
         hex::encode(self.mac(&[&[b"fingerprint".as_slice()], parts].concat()))

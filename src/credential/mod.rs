@@ -6,6 +6,7 @@ mod frames;
 pub mod google;
 pub mod identity_token;
 mod issued;
+pub mod scram;
 mod scrub;
 mod seal;
 pub mod sigv4;

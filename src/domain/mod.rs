@@ -15,6 +15,7 @@ mod kubernetes;
 mod money;
 mod oauth;
 mod path_place;
+mod postgres;
 mod refusal;
 pub mod schema;
 mod secret;
@@ -52,8 +53,9 @@ pub use oauth::{
     ConfiguredHosts, LoginLoss, LoginName, LoginRecord, OAuth2, OAuthGrant, OAuthSettings,
 };
 pub use path_place::PathPlace;
+pub use postgres::{Postgres, PostgresAuth, PostgresLogin};
 pub use refusal::{Code, Refusal};
-pub use secret::{GivenSecret, Sealed, Secret, SecretRef};
+pub use secret::{GivenSecret, NEEDS_POSTGRES, Sealed, Secret, SecretRef};
 pub use service::{
     Auth, Authenticator, Bucket, Dialect, ErrorShape, KeyShape, Place, PriceOverride,
 };

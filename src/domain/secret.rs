@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Invalid, SecretCommand, Segment, SessionId, Template, Vars};
 
+pub const NEEDS_POSTGRES: &str = "Vault's dynamic credentials serve only a service with \
+    `postgres`. Any other vault reference ends in a key, as in vault:secret/llm#api_key";
+
 /// Text that cannot be printed or serialised by accident, and is wiped when dropped.
 #[derive(Debug, Clone)]
 pub struct Secret(SecretString);
@@ -55,6 +58,10 @@ pub enum SecretRef<Text = Template> {
         path: Text,
         key: Text,
     },
+    /// `path` is `MOUNT/creds/ROLE` in a database engine, which makes a user and a password.
+    VaultLease {
+        path: Text,
+    },
     Aws {
         id: Text,
         key: Option<Text>,
@@ -92,6 +99,11 @@ impl SecretRef {
             ("vault", Some((path, key))) if path.trim().trim_matches('/').contains('/') => {
                 Ok(Self::Vault { path: part(path.trim().trim_matches('/'))?, key: part(key)? })
             }
+            ("vault", None)
+                if rest.trim().trim_matches('/').rsplit('/').nth(1) == Some("creds") =>
+            {
+                Ok(Self::VaultLease { path: part(rest.trim().trim_matches('/'))? })
+            }
             ("vault", _) => Err(Invalid::new(
                 "a vault reference has a mount, a path and a key, as in vault:secret/llm#api_key",
             )),
@@ -121,12 +133,18 @@ impl SecretRef {
 
     pub fn templates(&self) -> impl Iterator<Item = &Template> {
         let (first, second) = match self {
-            Self::Env(text) | Self::File { path: text, .. } => (Some(text), None),
+            Self::Env(text) | Self::File { path: text, .. } | Self::VaultLease { path: text } => {
+                (Some(text), None)
+            }
             Self::Vault { path, key } => (Some(path), Some(key)),
             Self::Aws { id, key } => (Some(id), key.as_ref()),
             Self::Command(_) | Self::Session { .. } => (None, None),
         };
         first.into_iter().chain(second)
+    }
+
+    pub fn lease_path(&self) -> Option<&Template> {
+        if let Self::VaultLease { path } = self { Some(path) } else { None }
     }
 
     /// The `NAME` of `session:NAME`.
@@ -138,6 +156,9 @@ impl SecretRef {
     pub fn fixed(&self) -> Result<SecretRef<String>, Invalid> {
         if self.session_name().is_some() {
             return Err(Invalid::new("no session is here to give this secret"));
+        }
+        if self.lease_path().is_some() {
+            return Err(Invalid::new(NEEDS_POSTGRES));
         }
         self.map(|template| match template.names().next() {
             None => Ok(template.to_string()),
@@ -153,6 +174,7 @@ impl SecretRef {
             Self::Env(name) => SecretRef::Env(text(name)?),
             Self::File { base, path } => SecretRef::File { base: base.clone(), path: text(path)? },
             Self::Vault { path, key } => SecretRef::Vault { path: text(path)?, key: text(key)? },
+            Self::VaultLease { path } => SecretRef::VaultLease { path: text(path)? },
             Self::Aws { id, key } => {
                 SecretRef::Aws { id: text(id)?, key: key.as_ref().map(&text).transpose()? }
             }
@@ -170,6 +192,7 @@ impl<Text: fmt::Display> fmt::Display for SecretRef<Text> {
                 write!(f, "file:{}", base.join(path.to_string()).display())
             }
             Self::Vault { path, key } => write!(f, "vault:{path}#{key}"),
+            Self::VaultLease { path } => write!(f, "vault:{path}"),
             Self::Aws { id, key: Some(key) } => write!(f, "aws:{id}#{key}"),
             Self::Aws { id, key: None } => write!(f, "aws:{id}"),
             Self::Command(command) => write!(f, "command:{command}"),

@@ -82,7 +82,7 @@ impl Asking {
         let (snapshot, call) = (admission.snapshot.clone(), request.call.as_deref());
         let head = request.head.filter(|head| head.extensions.get::<NeverAsk>().is_none());
         let mut http = match (intent, head, request.body.as_deref_mut()) {
-            (Intent::Tunnel(_), ..) => None,
+            (Intent::Tunnel(_) | Intent::Postgres(_), ..) => None,
             (Intent::Request(facts), Some(head), Some(body)) => Some((facts, head, body)),
             _ => return Ok(Next::Refuse),
         };
@@ -96,7 +96,7 @@ impl Asking {
         let content = match (self.content.take(), &mut http) {
             (Some(content), _) => content,
             (None, Some((facts, head, body))) => content_of(facts, head, body, call).await?,
-            (None, None) => Content::of_tunnel(),
+            (None, None) => Content::of_connection(),
         };
         let content = &*self.content.insert(content);
         let operation = operation_of(decision, &once);

@@ -72,6 +72,7 @@ pub async fn authorize(
             let origin = match intent {
                 Intent::Request(facts) => facts.origin.clone(),
                 Intent::Tunnel(to) => Origin::new(to, false),
+                Intent::Postgres(facts) => Origin::new(facts.to.clone(), true),
             };
             Ok(Permit { admission, meter, origin, action })
         }

@@ -18,6 +18,7 @@ mod mcp;
 mod messages;
 mod metering;
 mod overrides;
+pub mod postgres;
 pub mod presign;
 mod record;
 mod refusal;

@@ -17,7 +17,7 @@ use crate::domain::{
     ApprovalId, Authority, Charge, Code, Grant, Origin, Refusal, RequestId, Time, Timings, Traffic,
     Via,
 };
-use crate::policy::{Cost, Facts, Intent, Operation, RuleSource, Service};
+use crate::policy::{Cost, Facts, Intent, Operation, PostgresFacts, RuleSource, Service};
 use crate::session::{Session, SessionSnapshot};
 use crate::telemetry::{
     Interruption, OpenKey, OpenRequest, Outcome, Record, Subject, Telemetry, TraceParent,
@@ -61,6 +61,7 @@ pub struct RequestRecord {
 pub enum RecordSubject {
     Request(Arc<Facts>),
     Tunnel(Authority),
+    Postgres(Arc<PostgresFacts>),
     Handshake(Authority),
     Dns(String),
     Unreadable,
@@ -209,6 +210,7 @@ impl RequestRecord {
         let (host, port) = match &self.subject {
             RecordSubject::Request(facts) => (&facts.origin.host, facts.origin.port),
             RecordSubject::Tunnel(to) | RecordSubject::Handshake(to) => (&to.host, to.port),
+            RecordSubject::Postgres(facts) => (&facts.to.host, facts.to.port),
             // The client goes on to connect, and that refusal counts.
             RecordSubject::Dns(_) | RecordSubject::Unreadable => return,
         };
@@ -227,6 +229,7 @@ impl RequestRecord {
             subject: match &self.subject {
                 RecordSubject::Request(facts) => Subject::Request(facts),
                 RecordSubject::Tunnel(to) => Subject::Tunnel(to),
+                RecordSubject::Postgres(facts) => Subject::Postgres(facts),
                 RecordSubject::Handshake(to) => Subject::Handshake(to),
                 RecordSubject::Dns(name) => Subject::Dns(name),
                 RecordSubject::Unreadable => Subject::Unreadable,

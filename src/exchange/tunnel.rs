@@ -1,7 +1,9 @@
 //! Connections that are relayed unread.
 
-use std::io;
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -14,6 +16,8 @@ use super::refusal::Refused;
 use super::state::ProxyState;
 use crate::domain::{Authority, Refusal};
 use crate::policy::Intent;
+use crate::resources::SMALL_BUFFER;
+use crate::scheduler;
 use crate::session::Caller;
 use crate::socket::{self, Socket};
 use crate::telemetry::Interruption::{self, Cancelled, UpstreamFailed};
@@ -44,6 +48,23 @@ pub async fn open(
         Ok(upstream) => Ok((permit, upstream)),
         Err(refusal) => Err(permit.admission.refuse(refusal)),
     }
+}
+
+/// Watches a client whose connection may be held for an approval. Its end comes after its bytes, so
+/// those are read ahead.
+pub async fn until_reset(socket: &mut Socket) {
+    while socket.peeked().len() < SMALL_BUFFER {
+        match socket.peek_more().await {
+            Ok(()) => {}
+            Err(end) if end.kind() == ErrorKind::UnexpectedEof => break,
+            Err(_) => return,
+        }
+    }
+    let unwatched = |cx: &mut Context<'_>| {
+        scheduler::note_client_may_have_left(cx);
+        Poll::Pending
+    };
+    poll_fn(unwatched).await
 }
 
 /// Each direction ends on its own. A failure of either resets both.

@@ -5,6 +5,7 @@ pub mod chunked;
 mod events;
 pub mod head;
 pub mod http2;
+pub mod postgres;
 pub mod socks;
 pub mod target;
 pub mod websocket;

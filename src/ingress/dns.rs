@@ -177,6 +177,14 @@ async fn answers(
         let loopback = wanted.filter(IpAddr::is_ipv4).map(|_| Ipv4Addr::LOCALHOST.into());
         return Ok(address_records(loopback));
     }
+    // It is not looked up, and any node can tell from the address which database is meant.
+    if let (Ok(caller), Some(name), Some(_)) = (&caller, &name, wanted)
+        && permissions.is_some_and(|it| it.logs_in_at_name(name))
+    {
+        let address = local.map(|local| synthetic_address(name, local));
+        shared.proxy.sessions.remember_answer(&caller.session, name, address.as_slice());
+        return Ok(address_records(address));
+    }
     let is_for_tunnel =
         permissions.zip(name.as_ref()).is_some_and(|(it, name)| locates_tunnel(it, name, question));
     // It is not looked up, but a connection to it has to say which name a person is asked about.
@@ -236,6 +244,10 @@ fn locates_tunnel(permissions: &Permissions, name: &HostName, question: &Query) 
         }
         _ => false,
     }
+}
+
+pub(super) fn synthetic_addresses(name: &HostName) -> [IpAddr; 2] {
+    [LOCAL_ANSWER.into(), LOCAL_ANSWER_V6.into()].map(|local| synthetic_address(name, local))
 }
 
 /// A tunnel may be known only by the address that was dialled, so each name needs its own.

@@ -1,22 +1,21 @@
 //! A connection that was addressed to an upstream: relayed if a `tunnel` rule says so, else read.
 
-use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
+use rustls::ServerConfig;
+use rustls::server::ClientHello;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
-use super::http;
 use super::intercepted::Intercepted;
 use super::peer::Peer;
 use super::protocol::{Protocol, READ_TIMEOUT};
+use super::{http, postgres};
 use crate::domain::{Authority, Code, Host, HostName, Refusal, Via};
 use crate::exchange::{Permit, RecordSubject, Refused, tunnel};
-use crate::resources::SMALL_BUFFER;
-use crate::scheduler;
+use crate::framing;
 use crate::session::{Caller, RateLimit};
 use crate::socket::{self, Socket};
 use crate::telemetry::Interruption;
@@ -43,6 +42,10 @@ pub async fn open(
     // Whoever is refused here is refused again at their first request, where they can read why.
     let counted =
         caller.clone().and_then(|caller| peer.count_connection(&caller, true).map(|()| caller));
+    if let Some(target) = postgres::target(&peer, caller.as_ref().ok(), via, &dialled) {
+        Box::pin(postgres::serve(&peer, socket, via, caller.ok(), counted, target)).await;
+        return None;
+    }
     let is_web = matches!(dialled.port, 80 | 443);
     let by_address = caller.as_ref().ok().and_then(|caller| tunnel_at(caller, &dialled));
     let is_likely_tunnel = by_address.is_some() && !is_web;
@@ -83,11 +86,14 @@ pub async fn open(
         let opened = tokio::select! {
             biased;
             opened = Box::pin(tunnel::open(peer.proxy(), peer.record(via), counted, &to)) => opened,
-            () = until_reset(&mut socket), if may_be_held => return None,
+            () = tunnel::until_reset(&mut socket), if may_be_held => return None,
         };
         match (opened, protocol) {
             (Ok((permit, upstream)), _) => relay_checked(permit, socket, upstream, to).await,
             (Err(refused), Protocol::Tls(..)) => refused.record_only(),
+            (Err(refused), _) if framing::postgres::is_opening(socket.peeked()) => {
+                Box::pin(postgres::refuse(&peer, caller.as_ref().ok(), socket, &to, refused)).await;
+            }
             (Err(refused), _) => refuse_in_clear(socket, refused).await,
         }
         return None;
@@ -97,9 +103,9 @@ pub async fn open(
     if tls {
         let to = named.unwrap_or_else(|| dialled.clone());
         let caller = caller.ok();
-        let secured =
-            timeout(READ_TIMEOUT, handshake(&peer, caller.as_ref(), socket, protocol, &to.host))
-                .await;
+        let as_it_is = |config, _: ClientHello<'_>| Ok(config);
+        let secured = handshake(&peer, caller.as_ref(), socket, protocol, &to.host, as_it_is);
+        let secured = timeout(READ_TIMEOUT, secured).await;
         match secured.unwrap_or_else(|_| Err(Refusal::bad_request("the TLS handshake stalled"))) {
             Ok(secured) => socket = secured,
             Err(refusal) => {
@@ -114,29 +120,14 @@ pub async fn open(
     Some((Arc::new(Intercepted::new(peer, via, dialled, server_name, tls)), socket))
 }
 
-/// Watches a client whose connection may be held for an approval. Its end comes after its bytes, so
-/// those are read ahead.
-pub async fn until_reset(socket: &mut Socket) {
-    while socket.peeked().len() < SMALL_BUFFER {
-        match socket.peek_more().await {
-            Ok(()) => {}
-            Err(end) if end.kind() == ErrorKind::UnexpectedEof => break,
-            Err(_) => return,
-        }
-    }
-    let unwatched = |cx: &mut Context<'_>| {
-        scheduler::note_client_may_have_left(cx);
-        Poll::Pending
-    };
-    poll_fn(unwatched).await
-}
-
-async fn handshake(
+/// `adapt` is given the settings for HTTP.
+pub(super) async fn handshake(
     peer: &Peer,
     caller: Option<&Caller>,
     socket: Socket,
     protocol: Protocol,
     host: &Host,
+    adapt: impl FnOnce(Arc<ServerConfig>, ClientHello<'_>) -> Result<Arc<ServerConfig>, rustls::Error>,
 ) -> Result<Socket, Refusal> {
     let failed = |why: &dyn std::fmt::Display| {
         Refusal::bad_request(format!("the TLS handshake failed: {why}"))
@@ -152,7 +143,9 @@ async fn handshake(
     if !ca.has_leaf(host) && !peer.shared.throttle(caller, RateLimit::NewLeaf).await {
         return Err(Refusal::new(Code::RateLimited, "too many new names at once"));
     }
-    let config = ca.server_config(host, &hello.client_hello()).map_err(|why| failed(&why))?;
+    let config = ca.server_config(host, &hello.client_hello());
+    let config =
+        config.and_then(|it| adapt(it, hello.client_hello())).map_err(|why| failed(&why))?;
     drop(hello);
     socket::tls::accept(socket, config).await.map_err(|why| failed(&describe(&why)).fix(fix))
 }
@@ -205,7 +198,9 @@ async fn is_for(name: &HostName, client: &mut Socket) -> std::io::Result<bool> {
 }
 
 pub fn is_tunnel(caller: &Caller, to: &Authority) -> bool {
-    caller.session.snapshot().is_some_and(|snapshot| snapshot.permissions.tunnels_to(to))
+    caller.session.snapshot().is_some_and(|snapshot| {
+        snapshot.permissions.tunnels_to(to) && !snapshot.permissions.logs_in_at(to)
+    })
 }
 
 /// A tunnel to a name that the session was told is at this address, or to the address itself.

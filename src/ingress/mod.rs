@@ -11,6 +11,7 @@ mod intercept;
 mod intercepted;
 mod metadata;
 mod peer;
+mod postgres;
 mod protocol;
 mod proxy;
 mod socks;

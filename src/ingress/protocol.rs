@@ -40,7 +40,11 @@ impl Protocol {
     }
 
     pub fn is_tls(socket: &Socket) -> bool {
-        socket.peeked().first() == Some(&TLS_HANDSHAKE)
+        Self::starts_tls(socket.peeked())
+    }
+
+    pub fn starts_tls(bytes: &[u8]) -> bool {
+        bytes.first() == Some(&TLS_HANDSHAKE)
     }
 
     async fn read_hello(socket: &mut Socket) -> io::Result<Self> {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::time::timeout;
 
 use super::connect;
-use super::intercept::until_reset;
 use super::peer::{Peer, keep_token};
 use super::protocol::READ_TIMEOUT;
 use crate::domain::{Authority, Code, Refusal, Via};
+use crate::exchange::tunnel::until_reset;
 use crate::exchange::{Refused, RequestRecord, Upgrade};
 use crate::framing::socks::{
     self, LOGIN_VERSION, NO_LOGIN, NO_METHOD, PASSWORD_LOGIN, Parsed, Reply, Unparsed, VERSION,

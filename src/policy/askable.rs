@@ -25,6 +25,12 @@ impl Permissions {
                 return Askable::Yes { for_session: once.clone(), once };
             }
             Intent::Tunnel(_) => return Askable::No,
+            Intent::Postgres(facts) => {
+                let Some(grant) = self.grant_for_login(facts, Basis::Ask) else {
+                    return Askable::No;
+                };
+                return Askable::Yes { once: vec![grant.clone()], for_session: vec![grant] };
+            }
         };
         if matches!(self.profile.never_ask.granting(facts, |_| true), Ok(Some(_))) {
             return Askable::No;

@@ -46,15 +46,19 @@ impl Permissions {
 
     /// What would be decided if a `tunnel` rule matched.
     pub(super) fn as_tunnel(&self, to: &Authority) -> Option<Decision> {
-        let on_port = |rule: &&Rule| rule.site.ports.contains(to.port);
         if self.policy.services_at(&to.host).next().is_some() {
             return None;
         }
-        // Nobody would see the path or the method, so a denial of any part denies the whole.
+        Some(self.deny_connection(to).unwrap_or(Decision::plain(Action::Tunnel)))
+    }
+
+    /// Nobody would see a path or a method, so a denial of any part denies the whole.
+    pub(super) fn deny_connection(&self, to: &Authority) -> Option<Decision> {
+        let on_port = |rule: &&Rule| rule.site.ports.contains(to.port);
         let denies = |rule: &&Rule| on_port(rule) && self.is_own_host(rule, &to.host, Effect::Deny);
-        let denial = self.profile.deny.iter().find_map(|set| set.at(&to.host).find(denies));
-        let action = denial.map_or(Action::Tunnel, |rule| Action::Refuse(denied(to, rule)));
-        Some(Decision { rule: denial.map(|rule| rule.source.clone()), ..Decision::plain(action) })
+        let denial = self.profile.deny.iter().find_map(|set| set.at(&to.host).find(denies))?;
+        let action = Action::Refuse(denied(to, denial));
+        Some(Decision { rule: Some(denial.source.clone()), ..Decision::plain(action) })
     }
 }
 
@@ -259,10 +263,7 @@ impl Evaluation<'_> {
                     ))
                     .fix(format!("send it as {}, with no encoded slash", found.endpoint));
                 }
-                let list = match self.profile.granted.entry(found.service, found.index) {
-                    Some(_) => "the session's `services`".to_owned(),
-                    None => profile.place_of("services"),
-                };
+                let list = self.list_for(found.service, found.index);
                 let needs_grant = placeholder.is_some()
                     || misses.costs_money
                     || found.service.requires_placeholder;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::evaluation::Evaluation;
 use super::scope::{self, Unmet};
-use super::{Action, Cost, Decision, Facts, Permissions, Ports, Verdict};
+use super::{Action, Cost, Decision, Facts, Permissions, Ports, PostgresFacts, Verdict};
 use crate::domain::{Authority, Code, Grant, Refusal};
 
 #[derive(Debug, Clone)]
@@ -14,6 +14,8 @@ pub enum Intent {
     Request(Arc<Facts>),
     /// A connection that is relayed unread.
     Tunnel(Authority),
+    /// A login to a database, or the cancelling of a query there.
+    Postgres(Arc<PostgresFacts>),
 }
 
 impl Permissions {
@@ -33,6 +35,7 @@ impl Permissions {
         let facts = match intent {
             Intent::Request(facts) => facts,
             Intent::Tunnel(to) => return Verdict::Decided(self.evaluate_tunnel(to, is_usable)),
+            Intent::Postgres(it) => return Verdict::Decided(self.evaluate_postgres(it, is_usable)),
         };
         let mut verdict = self.evaluate_request(facts, is_capped, is_usable);
         if let Verdict::Decided(Decision { action: Action::Refuse(refusal), .. }) = &mut verdict {

@@ -21,6 +21,7 @@ mod operation;
 mod path;
 mod permissions;
 mod pointer;
+mod postgres;
 mod profile;
 mod question;
 mod remedy;
@@ -54,6 +55,7 @@ pub use operation::{Cost, Endpoint, Moves, Operation};
 pub use path::{PathPattern, plain_start};
 pub use permissions::Permissions;
 pub use pointer::JsonPointer;
+pub use postgres::{PostgresFacts, PostgresRequest};
 pub use profile::{Granted, Profile};
 pub use question::{Content, MAX_BOUND_BODY, Question};
 pub use remedy::{Remedy, fix_for_config};
@@ -79,6 +81,8 @@ pub struct Policy {
     with_prefixes: Vec<usize>,
     /// The indices of a service and of its operation, for each that has signed URLs.
     with_signed_urls: Vec<(usize, usize)>,
+    /// The indices of the services that are PostgreSQL databases.
+    databases: Vec<usize>,
     has_body_checks: bool,
     has_path_places: bool,
     has_credential_fields: bool,
@@ -98,6 +102,7 @@ impl Policy {
             policy.has_path_places |= service.path_places().next().is_some();
             policy.has_credential_fields |= service.has_credential_fields();
             policy.with_prefixes.extend(service.kind.prefixes().first().map(|_| service.index));
+            policy.databases.extend(service.kind.postgres().map(|_| service.index));
             for (place, operation) in service.operations.iter().enumerate() {
                 if !operation.signed_urls.rules().is_empty() {
                     policy.with_signed_urls.push((service.index, place));

@@ -123,6 +123,18 @@ impl Permissions {
         &self.id
     }
 
+    pub(super) fn vars(&self) -> &Vars {
+        &self.vars
+    }
+
+    /// The list that lacks an operation which the session does not hold, for a refusal's advice.
+    pub(super) fn list_for(&self, service: &Service, operation: usize) -> String {
+        match self.profile.granted.entry(service, operation) {
+            Some(_) => "the session's `services`".to_owned(),
+            None => self.profile.place_of("services"),
+        }
+    }
+
     /// The session's part of a service's bucket. A prefix that needs a var which it lacks is left out.
     pub fn prefixes(&self, service: &Service) -> &[String] {
         let own = self.prefixes.iter().find(|(index, _)| *index == service.index);

@@ -11,7 +11,9 @@ use percent_encoding::percent_decode_str;
 
 use super::scope::{self, Push};
 use super::{Details, Facts, Inspector, Intent};
-use crate::domain::{ApprovalKeys, ApprovalKind, ApprovalRequest, Permission, RefUpdate, excerpt};
+use crate::domain::{
+    ApprovalKeys, ApprovalKind, ApprovalRequest, Authority, Permission, RefUpdate, excerpt,
+};
 
 /// The longest body that `once` can be bound to.
 pub const MAX_BOUND_BODY: usize = 1 << 20;
@@ -52,7 +54,7 @@ impl Content {
         Self::Body { length: text.len(), digest, mcp_tools }
     }
 
-    pub fn of_tunnel() -> Self {
+    pub fn of_connection() -> Self {
         Self::Body { length: 0, digest: String::new(), mcp_tools: Vec::new() }
     }
 
@@ -61,6 +63,9 @@ impl Content {
         let facts = match intent {
             Intent::Request(facts) => facts,
             Intent::Tunnel(to) => return digest([to.to_string().as_bytes()]),
+            Intent::Postgres(facts) => {
+                return digest_of(&(facts.to.to_string(), &facts.placeholder));
+            }
         };
         let (kind, content) = match self {
             Self::Push(push) => ("push", push.digest.as_str()),
@@ -128,10 +133,8 @@ impl Question {
 fn describe(intent: &Intent, content: &Content) -> ApprovalRequest {
     let facts = match intent {
         Intent::Request(facts) => facts,
-        Intent::Tunnel(to) => {
-            let (host, port) = (to.host.to_string(), to.port);
-            return ApprovalRequest { host, port, ..ApprovalRequest::default() };
-        }
+        Intent::Tunnel(to) => return connection(to),
+        Intent::Postgres(facts) => return connection(&facts.to),
     };
     let name = |text: &str| excerpt(text, MAX_NAME);
     let found = || facts.inspections.iter().map(|(_, details)| details);
@@ -177,6 +180,10 @@ fn describe(intent: &Intent, content: &Content) -> ApprovalRequest {
     }
 }
 
+fn connection(to: &Authority) -> ApprovalRequest {
+    ApprovalRequest { host: to.host.to_string(), port: to.port, ..ApprovalRequest::default() }
+}
+
 /// Whether one of `needed` is for this ref or tool.
 fn is_named(needed: &[Permission], shown: &str) -> bool {
     needed.iter().any(|permission| excerpt(permission.text(), MAX_NAME) == shown)
@@ -200,6 +207,8 @@ fn topic(kind: ApprovalKind, request: &ApprovalRequest, needed: &[Permission]) -
     let [mutations, mcp_tools] = [mutations, mcp_tools].map(BTreeSet::from_iter);
     let needed = BTreeSet::from_iter(needed.iter().map(Permission::text));
     match kind {
+        // A login to a database.
+        ApprovalKind::Operation if method.is_none() => digest_of(&needed),
         ApprovalKind::Operation => digest_of(&(host, port, method, path, mutations, mcp_tools)),
         ApprovalKind::Push | ApprovalKind::Repo => digest_of(&(host, port, repo, needed)),
         _ => digest_of(&(kind, host, port)),
@@ -210,6 +219,9 @@ fn summary(intent: &Intent, request: &ApprovalRequest, needed: &[Permission]) ->
     let facts = match intent {
         Intent::Request(facts) => facts,
         Intent::Tunnel(to) => return format!("a connection to {to} that Postern does not read"),
+        Intent::Postgres(facts) => {
+            return format!("{}: {facts}", request.operation.as_deref().unwrap_or_default());
+        }
     };
     let ApprovalRequest { method, host, path, operation, repo, refs, .. } = request;
     let moves = listed(refs.iter().map(|it| (in_words(it), is_named(needed, &it.name))));

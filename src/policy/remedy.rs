@@ -50,9 +50,14 @@ impl Permissions {
             return;
         };
         let proposed = self.propose(facts, is_capped, self.profile.basis_of_api(), false);
-        let Some((permissions, _)) = proposed.filter(|(it, _)| !it.is_empty()) else { return };
-        fix.extend([ADVICE, self.id().as_str()]);
-        for permission in permissions {
+        self.advise(fix, proposed.into_iter().flat_map(|(permissions, _)| permissions));
+    }
+
+    pub(super) fn advise(&self, fix: &mut String, grants: impl IntoIterator<Item = Permission>) {
+        for (index, permission) in grants.into_iter().enumerate() {
+            if index == 0 {
+                fix.extend([ADVICE, self.id().as_str()]);
+            }
             fix.push_str(&format!(" --{} '{}'", permission.key(), permission.text()));
         }
     }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::domain::{
     Auth, Authenticator, Authority, Bucket, ErrorShape, KeyShape, Origin, PathPlace, Place,
-    Template,
+    Postgres, Template,
 };
 
 #[derive(Debug, Clone)]
@@ -65,6 +65,8 @@ pub enum ServiceKind {
     S3(Bucket),
     /// A container registry, by method and path. A session is limited to its repositories.
     Registry(RegistryLimits),
+    /// It takes no HTTP. Its one operation is a login.
+    Postgres(Postgres),
 }
 
 impl ServiceKind {
@@ -74,6 +76,10 @@ impl ServiceKind {
 
     pub fn registry(&self) -> Option<&RegistryLimits> {
         if let Self::Registry(limits) = self { Some(limits) } else { None }
+    }
+
+    pub fn postgres(&self) -> Option<&Postgres> {
+        if let Self::Postgres(postgres) = self { Some(postgres) } else { None }
     }
 
     pub fn prefixes(&self) -> &[Template] {

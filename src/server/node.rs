@@ -185,6 +185,7 @@ impl Node {
             proxy.store.flush(),
             proxy.telemetry.flush(),
             proxy.telemetry.stop_tracing(),
+            proxy.vault.leases.stop(),
             Captures::flush(proxy),
             self.webhooks.stop()
         );

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use http::Uri;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Agent;
-use crate::domain::{Invalid, Origin, Secret};
-use crate::policy::Service;
+use crate::domain::{Authority, Host, Invalid, Origin, PostgresLogin, Secret};
+use crate::policy::{Permissions, Service};
 
 /// Where `postern ca trust` leaves the public roots and Postern's CA, on every distribution.
 pub const DEFAULT_CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -59,6 +60,8 @@ pub struct Inputs<'a> {
     pub token: &'a Secret,
     pub placeholders: Vec<(&'a Arc<Service>, &'a str)>,
     pub agents: Vec<&'static Agent>,
+    /// Fills in the names of databases.
+    pub permissions: Option<&'a Permissions>,
     /// The proxy listener, as the sandbox reaches it.
     pub proxy_url: Option<&'a Uri>,
     /// A path in the sandbox.
@@ -125,13 +128,45 @@ impl Environment {
         let git =
             git.into_iter().flat_map(|(host, key)| git_settings(&Origin::new(host, true), key));
         self.git(git.collect());
+        self.databases(inputs);
         Ok(())
+    }
+
+    /// The first has the variables that every client reads.
+    fn databases(&mut self, inputs: &Inputs<'_>) {
+        const IN_URL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+        for (service, placeholder) in &inputs.placeholders {
+            let Some(postgres) = service.kind.postgres() else { continue };
+            let Some(PostgresLogin { user, database }) =
+                inputs.permissions.and_then(|it| it.login_to(postgres))
+            else {
+                continue;
+            };
+            let server @ Authority { host, port } = &postgres.servers[0];
+            let [name, password, path] = [&*user, placeholder, &database]
+                .map(|it| utf8_percent_encode(it, IN_URL).to_string());
+            for variable in postgres.url_env.iter().map(String::as_str).chain(["DATABASE_URL"]) {
+                self.set(variable, format!("postgresql://{name}:{password}@{server}/{path}"));
+            }
+            let jdbc = format!("jdbc:postgresql://{server}/{path}?user={name}&password={password}");
+            self.set("JDBC_DATABASE_URL", jdbc);
+            // An IPv6 address goes without its brackets.
+            self.set(
+                "PGHOST",
+                if let Host::Ip(it) = host { it.to_string() } else { host.to_string() },
+            );
+            self.set("PGPORT", port.to_string());
+            self.set("PGUSER", user);
+            self.set("PGDATABASE", database);
+            self.set("PGPASSWORD", *placeholder);
+            self.set("PGSSLROOTCERT", inputs.ca_bundle);
+        }
     }
 
     /// Placeholders identify nobody, so here each key variable holds the token.
     fn gateway(&mut self, url: &str, inputs: &Inputs<'_>) {
         self.set("POSTERN_URL", url);
-        for (service, _) in &inputs.placeholders {
+        for (service, _) in inputs.placeholders.iter().filter(|it| it.0.kind.postgres().is_none()) {
             self.credential(service, inputs.token.expose());
             for (name, path) in &service.base_url_env {
                 self.set(name, format!("{url}/gateway/{}{path}", service.name));
@@ -278,8 +313,17 @@ mod tests {
     fn each_way_gets_only_what_it_needs() {
         let (token, url) = (Secret::new("token"), "http://egress.test".parse().unwrap());
         let variables = |way, proxy_url| {
+            let (permissions, ca_bundle) = (None, "/ca");
             let (token, placeholders, agents) = (&token, Vec::new(), Vec::new());
-            environment(&Inputs { way, token, placeholders, agents, proxy_url, ca_bundle: "/ca" })
+            environment(&Inputs {
+                way,
+                token,
+                placeholders,
+                agents,
+                permissions,
+                proxy_url,
+                ca_bundle,
+            })
         };
         assert!(!variables(Way::Transparent, Some(&url)).unwrap().contains_key("https_proxy"));
         assert!(!variables(Way::Gateway, Some(&url)).unwrap().contains_key("SSL_CERT_FILE"));

@@ -281,6 +281,10 @@ pub(super) fn check_secrets(
             (account.fill(&record.id, &record.vars).and_then(|it| it.parse::<VarValue>()))
                 .map_err(|why| Invalid(format!("the account of `{}`: {why}", service.name)))?;
         }
+        if let Some(postgres) = service.kind.postgres() {
+            (postgres.login(&record.id, &record.vars))
+                .map_err(|why| Invalid(format!("the login of `{}`: {why}", service.name)))?;
+        }
         for secret in service.auth.iter().flat_map(Auth::secrets) {
             (secret.fill(&record.id, &record.vars))
                 .map_err(|why| Invalid(format!("the secret of `{}`: {why}", service.name)))?;

@@ -196,6 +196,7 @@ impl Sessions {
         if let Some(before) = before {
             before.own.follow(record, policy);
             snapshot.own = before.own.clone();
+            snapshot.inherit_leases(&before);
         }
         Some(Arc::new(snapshot))
     }

@@ -6,11 +6,13 @@ use std::time::Duration;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use crate::credential::{IssuedKey, TokenKey};
-use crate::domain::{Grant, Permission, Place, Secret, SessionRecord, Time, Usd};
+use crate::credential::{IssuedKey, TokenKey, scram};
+use crate::domain::{
+    Authority, Grant, Permission, Place, Refusal, Secret, SessionRecord, Time, Usd,
+};
 use crate::policy::{Intent, Permissions, Profile, Service, Verdict};
 use crate::telemetry::SessionTelemetry;
-use crate::vault::{CredentialHandle, OwnCredentials, Vault};
+use crate::vault::{CredentialHandle, Lease, OwnCredentials, OwnLeases, Vault};
 
 pub struct SessionSnapshot {
     pub record: Arc<SessionRecord>,
@@ -19,6 +21,7 @@ pub struct SessionSnapshot {
     key: Arc<TokenKey>,
     /// Passed on from each snapshot of a session to the next.
     pub(super) own: Arc<OwnCredentials>,
+    pub(super) leases: Arc<OwnLeases>,
     // The rest is derived on first use, so that a reload costs little for each session.
     token: OnceLock<Secret>,
     credentials: Mutex<HashMap<usize, Arc<ServiceCredential>>>,
@@ -31,6 +34,7 @@ pub struct ServiceCredential {
     pub placeholder: String,
     slot: OnceLock<CredentialHandle>,
     issued_key: OnceLock<IssuedKey>,
+    scram: OnceLock<scram::Verifier>,
 }
 
 #[derive(Default)]
@@ -46,8 +50,8 @@ impl SessionSnapshot {
         account: Arc<SessionTelemetry>,
         key: Arc<TokenKey>,
     ) -> Self {
-        let (own, token, credentials, granted) = Default::default();
-        Self { record, permissions, account, key, own, token, credentials, granted }
+        let (own, leases, token, credentials, granted) = Default::default();
+        Self { record, permissions, account, key, own, leases, token, credentials, granted }
     }
 
     pub fn token(&self) -> &Secret {
@@ -92,6 +96,7 @@ impl SessionSnapshot {
                 placeholder,
                 slot: OnceLock::new(),
                 issued_key: OnceLock::new(),
+                scram: OnceLock::new(),
             })
         };
         self.credentials.lock().entry(service.index).or_insert_with(derive).clone()
@@ -139,6 +144,34 @@ impl SessionSnapshot {
         issued: &'a ServiceCredential,
     ) -> &'a CredentialHandle {
         issued.slot.get_or_init(|| self.new_slot(vault, &issued.service, &[]))
+    }
+
+    /// The session's own role, if the service takes its passwords from Vault's database engine.
+    pub async fn lease(
+        &self,
+        vault: &Vault,
+        service: &Service,
+    ) -> Result<Option<Arc<Lease>>, Refusal> {
+        let Some(path) = self.lease_path(service) else { return Ok(None) };
+        vault.leases.get(&self.leases, &service.name, path).await.map(Some)
+    }
+
+    /// Takes over the leases of the snapshot before it, as far as it still holds their services.
+    pub(super) fn inherit_leases(&mut self, before: &Self) {
+        self.leases = before.leases.clone();
+        self.leases.retain(|name, path| {
+            let service = self.permissions.services().find(|it| &*it.name == name);
+            service.and_then(|it| self.lease_path(it)).is_some_and(|now| now == path)
+        });
+    }
+
+    fn lease_path(&self, service: &Service) -> Option<String> {
+        let path = service.auth.as_ref()?.secret()?.lease_path()?;
+        path.fill(&self.record.id, &self.record.vars).ok()
+    }
+
+    pub fn cancel_mask(&self, server: &Authority, process: [u8; 4]) -> [u8; 32] {
+        self.key.cancel_mask(&self.record, &[&process, server.to_string().as_bytes()].concat())
     }
 
     pub(super) fn services_with_cached_secret(&self) -> Vec<Arc<Service>> {
@@ -203,6 +236,12 @@ impl SessionSnapshot {
 }
 
 impl ServiceCredential {
+    /// Checks the placeholder where it is a database's password.
+    pub fn scram(&self) -> &scram::Verifier {
+        let accepted = self.service.fixed_placeholder.iter().chain([&self.placeholder]);
+        self.scram.get_or_init(|| scram::Verifier::new(accepted))
+    }
+
     pub fn is(&self, credential: &[u8]) -> bool {
         let fixed = self.service.fixed_placeholder.as_ref();
         credential == self.placeholder.as_bytes()

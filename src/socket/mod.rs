@@ -39,6 +39,7 @@ mod tcp;
 pub mod tls;
 
 use std::any::Any;
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -69,16 +70,20 @@ const MAX_CHUNK: usize = 128 << 10;
 
 /// What has arrived, or `None` at the end. No buffer is held while it waits.
 pub async fn next_chunk(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<Bytes>> {
+    // Most reads find little or nothing, and leave their buffer to the next.
+    thread_local!(static SPARE: Cell<BytesMut> = Cell::default());
     poll_fn(|cx| {
         let capacity = if resources::is_short() { SMALL_BUFFER } else { MAX_CHUNK };
-        let mut chunk = BytesMut::with_capacity(capacity);
-        let count = ready!(pin!(from.read_buf(&mut chunk)).poll(cx))?;
-        Poll::Ready(Ok(match count {
-            0 => None,
-            // Or it would keep the whole buffer.
-            1..SMALL_BUFFER => Some(Bytes::copy_from_slice(&chunk)),
-            _ => Some(chunk.freeze()),
-        }))
+        let spare = Some(SPARE.take()).filter(|spare| spare.capacity() == capacity);
+        let mut buffer = spare.unwrap_or_else(|| BytesMut::with_capacity(capacity));
+        let read = pin!(from.read_buf(&mut buffer)).poll(cx);
+        if buffer.len() >= SMALL_BUFFER {
+            return Poll::Ready(Ok(Some(buffer.freeze())));
+        }
+        let chunk = read.map_ok(|count| (count > 0).then(|| Bytes::copy_from_slice(&buffer)));
+        buffer.clear();
+        SPARE.set(buffer);
+        chunk
     })
     .await
 }
@@ -154,6 +159,24 @@ impl Socket {
     /// Waits for more to peek at, holding no buffer meanwhile. The end of the stream is an error.
     pub async fn peek_more(&mut self) -> io::Result<()> {
         poll_fn(|cx| self.poll_peek_more(cx)).await
+    }
+
+    /// Takes one message. `parse` gives it with its length once it is whole, and bounds that length.
+    pub async fn read_parsed<T, E>(
+        &mut self,
+        parse: impl Fn(&[u8]) -> Result<Option<(T, usize)>, E>,
+    ) -> io::Result<Result<T, E>> {
+        loop {
+            match parse(&self.peeked) {
+                Ok(Some((message, length))) => {
+                    self.skip(length);
+                    return Ok(Ok(message));
+                }
+                Ok(None) => {}
+                Err(invalid) => return Ok(Err(invalid)),
+            }
+            self.peek_more().await?;
+        }
     }
 
     /// Waits until there is something to peek at.

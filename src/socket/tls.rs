@@ -11,7 +11,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::BytesMut;
 use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::{ServerConnectionData, UnbufferedServerConnection};
 use rustls::unbuffered::{
     ConnectionState, EncryptError, UnbufferedConnectionCommon, UnbufferedStatus, WriteTraffic,
@@ -49,6 +49,12 @@ pub async fn connect(
     let tls = Tls::handshake(socket, connection).await?;
     let http2 = tls.connection.alpn_protocol() == Some(b"h2");
     Ok((Socket::new(tls), http2))
+}
+
+/// The server's certificate, for a socket from [`connect`].
+pub fn peer_certificate(socket: &Socket) -> Option<&CertificateDer<'static>> {
+    let io: &dyn Any = &*socket.io;
+    io.downcast_ref::<Tls<UnbufferedClientConnection>>()?.connection.peer_certificates()?.first()
 }
 
 /// Has a socket from [`accept`] close without a `close_notify`. Any other socket is left alone.

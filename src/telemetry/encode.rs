@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::{Kind, Record, Subject};
 use crate::domain::{Charge, Grant, Host, SessionRecord};
-use crate::policy::{Facts, Inspector, RuleSource};
+use crate::policy::{Facts, Inspector, PostgresFacts, PostgresRequest, RuleSource};
 
 /// Appends `,"name":value`.
 macro_rules! field {
@@ -109,6 +109,7 @@ fn subject(out: &mut Vec<u8>, subject: Subject<'_>) {
     match subject {
         Subject::Request(facts) => request(out, facts),
         Subject::Tunnel(to) | Subject::Handshake(to) => destination(out, &to.host, to.port),
+        Subject::Postgres(facts) => postgres(out, facts),
         Subject::Dns(name) => field!(out, "host", name),
         Subject::Unreadable => {}
     }
@@ -141,6 +142,16 @@ fn request(out: &mut Vec<u8>, facts: &Facts) {
             out.pop();
         }
     }
+}
+
+fn postgres(out: &mut Vec<u8>, facts: &PostgresFacts) {
+    destination(out, &facts.to.host, facts.to.port);
+    if let PostgresRequest::Login(login) = &facts.request {
+        field!(out, "user", login.user);
+        field!(out, "database", login.database);
+    }
+    optional!(out, "cancel", (facts.request == PostgresRequest::Cancel).then_some(true));
+    optional!(out, "placeholder", &facts.placeholder);
 }
 
 fn destination(out: &mut Vec<u8>, host: &Host, port: u16) {

@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Outcome, Subject};
 use crate::domain::{
-    Authority, Code, Grant, Origin, RequestId, Segment, SessionId, Time, Tokens, Usd, Vars, Via,
+    Authority, Code, Grant, Origin, PostgresLogin, RequestId, Segment, SessionId, Time, Tokens,
+    Usd, Vars, Via,
 };
-use crate::policy::{Credential, Details, Facts, Inspector, s3};
+use crate::policy::{Credential, Details, Facts, Inspector, PostgresFacts, PostgresRequest, s3};
 
 #[derive(Deserialize)]
 pub struct Line {
@@ -37,6 +38,11 @@ pub struct Line {
     pub path: Option<String>,
     #[serde(default)]
     pub websocket: bool,
+    /// For [`Kind::Postgres`], as the client named them.
+    pub user: Option<String>,
+    pub database: Option<String>,
+    #[serde(default)]
+    pub cancel: bool,
     /// The service whose placeholder the request carried.
     pub placeholder: Option<Arc<str>>,
     #[serde(default)]
@@ -113,6 +119,17 @@ impl Line {
         })
     }
 
+    /// The same for a [`Kind::Postgres`].
+    pub fn postgres(&self) -> Option<PostgresFacts> {
+        let to = (self.kind == Kind::Postgres).then(|| self.authority())??;
+        let request = match self.user.clone().zip(self.database.clone()) {
+            Some((user, database)) => PostgresRequest::Login(PostgresLogin { user, database }),
+            None if self.cancel => PostgresRequest::Cancel,
+            None => PostgresRequest::Unreadable,
+        };
+        Some(PostgresFacts { to, request, placeholder: self.placeholder.clone() })
+    }
+
     /// Whether it was refused for its session's budget, even if a person was asked for more.
     pub fn is_over_budget(&self) -> bool {
         // A model call that names its rule was allowed by it.
@@ -131,6 +148,7 @@ impl Line {
 pub enum Kind {
     Request,
     Tunnel,
+    Postgres,
     Handshake,
     Dns,
     Unreadable,
@@ -151,6 +169,7 @@ impl Kind {
         match subject {
             Subject::Request(_) => Self::Request,
             Subject::Tunnel(_) => Self::Tunnel,
+            Subject::Postgres(_) => Self::Postgres,
             Subject::Handshake(_) => Self::Handshake,
             Subject::Dns(_) => Self::Dns,
             Subject::Unreadable => Self::Unreadable,

@@ -141,6 +141,7 @@ impl Slot {
             subject: match &request.intent {
                 Intent::Request(facts) => Subject::Request(facts),
                 Intent::Tunnel(to) => Subject::Tunnel(to),
+                Intent::Postgres(facts) => Subject::Postgres(facts),
             },
             decision: request.decision,
             refusal: None,

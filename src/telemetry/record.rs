@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::domain::{
     ApprovalId, Authority, Charge, Grant, Measured, Refusal, RequestId, Time, Via,
 };
-use crate::policy::{Facts, RuleSource};
+use crate::policy::{Facts, PostgresFacts, RuleSource};
 
 pub struct Record<'a> {
     pub time: Time,
@@ -76,6 +76,7 @@ impl Interruption {
 pub enum Subject<'a> {
     Request(&'a Facts),
     Tunnel(&'a Authority),
+    Postgres(&'a PostgresFacts),
     Handshake(&'a Authority),
     Dns(&'a str),
     Unreadable,

@@ -43,6 +43,7 @@ impl RefusedHosts {
         let origin = match record.subject {
             Subject::Request(facts) => facts.origin.clone(),
             Subject::Tunnel(to) | Subject::Handshake(to) => Origin::new(to.clone(), true),
+            Subject::Postgres(facts) => Origin::new(facts.to.clone(), true),
             // The client goes on to connect, and that refusal counts.
             Subject::Dns(_) | Subject::Unreadable => return,
         };

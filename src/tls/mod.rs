@@ -6,6 +6,7 @@ mod explain;
 mod handshake;
 mod java;
 mod pem;
+pub mod postgres;
 mod signer;
 mod state;
 #[cfg(test)]

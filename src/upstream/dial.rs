@@ -56,6 +56,7 @@ pub struct Dialer {
     verifier: Arc<Verifier>,
     http1_only: Arc<ClientConfig>,
     either_version: Arc<ClientConfig>,
+    pub(super) postgres: Arc<ClientConfig>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -110,6 +111,7 @@ impl Dialer {
             verifier,
             http1_only: with_alpn(&[b"http/1.1"]),
             either_version: with_alpn(&[b"h2", b"http/1.1"]),
+            postgres: tls::postgres::client_config(tls),
         })
     }
 
@@ -152,11 +154,7 @@ impl Dialer {
         timings: &Timings,
         requester: Option<&dyn Requester>,
     ) -> Result<(Socket, bool), Refusal> {
-        let name = match &to.host {
-            Host::Ip(address) => ServerName::from(*address),
-            Host::Name(name) => ServerName::try_from(name.to_string())
-                .map_err(|_| unreachable(to, "no certificate can hold that name"))?,
-        };
+        let name = server_name(to)?;
         let config = if offer_http2 { &self.either_version } else { &self.http1_only };
         let mut downloads = 0..MAX_MISSING_ISSUERS;
         loop {
@@ -360,6 +358,14 @@ impl Dialer {
             own.ip().to_canonical() == address.ip()
                 || (own.ip().is_unspecified() && is_local(address.ip()))
         })
+    }
+}
+
+pub(super) fn server_name(to: &Authority) -> Result<ServerName<'static>, Refusal> {
+    match &to.host {
+        Host::Ip(address) => Ok(ServerName::from(*address)),
+        Host::Name(name) => ServerName::try_from(name.to_string())
+            .map_err(|_| unreachable(to, "no certificate can hold that name")),
     }
 }
 

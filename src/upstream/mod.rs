@@ -11,6 +11,7 @@ mod http1;
 mod http2;
 mod lenient;
 mod pool;
+pub mod postgres;
 mod receive;
 mod resolve;
 mod settings;

@@ -7,6 +7,7 @@ mod github;
 mod google;
 mod hashicorp;
 mod jwt;
+mod leases;
 mod local;
 mod logins;
 pub mod oauth2;
@@ -36,6 +37,7 @@ pub use cache::Health;
 use cache::{Cache, EntryHandle};
 pub use command::{CommandOutput, stop_prompting};
 pub use google::ambient as google_ambient;
+pub use leases::{Lease, Leases, OwnLeases};
 pub use local::{decode, read as read_local};
 pub use logins::{LoginSecrets, Logins};
 use source::{SecretSource, SecretSources};
@@ -43,6 +45,7 @@ use source::{SecretSource, SecretSources};
 pub struct Vault {
     sources: Arc<SecretSources>,
     cache: Arc<Cache>,
+    pub leases: Leases,
 }
 
 /// One session's handle on the credential of one service. While any is held, that is kept fresh.
@@ -99,7 +102,8 @@ impl Vault {
     /// Secrets are fetched on the runtime that calls this, which must outlive the vault.
     pub fn new(settings: VaultSettings, tls: ClientConfig, upstream: Arc<Upstream>) -> Arc<Self> {
         let cache = Cache::new(&settings);
-        Arc::new(Self { sources: Arc::new(SecretSources::new(settings, tls, upstream)), cache })
+        let sources = Arc::new(SecretSources::new(settings, tls, upstream));
+        Arc::new(Self { leases: Leases::new(sources.clone()), sources, cache })
     }
 
     /// Logs in to Vault now if `policy` needs it, so that an idle proxy's token does not lapse.
@@ -108,7 +112,9 @@ impl Vault {
         self.sources.commands.forget();
         self.cache.renew(SecretSource::is_printed);
         let mut secrets = policy.services().iter().flat_map(|it| &it.auth).flat_map(Auth::secrets);
-        if secrets.any(|secret| matches!(secret, SecretRef::Vault { .. })) {
+        if secrets
+            .any(|secret| matches!(secret, SecretRef::Vault { .. } | SecretRef::VaultLease { .. }))
+        {
             self.sources.hashicorp.stay_logged_in();
         }
     }
@@ -268,10 +274,14 @@ impl CredentialHandle {
             return Refusal::new(Code::NoCredential, message)
                 .fix("ask whoever started the session to store one; Postern's log says where");
         }
-        let message = format!("the credential of service `{}` is unavailable", self.service);
-        Refusal::new(Code::SecretUnavailable, message)
-            .fix("try again shortly; Postern's log tells its operator the cause")
+        unavailable(&self.service)
     }
+}
+
+fn unavailable(service: &str) -> Refusal {
+    let message = format!("the credential of service `{service}` is unavailable");
+    Refusal::new(Code::SecretUnavailable, message)
+        .fix("try again shortly; Postern's log tells its operator the cause")
 }
 
 impl Unavailable {

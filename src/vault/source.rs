@@ -13,8 +13,8 @@ use crate::credential::SealingKeys;
 use crate::credential::google::{Author, is_access_token};
 use crate::credential::sigv4::AwsKeys;
 use crate::domain::{
-    Auth, Federation, GivenSecret, Invalid, LoginName, OAuth2, OAuthGrant, Secret, SecretRef,
-    SessionRecord, VaultSettings,
+    Auth, Federation, GivenSecret, Invalid, LoginName, NEEDS_POSTGRES, OAuth2, OAuthGrant, Secret,
+    SecretRef, SessionRecord, VaultSettings,
 };
 use crate::store::StoreError;
 use crate::upstream::Upstream;
@@ -196,6 +196,7 @@ impl SecretSources {
         match reference {
             SecretRef::Env(_) | SecretRef::File { .. } => return local::read(reference).await,
             SecretRef::Vault { path, key } => self.hashicorp.read(path, key).await,
+            SecretRef::VaultLease { .. } => Err(Unavailable::Withheld(NEEDS_POSTGRES.into())),
             SecretRef::Aws { id, key } => self.aws.secret(&self.upstream, id, key.as_deref()).await,
             SecretRef::Command(command) => self.commands.output(command).await.map(|it| it.secret),
             SecretRef::Session { given, .. } => self.open(given.as_deref()),

@@ -86,12 +86,15 @@ fn describe(line: &[u8]) -> Result<String> {
     let verb = match line.kind {
         Kind::Request => line.method.as_deref().unwrap_or_default(),
         Kind::Tunnel => "tunnel",
+        Kind::Postgres if line.cancel => "cancel",
+        Kind::Postgres => "postgres",
         Kind::Handshake => "handshake",
         Kind::Dns => "dns",
         Kind::Unreadable => "unreadable",
     };
     let port = line.port.filter(|port| ![80, 443].contains(port)).map(|port| format!(":{port}"));
-    let target: String = [line.host, port, line.path].into_iter().flatten().collect();
+    let path = line.path.or(line.database.map(|name| format!("/{name}")));
+    let target: String = [line.host, port, path].into_iter().flatten().collect();
     let outcome = [
         line.status.map(|status| status.to_string()),
         line.code.map(|code| code.to_string()),

@@ -132,11 +132,19 @@ pub fn evaluate(
     // The line has only the grants that it could use. Whether a budget would refuse it is not up to
     // the rules.
     let evaluate = |intent| permissions.evaluate_among(&intent, false, &|_| true);
+    if let Some(facts) = line.postgres() {
+        let is_tunnel = !permissions.logs_in_at(&facts.to) && permissions.tunnels_to(&facts.to);
+        let intent =
+            if is_tunnel { Intent::Tunnel(facts.to) } else { Intent::Postgres(facts.into()) };
+        return Some(evaluate(intent));
+    }
     let may_tunnel = line.kind == Kind::Tunnel
         || (permissions.has_tunnels()
             && matches!(line.via, Via::Transparent | Via::Connect | Via::Socks));
     let was_approved = line.kind == Kind::Tunnel && !line.grants.is_empty();
-    let is_tunnel = |to: &_| was_approved || (may_tunnel && permissions.tunnels_to(to));
+    let is_tunnel = |to: &_| {
+        was_approved || (may_tunnel && permissions.tunnels_to(to) && !permissions.logs_in_at(to))
+    };
     if let Some(to) = line.authority().filter(is_tunnel) {
         return Some(evaluate(Intent::Tunnel(to)));
     }

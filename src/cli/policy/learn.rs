@@ -12,7 +12,7 @@ use crate::cli::CommandResult;
 use crate::config::{self, Config};
 use crate::domain::{Code, Segment};
 use crate::policy::{Action, Cost, Decision, Facts, Policy, Profile, Verdict};
-use crate::telemetry::{self, Line};
+use crate::telemetry::{self, Kind, Line};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -78,6 +78,16 @@ impl Args {
 
 /// What the profile lacks for a request. `None` if it has it by now, or denies it on purpose.
 fn suggestion(policy: &Arc<Policy>, profile: &Arc<Profile>, line: &Line) -> Option<Suggestion> {
+    if line.kind == Kind::Postgres {
+        let Verdict::Decided(decision) = audit::evaluate(policy, profile, line, None)? else {
+            return None;
+        };
+        let refusal = decision.action.refusal().filter(|it| it.code == Code::NotAllowed)?;
+        return Some(match decision.operation.filter(|_| line.services.is_none()) {
+            Some((service, _)) => Suggestion::Operation(service.name.to_string()),
+            None => Suggestion::Choice(refusal.clone()),
+        });
+    }
     let facts = line.facts()?;
     let decision = match audit::evaluate(policy, profile, line, Some(&facts))? {
         Verdict::Decided(decision) => decision,

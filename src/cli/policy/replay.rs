@@ -91,7 +91,7 @@ impl Args {
 /// A refusal for a budget, a rate limit or an address says nothing about the rules.
 fn was_up_to_policy(line: &Line) -> bool {
     let by_rules = line.code.is_some_and(Code::is_by_policy);
-    matches!(line.kind, Kind::Request | Kind::Tunnel)
+    matches!(line.kind, Kind::Request | Kind::Tunnel | Kind::Postgres)
         && (line.decision != crate::telemetry::Outcome::Deny || by_rules)
 }
 
@@ -123,9 +123,10 @@ fn change(
             }
         }
     };
-    let request = match facts {
-        Some(facts) => format!("{} {}{}", facts.method, facts.origin, facts.target.path()),
-        None => format!("tunnel {}", line.authority()?),
+    let request = match (facts, line.postgres()) {
+        (Some(facts), _) => format!("{} {}{}", facts.method, facts.origin, facts.target.path()),
+        (_, Some(facts)) => facts.to_string(),
+        _ => format!("tunnel {}", line.authority()?),
     };
     let profile = line.profile.clone().unwrap_or_default();
     (now != was).then_some(ChangedDecision { count: 0, was, now, profile, request, why })

@@ -86,6 +86,7 @@ pub fn variables(
         token: &Secret::new(""),
         placeholders: placeholders.iter().map(|(service, it)| (*service, it.as_str())).collect(),
         agents: Agent::of(profile).collect(),
+        permissions: Some(&permissions),
         proxy_url,
         ca_bundle,
     })?;

@@ -1,6 +1,7 @@
-//! The KV engine of HashiCorp Vault and OpenBao.
+//! The KV and database engines of HashiCorp Vault and OpenBao.
 
 mod api;
+mod lease;
 mod login;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use serde_json::Value;
 use super::{Unavailable, field};
 use crate::domain::{Secret, VaultSettings};
 use api::{VaultApi, accepted};
+pub use lease::Leased;
 use login::VaultLogin;
 
 pub struct VaultClient {
@@ -38,17 +40,24 @@ impl VaultClient {
     }
 
     pub async fn read(&self, path: &str, key: &str) -> Result<Secret, Unavailable> {
+        let fields = self.with_token(|token| async move { self.fields(&token, path).await });
+        field(&fields.await?, key)
+    }
+
+    async fn with_token<T, F: Future<Output = Result<T, Unavailable>>>(
+        &self,
+        call: impl Fn(Secret) -> F,
+    ) -> Result<T, Unavailable> {
         self.stay_logged_in();
         let log_in = async || self.login.token().await.map_err(Unavailable::required);
         let token = log_in().await?;
-        let fields = match self.fields(&token, path).await {
+        match call(token.clone()).await {
             // Vault gives the same response for an expired token as for a forbidden path.
             Err(Unavailable::Withheld(_)) if self.login.forget_if_dead(&token).await? => {
-                self.fields(&log_in().await?, path).await
+                call(log_in().await?).await
             }
-            fields => fields,
-        };
-        field(&fields?, key)
+            outcome => outcome,
+        }
     }
 
     async fn fields(&self, token: &Secret, path: &str) -> Result<Value, Unavailable> {

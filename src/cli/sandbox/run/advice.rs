@@ -30,6 +30,7 @@ pub fn advice(line: &Line) -> Option<String> {
                 None => flag("service", &format!("{service}.{operation}")),
             })
         }
+        (Kind::Postgres, ..) => line.message.clone().or_else(|| line.error.clone()),
         (.., Some(origin)) if is_unlisted && line.placeholder.is_none() => {
             Some(match line.facts() {
                 Some(facts) => for_request(&facts, line.decision),

@@ -180,6 +180,7 @@ fn session_variables(snapshot: &SessionSnapshot) -> anyhow::Result<BTreeMap<Stri
         token: snapshot.token(),
         placeholders: issued.iter().map(|it| (&it.service, placeholder(it))).collect(),
         agents: agents.clone(),
+        permissions: Some(&snapshot.permissions),
         proxy_url: None,
         ca_bundle: CA_BUNDLE,
     })?;
@@ -245,6 +246,10 @@ async fn read_keys(snapshot: &SessionSnapshot, vault: &Arc<Vault>) -> anyhow::Re
             found.map_err(|_| missing(&"the AWS credential chain gave none"))?;
             continue;
         };
+        // A role is made only once the command logs in.
+        if reference.lease_path().is_some() && issued.service.kind.postgres().is_some() {
+            continue;
+        }
         let reference = reference.fill(&snapshot.record.id, &snapshot.record.vars)?;
         let secret = vault.read(&reference).await.map_err(|why| missing(&why))?;
         keys.push(Mask { secret, stand_in: placeholder(&issued).into() });

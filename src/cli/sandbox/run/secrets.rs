@@ -124,6 +124,7 @@ impl Secrets {
             }
             SecretRef::Command(_)
             | SecretRef::Vault { .. }
+            | SecretRef::VaultLease { .. }
             | SecretRef::Aws { .. }
             | SecretRef::Session { .. } => {}
         }

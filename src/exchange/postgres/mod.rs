@@ -1,0 +1,162 @@
+//! A connection to a PostgreSQL service. Postern ends the client's login and makes its own, and
+//! then relays.
+
+mod cancel;
+mod client;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tracing::Instrument;
+
+use super::admission::Admission;
+use super::authorize::{Payload, Permit, authorize};
+use super::record::{RecordSubject, RequestRecord};
+use super::refusal::Refused;
+use super::state::ProxyState;
+use super::tunnel;
+use crate::credential::ScrubStream;
+use crate::domain::{Authority, Code, PostgresLogin, Refusal};
+use crate::framing::postgres::{Boundaries, Startup};
+use crate::policy::{Intent, PostgresFacts, PostgresRequest};
+use crate::session::Caller;
+use crate::socket::Socket;
+use crate::upstream::postgres::{Backend, LoginAttempt, LoginFailure, Server};
+use crate::vault::{Key, Lease};
+use cancel::CancelOnRevocation;
+pub use cancel::cancel;
+pub use client::{Client, STEP_TIMEOUT};
+
+/// A shorter password is likely a word that the data has too. Masking that would damage the data,
+/// and tell the sandbox which word it is.
+const MIN_MASKED: usize = 12;
+
+/// A server's connection, and what relaying it needs.
+struct LoggedIn {
+    backend: Backend,
+    scrub: ScrubStream,
+    lease: Option<Arc<Lease>>,
+}
+
+/// Serves a client that has sent its start-up message.
+pub async fn log_in(
+    proxy: &Arc<ProxyState>,
+    mut record: Box<RequestRecord>,
+    caller: Result<Caller, Refusal>,
+    to: Authority,
+    mut client: Client,
+    startup: Startup,
+) {
+    let facts = PostgresFacts::new(to, PostgresRequest::Login(startup.login.clone()));
+    record.subject = RecordSubject::Postgres(facts.clone().into());
+    let span = record.span.clone();
+    let admitted = Box::pin(admit(proxy, record, caller, facts, &mut client, &startup));
+    let mut permit = match admitted.await {
+        Ok(Some(permit)) => permit,
+        Ok(None) => return,
+        Err(refused) => return Box::pin(client.refuse(refused, None)).await,
+    };
+    permit.begin();
+    match Box::pin(connect(&permit, startup)).instrument(span).await {
+        Ok(logged_in) => relay(permit, client.socket, logged_in).await,
+        Err(LoginFailure { refusal, sqlstate }) => {
+            let refused = permit.admission.refuse(refusal);
+            drop(permit);
+            Box::pin(client.refuse(refused, sqlstate)).await;
+        }
+    }
+}
+
+/// Checks the client's password, and authorizes. `None` if the client has left.
+async fn admit(
+    proxy: &Arc<ProxyState>,
+    record: Box<RequestRecord>,
+    caller: Result<Caller, Refusal>,
+    mut facts: PostgresFacts,
+    client: &mut Client,
+    startup: &Startup,
+) -> Result<Option<Permit>, Refused> {
+    let mut admission = Admission::new(proxy, record, caller).await?;
+    let snapshot = admission.snapshot.clone();
+    let permissions = &snapshot.permissions;
+    // Without a placeholder, the client would only say that it lacks a password.
+    if let Some(service) = permissions.database_for(&facts).filter(|it| permissions.may_hold(it)) {
+        let is_right = client.authenticate(startup, snapshot.credential(service).scram()).await;
+        let is_right = is_right.map_err(|refusal| admission.refuse(refusal))?;
+        facts.placeholder = is_right.then(|| service.name.clone());
+    }
+    let facts = Arc::new(facts);
+    admission.record.subject = RecordSubject::Postgres(facts.clone());
+    tokio::select! {
+        biased;
+        permit = authorize(admission, Intent::Postgres(facts), Payload::None) => permit.map(Some),
+        () = tunnel::until_reset(&mut client.socket) => Ok(None),
+    }
+}
+
+async fn connect(permit: &Permit, startup: Startup) -> Result<LoggedIn, LoginFailure> {
+    let Admission { proxy, snapshot, record, counter, stream } = &permit.admission;
+    let no_password = || Refusal::new(Code::SecretUnavailable, "the service has no password");
+    let service = permit.swapped_service().ok_or_else(no_password)?;
+    let postgres = service.kind.postgres().ok_or_else(no_password)?;
+    stream.reserve_descriptor()?;
+    let lease = snapshot.lease(&proxy.vault, service).await?;
+    let material = match &lease {
+        Some(lease) => lease.material.clone(),
+        None => snapshot.slot(&proxy.vault, &snapshot.credential(service)).get().await?,
+    };
+    let Key::Token(password) = &material.key else { return Err(no_password().into()) };
+    // The policy has found the client's names equal to the config's.
+    let user = lease.as_ref().map_or(startup.login.user, |lease| lease.user.clone());
+    let attempt = LoginAttempt {
+        login: &PostgresLogin { user, database: startup.login.database },
+        settings: &startup.settings,
+        password,
+        scrubber: &material.scrubber,
+        min_auth: postgres.min_auth,
+        quota: &counter.session.quota,
+    };
+    let (to, denied) = (&permit.origin().authority(), &snapshot.permissions.denied_addresses);
+    let outcome =
+        proxy.upstream.log_in(Server { to, denied, timings: &record.timings }, attempt).await;
+    match (&lease, &outcome) {
+        (Some(lease), Ok(_)) => lease.was_accepted(),
+        // Class 28 is "invalid authorization specification".
+        (Some(lease), Err(LoginFailure { sqlstate: Some(code), .. })) if code.starts_with("28") => {
+            lease.was_rejected();
+        }
+        _ => {}
+    }
+    let mut scrub = ScrubStream::default();
+    if password.expose().len() >= MIN_MASKED {
+        scrub.add(material.scrubber.clone());
+    }
+    Ok(LoggedIn { backend: outcome?, scrub, lease })
+}
+
+async fn relay(permit: Permit, client: Socket, LoggedIn { backend, mut scrub, lease }: LoggedIn) {
+    let Backend { socket: mut upstream, key, greeting, ready } = backend;
+    let (snapshot, to) = (&permit.admission.snapshot, permit.origin().authority());
+    let masked = key.map(|key| cancel::masked(snapshot, &to, key).message().bytes());
+    upstream.put_back(&[greeting, masked.unwrap_or_default(), ready.bytes()].concat());
+
+    let (mut boundaries, revoke) = (Boundaries::default(), crate::scheduler::current());
+    let _running = key.map(|key| CancelOnRevocation::new(&permit, key));
+    // Nothing is held back at the end of a message, as the client may be waiting for just that.
+    let inbound = |chunk: Bytes| {
+        let is_whole = boundaries.ends_message(&chunk);
+        Ok(scrub.push(chunk, is_whole))
+    };
+    let relaying = tunnel::relay(permit, client, upstream, inbound);
+    let Some(lease) = lease else { return relaying.await };
+    let expiry = async {
+        lease.ended().await;
+        revoke.abort();
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        () = relaying => {}
+        () = expiry => {}
+    }
+}
