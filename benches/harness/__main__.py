@@ -6,7 +6,18 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import confined, containers, counts, features, grants, hostile, logins, scale, workloads
+from . import (
+    confined,
+    containers,
+    counts,
+    features,
+    grants,
+    hostile,
+    logins,
+    postgres,
+    scale,
+    workloads,
+)
 from .lab import Lab
 from .peers import PEERS
 from .process import WrongResultError
@@ -21,6 +32,7 @@ GROUPS = {
     "containers": (list(containers.TARGETS), containers.measure),
     "logins": (list(logins.KINDS), logins.measure),
     "counts": (list(counts.ROWS), counts.measure),
+    "postgres": (list(postgres.ROWS), postgres.measure),
     "hostile": (list(hostile.ATTACKS), hostile.measure),
 }
 

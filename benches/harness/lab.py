@@ -187,7 +187,7 @@ class Lab:
 
     def redirect(self, tcp: int | None, dns: int | None = None) -> None:
         """Sends the sandbox's new connections to these ports, by the same rule for every proxy."""
-        rules = [f"tcp dport 443 redirect to :{tcp};"] if tcp else []
+        rules = [f"tcp dport {{ 443, 5432 }} redirect to :{tcp};"] if tcp else []
         rules += [f"udp dport 53 redirect to :{dns};"] if dns else []
         _load_nat("prerouting", "".join(rules))
         # A connection that reuses a half-closed one's port would otherwise go to the last proxy.

@@ -9,10 +9,12 @@ use super::protocol::Protocol;
 use crate::domain::{Authority, Code, Host, HostName, Refusal, Via};
 use crate::exchange::postgres::{self, Client, STEP_TIMEOUT};
 use crate::exchange::{RecordSubject, Refused};
-use crate::framing::postgres::{CancelKey, Opening, Startup};
+use crate::framing::postgres::{CancelKey, Opening, Parsed, Startup};
 use crate::policy::{Permissions, PostgresFacts, PostgresRequest};
 use crate::session::Caller;
 use crate::socket::Socket;
+use crate::tls;
+use crate::upstream::LOCAL_ANSWER;
 
 /// The server that a client means.
 pub struct Target {
@@ -62,10 +64,10 @@ pub fn target(
         return known(to);
     }
     // A SOCKS client may have asked another resolver than Postern's.
-    let is_unnamed = via == Via::Socks && names.is_empty() && !matches!(dialled.port, 80 | 443);
-    let first = on_port()
-        .find(is_read)
-        .filter(|_| is_unnamed && !permissions.is_some_and(|it| it.tunnels_to(dialled)))?;
+    let is_unnamed = via == Via::Socks && names.is_empty() && *address != LOCAL_ANSWER;
+    let is_other =
+        matches!(dialled.port, 80 | 443) || permissions.is_some_and(|it| it.tunnels_to(dialled));
+    let first = on_port().find(is_read).filter(|_| is_unnamed && !is_other)?;
     let to = if on_port().all(|other| other == first) { first } else { dialled };
     Some(Target { to: to.clone(), is_guess: true })
 }
@@ -175,7 +177,7 @@ impl Negotiation<'_> {
         let mut binding = None;
         let socket = handshake(self.peer, self.caller, socket, protocol, &host, |web, hello| {
             let config;
-            (config, binding) = crate::tls::postgres::server_config(&web, hello)?;
+            (config, binding) = tls::postgres::server_config(&web, hello)?;
             Ok(config)
         });
         Ok(Client { socket: socket.await?.allow_missing_close_notify(), binding })
@@ -183,7 +185,7 @@ impl Negotiation<'_> {
 }
 
 /// `None` for a ClientHello, which a client may send with no SSLRequest. That is left unread.
-fn opening_or_tls(bytes: &[u8]) -> crate::framing::postgres::Parsed<Option<Opening>> {
+fn opening_or_tls(bytes: &[u8]) -> Parsed<Option<Opening>> {
     if Protocol::starts_tls(bytes) {
         return Ok(Some((None, 0)));
     }

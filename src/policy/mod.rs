@@ -67,7 +67,7 @@ pub use scope::{
 pub use segment::PathName;
 pub use service::{Router, Service, ServiceKind};
 
-use crate::domain::{Host, Invalid, PathPlace, SessionRecord, Time, Vars};
+use crate::domain::{Authority, Host, Invalid, PathPlace, SessionRecord, Time, Vars};
 use index::HostMap;
 
 /// Every service and profile, as one immutable snapshot.
@@ -81,8 +81,8 @@ pub struct Policy {
     with_prefixes: Vec<usize>,
     /// The indices of a service and of its operation, for each that has signed URLs.
     with_signed_urls: Vec<(usize, usize)>,
-    /// The indices of the services that are PostgreSQL databases.
-    databases: Vec<usize>,
+    /// The indices of the services on each PostgreSQL server.
+    databases: BTreeMap<Authority, Vec<usize>>,
     has_body_checks: bool,
     has_path_places: bool,
     has_credential_fields: bool,
@@ -102,7 +102,9 @@ impl Policy {
             policy.has_path_places |= service.path_places().next().is_some();
             policy.has_credential_fields |= service.has_credential_fields();
             policy.with_prefixes.extend(service.kind.prefixes().first().map(|_| service.index));
-            policy.databases.extend(service.kind.postgres().map(|_| service.index));
+            for server in service.kind.postgres().iter().flat_map(|it| &it.servers) {
+                policy.databases.entry(server.clone()).or_default().push(service.index);
+            }
             for (place, operation) in service.operations.iter().enumerate() {
                 if !operation.signed_urls.rules().is_empty() {
                     policy.with_signed_urls.push((service.index, place));

@@ -43,18 +43,14 @@ impl std::fmt::Display for PostgresFacts {
 }
 
 impl Policy {
-    /// They have no `sites`, so no HTTP request is ever an operation of theirs.
-    pub fn databases(&self) -> impl Iterator<Item = (&Arc<Service>, &Postgres)> {
-        let services = self.databases.iter().map(|index| &self.services[*index]);
-        services.filter_map(|service| Some((service, service.kind.postgres()?)))
-    }
-
     pub fn database_servers(&self) -> impl Iterator<Item = &Authority> {
-        self.databases().flat_map(|(_, postgres)| &postgres.servers)
+        self.databases.keys()
     }
 
+    /// They have no `sites`, so no HTTP request is ever an operation of theirs.
     fn databases_at(&self, to: &Authority) -> impl Iterator<Item = (&Arc<Service>, &Postgres)> {
-        self.databases().filter(move |(_, postgres)| postgres.servers.contains(to))
+        let services = self.databases.get(to).into_iter().flatten().map(|at| &self.services[*at]);
+        services.filter_map(|service| Some((service, service.kind.postgres()?)))
     }
 }
 

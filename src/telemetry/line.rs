@@ -159,6 +159,7 @@ impl Kind {
         match self {
             Self::Request => "request",
             Self::Tunnel => "tunnel",
+            Self::Postgres => "postgres",
             Self::Handshake => "handshake",
             Self::Dns => "dns",
             Self::Unreadable => "unreadable",

@@ -9,6 +9,7 @@ mod approvals;
 mod fleet;
 mod metering;
 mod policy;
+mod postgres;
 mod proxy;
 mod sandbox;
 mod secrets;

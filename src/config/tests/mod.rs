@@ -11,6 +11,7 @@ mod grants;
 mod issuers;
 mod kubernetes;
 mod lists;
+mod postgres;
 mod presets;
 mod properties;
 mod readings;

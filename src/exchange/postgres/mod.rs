@@ -19,6 +19,7 @@ use crate::credential::ScrubStream;
 use crate::domain::{Authority, Code, PostgresLogin, Refusal};
 use crate::framing::postgres::{Boundaries, Startup};
 use crate::policy::{Intent, PostgresFacts, PostgresRequest};
+use crate::scheduler;
 use crate::session::Caller;
 use crate::socket::Socket;
 use crate::upstream::postgres::{Backend, LoginAttempt, LoginFailure, Server};
@@ -140,7 +141,7 @@ async fn relay(permit: Permit, client: Socket, LoggedIn { backend, mut scrub, le
     let masked = key.map(|key| cancel::masked(snapshot, &to, key).message().bytes());
     upstream.put_back(&[greeting, masked.unwrap_or_default(), ready.bytes()].concat());
 
-    let (mut boundaries, revoke) = (Boundaries::default(), crate::scheduler::current());
+    let (mut boundaries, revoke) = (Boundaries::default(), scheduler::current());
     let _running = key.map(|key| CancelOnRevocation::new(&permit, key));
     // Nothing is held back at the end of a message, as the client may be waiting for just that.
     let inbound = |chunk: Bytes| {
@@ -149,6 +150,7 @@ async fn relay(permit: Permit, client: Socket, LoggedIn { backend, mut scrub, le
     };
     let relaying = tunnel::relay(permit, client, upstream, inbound);
     let Some(lease) = lease else { return relaying.await };
+    // Aborting its own task makes this a revocation like any other.
     let expiry = async {
         lease.ended().await;
         revoke.abort();

@@ -11,7 +11,7 @@ use crate::domain::Invalid;
 /// The longest message of a login, from either side.
 pub const MAX_MESSAGE: usize = 16 << 10;
 /// A tag, and a length that counts itself.
-const HEADER: usize = 5;
+pub const HEADER: usize = 5;
 
 /// A value and the number of bytes that it took, or `None` until they have all arrived.
 pub type Parsed<T> = Result<Option<(T, usize)>, Invalid>;

@@ -6,7 +6,7 @@ use opentelemetry::trace::{SpanBuilder, SpanKind, Status};
 use opentelemetry::{Key, KeyValue, Value};
 
 use crate::domain::{Charge, Dialect, SessionRecord};
-use crate::policy::{Cost, Facts, Inspector, Operation, Service};
+use crate::policy::{Cost, Facts, Inspector, Operation, PostgresFacts, Service};
 use crate::telemetry::encode::milliseconds;
 use crate::telemetry::{Interruption, Kind, Record, Subject};
 
@@ -53,7 +53,9 @@ pub fn describe(
                 out.text("gen_ai.conversation.id", session.id.as_str());
             }
         }
-        Subject::Tunnel(to) | Subject::Handshake(to) => {
+        Subject::Tunnel(to)
+        | Subject::Handshake(to)
+        | Subject::Postgres(PostgresFacts { to, .. }) => {
             out.add("server.address", to.host.to_string());
             out.count("server.port", to.port.into());
         }

@@ -13,7 +13,7 @@ use zeroize::Zeroizing;
 
 use crate::credential::{ScrubStream, Scrubber};
 use crate::domain::{Authority, Code, PostgresAuth, PostgresLogin, Refusal, Secret, excerpt};
-use crate::framing::postgres::{CancelKey, Message, Setting, Startup, auth, tag, texts};
+use crate::framing::postgres::{CancelKey, HEADER, Message, Setting, Startup, auth, tag, texts};
 use crate::resources::ResourceQuota;
 use crate::socket::{self, Socket, write_chunk};
 use crate::tls::postgres::channel_binding;
@@ -178,7 +178,7 @@ impl Conversation<'_> {
         let read = self.socket.read_parsed(Message::parse).await;
         let message = read.map_err(|why| self.failed(describe(&why)))?;
         let message = message.map_err(|why| self.failed(why))?;
-        self.received += message.body.len() + 1;
+        self.received += HEADER + message.body.len();
         if self.received > MAX_GREETING {
             return Err(self.failed("it sent too much before it was ready"));
         }

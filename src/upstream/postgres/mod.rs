@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::io::AsyncReadExt;
 
 use super::dial::{Dialer, Purpose, server_name};
-use super::failure::{handshake_failure, unreachable};
+use super::failure::{bypass_advice, handshake_failure, unreachable};
 use super::{Upstream, describe, with_timeout};
 use crate::domain::{Authority, Code, Phase, Refusal, Timings};
 use crate::framing::postgres::{CancelKey, SSL_REQUEST};
@@ -73,7 +73,12 @@ async fn connect(dialer: &Dialer, server: Server<'_>) -> Result<Socket, Refusal>
             _ => return Err(unreachable(to, "it did not answer PostgreSQL's request for TLS")),
         }
         let secured = socket::tls::connect(socket, dialer.postgres.clone(), name).await;
-        secured.map_err(|why| handshake_failure(to, &why))
+        secured.map_err(|why| {
+            let mut refusal = handshake_failure(to, &why);
+            // That advice is for HTTP.
+            refusal.fix.take_if(|fix| fix.ends_with(&bypass_advice(to)));
+            refusal
+        })
     };
     Ok(timings.time(Phase::Tls, secure).await?.0.allow_missing_close_notify())
 }

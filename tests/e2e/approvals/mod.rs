@@ -6,6 +6,7 @@ mod git;
 mod holding;
 mod hosts;
 mod operations;
+mod postgres;
 mod tunnels;
 
 use crate::support::*;

@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 
 use super::*;
 
-const ADDRESS: &str = "http://127.0.0.1:8200";
+pub const ADDRESS: &str = "http://127.0.0.1:8200";
 const ROOT: &str = "root-token-0123456789";
 const SERVICE: &str = "secret = \"vault:secret/tenants/{tenant}#key\"";
 
-struct Vault {
+pub struct Vault {
     process: Process,
     client: Client,
     audit: std::path::PathBuf,
@@ -20,7 +20,7 @@ struct Vault {
 
 impl Vault {
     /// It has a key for the tenant `acme`, and a policy `reader` that covers all tenants.
-    async fn start(world: &World) -> Self {
+    pub async fn start(world: &World) -> Self {
         let mut server = world.command("vault");
         server.args([
             "server",
@@ -49,7 +49,7 @@ impl Vault {
         self.client.send(request(&line, &[("x-vault-token", ROOT)], body.to_string())).await
     }
 
-    async fn post(&self, path: &str, body: Value) -> Value {
+    pub async fn post(&self, path: &str, body: Value) -> Value {
         let reply = self.call("POST", path, body).await;
         assert!(reply.status < 300, "{path}: {reply:?}");
         serde_json::from_slice(&reply.body).unwrap_or_default()
@@ -63,7 +63,7 @@ impl Vault {
     }
 
     /// How many requests for this path it has served without an error.
-    fn served(&self, path: &str) -> usize {
+    pub fn served(&self, path: &str) -> usize {
         let lines = std::fs::read_to_string(&self.audit).unwrap();
         let lines = lines.lines().flat_map(serde_json::from_str::<Value>);
         lines

@@ -7,6 +7,7 @@ mod files;
 mod given;
 mod hashicorp;
 mod issued;
+mod leases;
 mod logins;
 mod registry;
 mod tokens;

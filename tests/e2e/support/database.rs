@@ -37,7 +37,7 @@ impl Database {
 
         let options = "-D pg -U postern -A scram-sha-256 --pwfile database.password -E UTF8 -N";
         world.command_as_user("initdb").args(options.split(' ')).ok().await;
-        let identity = world.ca.issue(&[&host]);
+        let identity = world.ca.issue(&[&host, "db.test"]);
         world.write("pg/server.crt", identity.cert);
         let key = world.write("pg/server.key", identity.key);
         fs::set_permissions(key, Permissions::from_mode(0o600)).unwrap();
