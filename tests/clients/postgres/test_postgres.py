@@ -42,6 +42,7 @@ def server(world):
     password.write_text(REAL_KEY)
     options = ["-D", data, "-U", "agent", "-A", "scram-sha-256", "--pwfile", password, "-N"]
     subprocess.run([*AS_USER, NEWEST / "initdb", *options, "-E", "UTF8"], check=True)
+    (data / "pg_hba.conf").write_text("hostssl all all all scram-sha-256\n")
     identity = world.root_ca.issue_cert("db.test")
     identity.cert_chain_pems[0].write_to_path(data / "server.crt")
     identity.private_key_pem.write_to_path(data / "server.key")
