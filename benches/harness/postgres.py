@@ -63,7 +63,7 @@ class Turn:
         self.proxy, self.clients = proxy, clients
         self.address = resolve(proxy) if isinstance(proxy, Postern) else ORIGIN
         _, rate = self._run(200)
-        self.queries = max(200, round(rate * seconds / clients))
+        self.queries = max(1000, round(rate * seconds / clients))
 
     def __call__(self) -> float:
         connecting, _ = self._run(1)

@@ -7,10 +7,12 @@ use super::*;
 #[test]
 fn a_sandbox_queries_a_database_and_never_has_its_password() {
     in_world(async |world| {
-        let rig = Rig::start(world, &[HOLDS, SERVICE].concat()).await;
+        let service = SERVICE.replace("'app' }", "'app', url_env = 'APP_URL' }");
+        let rig = Rig::start(world, &[HOLDS, &service].concat()).await;
         let who =
             "SELECT user, current_database(), ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()";
-        let url = rig.session.json["env"]["DATABASE_URL"].as_str().unwrap();
+        let url = rig.session.json["env"]["APP_URL"].as_str().unwrap();
+        assert_eq!(rig.session.json["env"]["DATABASE_URL"], url);
         for settings in ["sslmode=disable", "sslmode=verify-full channel_binding=require", url] {
             assert_eq!(rig.psql(settings, who).await.ok(), "agent|app|t\n", "{settings}");
         }

@@ -60,6 +60,9 @@ fn each_session_has_its_own_role_until_it_ends_or_postern_stops() {
         until_roles(world, &[&next]).await;
 
         assert_eq!(rig.postern.stop().await, 0);
+        let config = rig.postern.config_path().display().to_string();
+        let run = ["run", "--config", &config, "--", "psql", "-Atc", "SELECT user"];
+        assert!(world.cli(&run).await.ok().starts_with("v-"));
         assert_eq!(
             as_owner(world, "SELECT rolname FROM pg_roles WHERE rolname LIKE 'v-%'").await,
             ""
