@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .features import dns_query
 from .lab import GATEWAY, HOST, KEY, ORIGIN, PLACEHOLDER, SANDBOX, Lab
+from .peers import Command
 from .postern import Postern
 from .process import Process, expect, run
 from .proxy import Proxy
@@ -19,7 +20,7 @@ ROWS = {"pgbench": 16, "pgbench-one": 1}
 TARGET = 0.8
 PEER = "PgBouncer"
 # Both servers refuse root.
-AS_USER = ["unshare", "--map-user=1000", "--map-group=1000"]
+AS_USER: Command = ["unshare", "--map-user=1000", "--map-group=1000"]
 CONFIG = f"""
 [service.db]
 hosts = ["{HOST}"]
@@ -105,14 +106,14 @@ def start_database(lab: Lab) -> None:
     folder = lab.folder("postgres")
     options = ["-D", "data", "-U", "bench", "-A", "scram-sha-256", "--pwfile", "../key", "-N"]
     run(*AS_USER, program("initdb"), *options, cwd=folder)
-    create = [*AS_USER, program("postgres"), "--single", "-D", "data", "postgres"]
+    create: Command = [*AS_USER, program("postgres"), "--single", "-D", "data", "postgres"]
     run(*create, stdin="CREATE DATABASE bench\n", cwd=folder)
     (folder / "data/pg_hba.conf").write_text("hostssl all all all scram-sha-256\n")
     for kind in ("crt", "key"):
         Path(shutil.copy(lab.scratch / f"origin.{kind}", folder / f"data/server.{kind}")).chmod(
             0o600
         )
-    command = [*AS_USER, program("postgres"), "-D", "data", "-l", "-k", "", "-h", ORIGIN]
+    command: Command = [*AS_USER, program("postgres"), "-D", "data", "-l", "-k", "", "-h", ORIGIN]
     server = lab.stack.enter_context(Process(command, folder))
     server.wait_until("its start", lambda: "ready to accept" in (folder / "stderr").read_text())
     run(program("pgbench"), "-i", login(ORIGIN, KEY, lab.scratch / "ca.crt"))

@@ -4,11 +4,11 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::ServerConfig;
 use rustls::server::ClientHello;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
+use super::handshake::handshake;
 use super::intercepted::Intercepted;
 use super::peer::Peer;
 use super::protocol::{Protocol, READ_TIMEOUT};
@@ -16,10 +16,9 @@ use super::{http, postgres};
 use crate::domain::{Authority, Code, Host, HostName, Refusal, Via};
 use crate::exchange::{Permit, RecordSubject, Refused, tunnel};
 use crate::framing;
-use crate::session::{Caller, RateLimit};
-use crate::socket::{self, Socket};
+use crate::session::Caller;
+use crate::socket::Socket;
 use crate::telemetry::Interruption;
-use crate::upstream::describe;
 
 /// A client that sends nothing for this long is taken to use a server-first protocol.
 const DETECTION_TIMEOUT: Duration = Duration::from_millis(100);
@@ -118,36 +117,6 @@ pub async fn open(
         }
     }
     Some((Arc::new(Intercepted::new(peer, via, dialled, server_name, tls)), socket))
-}
-
-/// `adapt` is given the settings for HTTP.
-pub(super) async fn handshake(
-    peer: &Peer,
-    caller: Option<&Caller>,
-    socket: Socket,
-    protocol: Protocol,
-    host: &Host,
-    adapt: impl FnOnce(Arc<ServerConfig>, ClientHello<'_>) -> Result<Arc<ServerConfig>, rustls::Error>,
-) -> Result<Socket, Refusal> {
-    let failed = |why: &dyn std::fmt::Display| {
-        Refusal::bad_request(format!("the TLS handshake failed: {why}"))
-    };
-    let fix = "have the client trust Postern's CA and use TLS 1.2 or later, or use a `tunnel` rule \
-               if it pins certificates";
-    let hello = match protocol {
-        Protocol::Tls(hello) => hello,
-        Protocol::BrokenTls(why) => return Err(failed(&why).fix(fix)),
-        Protocol::Http | Protocol::Other => return Err(failed(&"this is not TLS")),
-    };
-    let ca = peer.proxy().sessions.config().ca.clone();
-    if !ca.has_leaf(host) && !peer.shared.throttle(caller, RateLimit::NewLeaf).await {
-        return Err(Refusal::new(Code::RateLimited, "too many new names at once"));
-    }
-    let config = ca.server_config(host, &hello.client_hello());
-    let config =
-        config.and_then(|it| adapt(it, hello.client_hello())).map_err(|why| failed(&why))?;
-    drop(hello);
-    socket::tls::accept(socket, config).await.map_err(|why| failed(&describe(&why)).fix(fix))
 }
 
 /// Serves a tunnel. A ClientHello that opens it must be for the same name, or a shared front end

@@ -5,6 +5,7 @@ mod balancer;
 mod connect;
 pub mod dns;
 mod gateway;
+mod handshake;
 mod hosted;
 mod http;
 mod intercept;

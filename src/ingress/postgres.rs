@@ -3,7 +3,7 @@
 use tokio::time::timeout;
 
 use super::dns::synthetic_addresses;
-use super::intercept::handshake;
+use super::handshake::handshake;
 use super::peer::Peer;
 use super::protocol::Protocol;
 use crate::domain::{Authority, Code, Host, HostName, Refusal, Via};
@@ -94,7 +94,9 @@ pub async fn serve(
         Some(host) if host != to.host => {
             let message = format!("the ClientHello on a connection to {to} is not for that name");
             let refusal = Refusal::new(Code::HostMismatch, message);
-            negotiated = negotiated.and_then(|(client, _)| Err((Some(client), refusal)));
+            if let Ok((client, _)) = negotiated {
+                negotiated = Err((Some(client), refusal));
+            }
         }
         _ => {}
     }

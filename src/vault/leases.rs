@@ -34,7 +34,10 @@ pub struct Leases {
 
 /// By service, with the path that each was read from.
 #[derive(Default)]
-pub struct OwnLeases(Mutex<BTreeMap<(Arc<str>, String), Arc<tokio::sync::Mutex<Latest>>>>);
+pub struct OwnLeases(Mutex<BTreeMap<(Arc<str>, String), Slot>>);
+
+/// Locked while Vault is asked, so that logins at one moment share a lease.
+type Slot = Arc<tokio::sync::Mutex<Latest>>;
 
 #[derive(Default)]
 struct Latest {
