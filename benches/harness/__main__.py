@@ -34,7 +34,7 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("rows", nargs="*", metavar="GROUP or ROW", help="default: all")
     parser.add_argument("--against", type=Path, help="another build, measured as a peer")
-    parser.add_argument("--peers", default="nginx,haproxy,envoy,squid,mitmproxy")
+    parser.add_argument("--peers", default="nginx,haproxy,envoy,squid,mitmproxy,litellm")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=0.4, help="of each turn")
     parser.add_argument("--sessions", type=int, default=10_000, help="of grant-cost")

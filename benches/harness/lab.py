@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from ipaddress import IPv4Network
 from pathlib import Path
 
-from . import standin
+from . import corpus, standin
 from .process import Process, run
 
 HOST = "api.test"
@@ -111,7 +111,7 @@ class Lab:
         names = (HOST, "s3.test", "tunnel.test", "off.test", "*.names.test")
         leaf = f"""-subj /CN={HOST} -CA ca.crt -CAkey ca.key -keyout origin.key -out origin.crt
             -addext basicConstraints=CA:FALSE
-            -addext subjectAltName={",".join(f"DNS:{name}" for name in names)}"""
+            -addext subjectAltName=IP:{ORIGIN},{",".join(f"DNS:{name}" for name in names)}"""
         for options in (root, leaf):
             run(*request.split(), *options.split(), cwd=self.scratch)
         for name in ("origin", "ca"):
@@ -122,9 +122,8 @@ class Lab:
         (self.scratch / "key").write_text(KEY)
         (self.scratch / "large").write_bytes(LARGE)
         # Real text of both kinds, which the scrub reads more closely than it does binary data.
-        source = Path(__file__).parents[2] / "src"
-        prices = json.loads((source / "meter/prices/built_in.json").read_text())
-        code = b"".join(path.read_bytes() for path in sorted(source.rglob("*.rs")))
+        prices = json.loads((corpus.ROOT / "src/meter/prices/built_in.json").read_text())
+        code = "".join(corpus.source().values()).encode()
         for name, text in {"json": json.dumps(prices).encode(), "code": code}.items():
             repeated = text * (len(LARGE) // len(text) + 1)
             (self.scratch / f"large{name}").write_bytes(repeated[: len(LARGE)])

@@ -2,12 +2,16 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from .lab import HOST, KEY, Lab
-from .proxy import Proxy
+from . import standin
+from .lab import HOST, KEY, ORIGIN, PLACEHOLDER, Lab
+from .postern import JSON
+from .process import expect
+from .proxy import Proxy, fetch
 
 Command = list[str | Path]
 
@@ -21,6 +25,9 @@ class Peer:
     # Far behind on every workload, so one turn places it.
     distant: bool = False
     http2: bool = True
+    # Measured only with long prompts.
+    prompts_only: bool = False
+    kind: type[Proxy] = Proxy
 
     @property
     def label(self) -> str:
@@ -28,7 +35,7 @@ class Peer:
 
     def start(self, lab: Lab) -> Proxy:
         folder, port = lab.folder(self.name), next(lab.ports)
-        proxy = Proxy(lab, self.command(lab, folder, port), folder)
+        proxy = self.kind(lab, self.command(lab, folder, port), folder)
         proxy.port, proxy.trust = port, lab.scratch / "ca.crt"
         proxy.wait_for_port(port)
         return proxy
@@ -81,6 +88,39 @@ def mitmproxy(lab: Lab, folder: Path, port: int) -> Command:
     ]
 
 
+class LiteLLM(Proxy):
+    """Its pass-through to Anthropic, with no database and so no budget."""
+
+    messages_path = "/anthropic/v1/messages"
+
+    def verify(self) -> None:
+        self.take_traffic()
+        call, stranger = standin.prompt(1024), JSON | {"authorization": "Bearer sk-other"}
+        with closing(self.connect()) as connection:
+            answer = fetch(connection, self.messages_path, JSON, call)
+            expect("a model call", answer, (200, standin.ANSWER))
+            status, _ = fetch(connection, self.messages_path, stranger, call)
+            expect(f"another key is refused ({status})", status >= 400, True)
+
+
+def litellm(lab: Lab, folder: Path, port: int) -> Command:
+    # It would otherwise download these.
+    local = ["MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS"]
+    variables = {f"LITELLM_LOCAL_{name}": "True" for name in local} | {
+        "HOME": folder,
+        "LITELLM_MODE": "PRODUCTION",
+        "LITELLM_MASTER_KEY": PLACEHOLDER,
+        "ANTHROPIC_API_BASE": f"https://{ORIGIN}",
+        "ANTHROPIC_AUTH_TOKEN": KEY,
+        "SSL_CERT_FILE": lab.scratch / "ca.crt",
+    }
+    return [
+        *("env", "-i", *(f"{name}={value}" for name, value in variables.items())),
+        *(lab.peers / "litellm/bin/litellm", f"--port={port}", "--telemetry=False"),
+        *("--ssl_certfile_path=../origin.crt", "--ssl_keyfile_path=../origin.key"),
+    ]
+
+
 PEERS = [
     Peer("nginx", nginx),
     Peer("HAProxy", partial(haproxy, "http/1.1"), "h1"),
@@ -89,4 +129,5 @@ PEERS = [
     Peer("Envoy", partial(envoy, "h2"), "h2"),
     Peer("Squid", squid, distant=True, http2=False),
     Peer("mitmproxy", mitmproxy, distant=True),
+    Peer("LiteLLM", litellm, distant=True, prompts_only=True, kind=LiteLLM),
 ]

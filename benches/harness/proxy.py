@@ -17,6 +17,8 @@ class Proxy(Process):
     port: int
     # The CA behind the certificates that it shows the sandbox.
     trust: Path
+    # Where it takes a call to the model.
+    messages_path = "/v1/messages"
 
     def __init__(self, lab: Lab, command: Sequence[str | Path], folder: Path) -> None:
         super().__init__(command, folder, lab.proxy_cpu)

@@ -90,17 +90,23 @@ class Options:
 class LoadTurn:
     """The proxy's CPU time for each request of a load, in microseconds.
 
-    The first run warms the proxy up and finds how many requests fill a turn.
+    The first run warms the proxy up and finds how many requests fill a turn, unless `requests`
+    is given.
     """
 
-    def __init__(self, proxy: Proxy, load: Load, seconds: float, *, tunnel: bool = False) -> None:
+    def __init__(
+        self, proxy: Proxy, load: Load, seconds: float, *, tunnel: bool = False, requests: int = 0
+    ) -> None:
         self.proxy, self.load, self.tunnel = proxy, load, tunnel
         proxy.take_traffic()
         self._run(load.width)
-        waves = 2
+        self.requests = requests or self._requests_in(seconds)
+
+    def _requests_in(self, seconds: float) -> int:
+        load, waves = self.load, 2
         while (filled := waves * load.width / self._run(waves * load.width)[1]) < seconds / 4:
             waves *= 4
-        self.requests = load.width * max(4, round(waves * seconds / filled))
+        return load.width * max(4, round(waves * seconds / filled))
 
     def __call__(self) -> float:
         self.proxy.take_traffic()

@@ -9,7 +9,9 @@ from statistics import median
 
 from . import standin
 from .h2load import Load, Running
+from .history import agent_prompt
 from .lab import HOST, LARGE, MIB, SMALL, fleet
+from .peers import LiteLLM
 from .postern import JSON, Postern
 from .process import expect
 from .proxy import AUTHORIZATION, Proxy, fetch
@@ -24,6 +26,7 @@ MODEL_CALL = Load(
     headers=AUTHORIZATION | JSON,
     body=standin.prompt(1024),
 )
+AGENT_CALL = replace(MODEL_CALL, body=agent_prompt(200_000))
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Workload:
     # Takes a proxy and a turn's seconds. None: memory, for which each turn starts a new process.
     turn: Callable[[Proxy, float], Turn] | None
     http2: bool = False
+    prompts: bool = False
 
 
 def requests(load: Load, units_each: float = 1) -> Callable[[Proxy, float], Turn]:
@@ -44,18 +48,40 @@ def requests(load: Load, units_each: float = 1) -> Callable[[Proxy, float], Turn
     return prepare
 
 
-def fleet_requests(proxy: Proxy, seconds: float) -> Turn:
-    sources = fleet(64)
+def from_sessions(proxy: Proxy, seconds: float, load: Load) -> tuple[Turn, int]:
+    """Gives each connection a session of its own. Also says how many requests a turn makes."""
+    sources = fleet(load.connections)
     if isinstance(proxy, Postern):
         proxy.admit(sources)
     with proxy.lab.spread_over(sources):
-        turn = LoadTurn(proxy, Load(), seconds)
+        # Each of LiteLLM's calls takes tens of milliseconds.
+        few = 2 * load.width if isinstance(proxy, LiteLLM) else 0
+        turn = LoadTurn(proxy, load, seconds, requests=few)
 
     def spread() -> float:
         with proxy.lab.spread_over(sources):
             return turn()
 
-    return spread
+    return spread, load.connections + turn.requests
+
+
+def fleet_requests(proxy: Proxy, seconds: float) -> Turn:
+    return from_sessions(proxy, seconds, Load())[0]
+
+
+def fleet_calls(proxy: Proxy, seconds: float) -> Turn:
+    load = replace(AGENT_CALL, url=f"https://{HOST}{proxy.messages_path}")
+    turn, calls = from_sessions(proxy, seconds, load)
+    if not isinstance(proxy, Postern):
+        return turn
+    metered = partial(proxy.metric, "postern_session_tokens_total", 'kind="output"')
+
+    def checked() -> float:
+        before, cost = metered(), turn()
+        expect("output tokens metered", metered() - before, calls * standin.OUTPUT_TOKENS)
+        return cost
+
+    return checked
 
 
 def first_contact(proxy: Proxy, _: float) -> Turn:
@@ -122,30 +148,38 @@ def idle_kib(start: Callable[[], Proxy], count: int) -> float:
 
 
 WORKLOADS = {
+    "fleet": Workload(
+        "1 KiB responses, HTTP/1.1, 64 sessions (µs a request)", {BEST: 0.9}, fleet_requests
+    ),
+    "calls": Workload(
+        "Metered calls with 200 KB prompts, 64 sessions, under a budget (µs a call)",
+        {BEST: 1.0},
+        fleet_calls,
+        prompts=True,
+    ),
+    "streams": Workload(
+        "200 model streams, 50 events a second each (µs an event)", {BEST: 0.8}, events
+    ),
+    "download": Workload(
+        "16 MiB downloads (µs a MiB)", {BEST: 0.95}, requests(DOWNLOAD, len(LARGE) / MIB)
+    ),
     "http1": Workload(
-        "1 KiB responses, HTTP/1.1, 64 connections (µs a request)",
-        {"nginx": 0.9, "Envoy": 0.5},
+        "1 KiB responses, HTTP/1.1, one session with 64 connections (µs a request)",
+        {"nginx": 0.75, "Envoy": 0.5},
         requests(Load()),
     ),
-    "fleet": Workload("The same from 64 sessions", {"nginx": 1.0}, fleet_requests),
     "http2": Workload(
         "The same over HTTP/2, 16 connections of 8 streams",
-        {"HAProxy": 1.0, "Envoy": 0.5},
+        {"HAProxy": 0.75, "Envoy": 0.4},
         requests(Load(connections=16, streams=8)),
         http2=True,
     ),
     "handshake": Workload(
         "A new TLS connection and one request (µs)",
-        {BEST: 0.9},
+        {"nginx": 0.6, "Envoy": 0.75},
         requests(Load(connections=16, headers=AUTHORIZATION | {"connection": "close"})),
     ),
     "first": Workload("The same with no TLS session to resume", {BEST: 0.9}, first_contact),
-    "download": Workload(
-        "16 MiB downloads (µs a MiB)", {BEST: 1.0}, requests(DOWNLOAD, len(LARGE) / MIB)
-    ),
-    "streams": Workload(
-        "200 model streams, 50 events a second each (µs an event)", {BEST: 1.0}, events
-    ),
     "idle": Workload("An idle TLS connection (KiB)", {"HAProxy": 0.5}, None),
 }
 
@@ -180,6 +214,7 @@ def compare(bench: Bench, chosen: Collection[str]) -> int:
 def measure(bench: Bench, name: str, workload: Workload) -> Samples:
     lab, options = bench.lab, bench.options
     peers = [peer for peer in options.peers if peer.http2 or not workload.http2]
+    peers = [peer for peer in peers if workload.prompts or not peer.prompts_only]
     distant = [peer.label for peer in peers if peer.distant]
     turns: dict[str, Turn] = {}
     if workload.turn is None:
