@@ -9,16 +9,18 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 from . import standin
+from .diagnosis import Capturing, Traced
 from .h2load import Load
-from .lab import AWS_PLACEHOLDER, GATEWAY, HOST, KEY, LARGE, MIB, ORIGIN, PLACEHOLDER, SMALL
+from .lab import AWS_PLACEHOLDER, GATEWAY, HOST, KEY, LARGE, MIB, ORIGIN, PLACEHOLDER, SMALL, Lab
 from .postern import JSON, Postern
 from .process import Process, expect
 from .table import Table, figure
-from .turns import OTHER, POSTERN, Bench, LoadTurn, Turn, paired_ratio
-from .workloads import DOWNLOAD, MODEL_CALL
+from .turns import OTHER, POSTERN, Bench, LoadTurn, Turn
+from .workloads import AGENT_CALL, DOWNLOAD, MODEL_CALL
 
 # Takes the size, and gives a turn that measures microseconds for one unit of work.
 Feature = Callable[[Postern, float, bool], Turn]
@@ -168,7 +170,18 @@ def dns(postern: Postern, seconds: float, large: bool) -> Turn:
     return turn
 
 
+def traced(postern: Postern, seconds: float, large: bool) -> Turn:
+    return LoadTurn(postern, AGENT_CALL if large else Load(), seconds)
+
+
+def captured(postern: Postern, seconds: float, large: bool) -> Turn:
+    """A turn fits in the 16 MiB of a session's captures that may wait to be stored."""
+    load, requests = (replace(AGENT_CALL, connections=4), 60) if large else (Load(), 4096)
+    return LoadTurn(postern, load, seconds, requests=requests)
+
+
 SIZES = "a 1 KiB response; a MiB of a download"
+CALLS = "a 1 KiB response; a metered call with a 200 KB prompt"
 FEATURES: dict[str, tuple[str, str, Feature]] = {
     "transparent": ("Transparent", SIZES, by_load(lambda _, load: load)),
     "text": ("Text", "a MiB of JSON on one line; of source code", text),
@@ -182,7 +195,11 @@ FEATURES: dict[str, tuple[str, str, Feature]] = {
     "metered": ("Metered call", "a prompt of 1 KiB; of 1 MiB", posting("/v1/messages")),
     "websocket": ("WebSocket", "an echo of 1 KiB; of 1 MiB", websocket),
     "dns": ("DNS", "a cached name; a new name", dns),
+    "tracing": ("With tracing", CALLS, traced),
+    "capture": ("With capture", CALLS, captured),
 }
+# Each has a Postern of its own, and is compared with the same build without it.
+SWITCHED_ON: dict[str, Callable[[Lab, Path], Postern]] = {"tracing": Traced, "capture": Capturing}
 
 
 def measure(bench: Bench, chosen: Collection[str]) -> int:
@@ -190,18 +207,30 @@ def measure(bench: Bench, chosen: Collection[str]) -> int:
     for name, (title, sizes, feature) in FEATURES.items():
         if name not in chosen:
             continue
-        seconds = bench.options.seconds
-        turns = {
-            f"{build} {size}": feature(postern, seconds, size == "large")
-            for size in ("small", "large")
-            for build, postern in bench.builds.items()
-        }
-        samples = bench.alternate(turns, most_rounds=5 * len(bench.builds) ** 2)
-        cells = []
-        for size in ("small", "large"):
-            bench.profile(f"{name}-{size}", bench.postern, turns[f"{POSTERN} {size}"])
-            ours, theirs = samples[f"{POSTERN} {size}"], samples.get(f"{OTHER} {size}")
-            ratio = f" ({paired_ratio(ours, theirs):.2f})" if theirs else ""
-            cells.append(figure(median(ours)) + ratio)
+        if name in SWITCHED_ON:
+            with SWITCHED_ON[name](bench.lab, bench.options.binaries[POSTERN]) as postern:
+                pair = {POSTERN: postern, OTHER: bench.postern}
+                cells = compare(bench, name, feature, pair, " times without")
+        else:
+            cells = compare(bench, name, feature, bench.builds)
         table.row(title, sizes, *cells)
     return table.missed
+
+
+def compare(
+    bench: Bench, name: str, feature: Feature, builds: dict[str, Postern], against: str = ""
+) -> list[str]:
+    """Gives the cells of the small and the large input."""
+    turns = {
+        f"{build} {size}": feature(postern, bench.options.seconds, size == "large")
+        for size in ("small", "large")
+        for build, postern in builds.items()
+    }
+    samples = bench.alternate(turns, most_rounds=bench.most_rounds(5))
+    cells = []
+    for size in ("small", "large"):
+        bench.profile(f"{name}-{size}", builds[POSTERN], turns[f"{POSTERN} {size}"])
+        ours, theirs = samples[f"{POSTERN} {size}"], samples.get(f"{OTHER} {size}")
+        ratio = f" ({bench.ratio(ours, theirs)}{against})" if theirs else ""
+        cells.append(figure(median(ours)) + ratio)
+    return cells

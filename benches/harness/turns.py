@@ -1,5 +1,6 @@
 """Measuring in short alternating turns, so that a machine's drift falls on all alike."""
 
+import random
 import shlex
 import signal
 import statistics
@@ -62,6 +63,17 @@ class Bench:
                 print(f"  {name}:", *(f"{figure:.1f}" for figure in figures), file=sys.stderr)
         return samples
 
+    def most_rounds(self, usual: int) -> int:
+        """Two builds differ by little, so comparing them takes all the rounds that were asked."""
+        return self.options.rounds if OTHER in self.options.binaries else usual
+
+    def ratio(self, ours: list[float], theirs: list[float]) -> str:
+        """With --against, it has its standard error."""
+        ratio = paired_ratio(ours, theirs)
+        if OTHER not in self.options.binaries or min(len(ours), len(theirs)) < 2:
+            return f"{ratio:.2f}"
+        return f"{ratio:.3f} ± {standard_error(ours, theirs):.3f}"
+
     def profile(self, name: str, postern: Postern, turn: Turn) -> None:
         """With --perf, records one more turn, which counts in no figure."""
         if self.options.perf is None:
@@ -123,7 +135,18 @@ class LoadTurn:
 
 
 def paired_ratio(ours: list[float], theirs: list[float]) -> float:
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=False))
+    return statistics.median(_ratios(ours, theirs))
+
+
+def standard_error(ours: list[float], theirs: list[float]) -> float:
+    """Of the paired ratio, by the bootstrap."""
+    ratios, chance = _ratios(ours, theirs), random.Random(0)
+    resampled = (chance.choices(ratios, k=len(ratios)) for _ in range(2000))
+    return statistics.stdev(map(statistics.median, resampled))
+
+
+def _ratios(ours: list[float], theirs: list[float]) -> list[float]:
+    return [a / b for a, b in zip(ours, theirs, strict=False)]
 
 
 def percentile(figures: list[float], share: float) -> float:

@@ -196,7 +196,9 @@ def compare(bench: Bench, chosen: Collection[str]) -> int:
         ours = samples.pop(POSTERN)
         ratios = {rival: paired_ratio(ours, theirs) for rival, theirs in samples.items()}
         cells = [
-            f"{figure(median(samples[rival]))} ({ratios[rival]:.2f})" if rival in samples else "-"
+            f"{figure(median(samples[rival]))} ({bench.ratio(ours, samples[rival])})"
+            if rival in samples
+            else "-"
             for rival in rivals
         ]
         ratios.pop(OTHER, None)
