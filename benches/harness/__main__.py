@@ -6,7 +6,18 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import confined, containers, counts, features, grants, hostile, logins, scale, workloads
+from . import (
+    clock,
+    confined,
+    containers,
+    counts,
+    features,
+    grants,
+    hostile,
+    logins,
+    scale,
+    workloads,
+)
 from .lab import Lab
 from .peers import PEERS
 from .process import WrongResultError
@@ -14,6 +25,7 @@ from .turns import OTHER, POSTERN, Bench, Options
 
 GROUPS = {
     "peers": (list(workloads.WORKLOADS), workloads.compare),
+    "clock": (list(clock.TASKS), clock.measure),
     "features": (list(features.FEATURES), features.measure),
     "scale": (list(scale.TARGETS), scale.measure),
     "grants": (list(grants.TARGETS), grants.measure),

@@ -1,9 +1,7 @@
 """`postern run` on the clock: its start, and everyday work inside it against the same outside."""
 
-import io
 import json
 import os
-import tarfile
 import time
 from collections.abc import Collection, Iterator
 from functools import cache, partial
@@ -12,6 +10,7 @@ from statistics import median
 
 from .lab import KEY
 from .process import expect, run
+from .registry import tarball
 from .table import Row, Table, figure
 from .turns import POSTERN, Bench, paired_ratio
 
@@ -125,10 +124,7 @@ def npm_install(bench: Bench) -> Iterator[Row]:
     for name in names:
         members = {f"lib/{number}.js": f"exports.{name} = {number}\n" * 50 for number in range(25)}
         members["package.json"] = json.dumps({"name": name, "version": "1.0.0"})
-        with tarfile.open(folder / f"packages/{name}.tgz", "w:gz") as archive:
-            for path, text in members.items():
-                (member := tarfile.TarInfo(f"package/{path}")).size = len(text)
-                archive.addfile(member, io.BytesIO(text.encode()))
+        (folder / f"packages/{name}.tgz").write_bytes(tarball(members))
     wanted = {name: f"file:packages/{name}.tgz" for name in names}
     (folder / "package.json").write_text(json.dumps({"dependencies": wanted}))
     title = f"`npm install` of {PACKAGES} packages from disk"

@@ -11,7 +11,7 @@ import string
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from ipaddress import IPv4Network
 from pathlib import Path
 
@@ -67,21 +67,21 @@ class Lab:
         if run("ip", "route", "show", "table", "all"):
             raise SystemExit("start this with benches/run, which makes an empty network namespace")
         self._outside = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-        self._inside, self._other = self._new_namespace(), self._new_namespace()
-        _configure(f"""
+        self._inside, self._other = self.new_namespace(), self.new_namespace()
+        configure(f"""
             link add sandbox type veth peer name eth0 netns /proc/{os.getpid()}/fd/{self._inside}
             address add {ORIGIN}/32 dev lo
             address add {GATEWAY}/30 dev sandbox
             link set sandbox up
             route add {FLEET} via {SANDBOX}""")
         with self.inside():
-            _configure(f"""
+            configure(f"""
                 address add {SANDBOX}/30 dev eth0
                 link set eth0 up
                 route add local {FLEET} dev lo
                 route add default via {GATEWAY}""")
 
-    def _new_namespace(self) -> int:
+    def new_namespace(self) -> int:
         _checked(LIBC.unshare(CLONE_NEWNET))
         made = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
         _checked(LIBC.setns(self._outside, CLONE_NEWNET))
@@ -91,13 +91,13 @@ class Lab:
     def other_link(self) -> Iterator[None]:
         """Joins the second sandbox meanwhile."""
         namespace, prefix = f"/proc/{os.getpid()}/fd/{self._other}", OTHER_NETWORK.prefixlen
-        _configure(f"""
+        configure(f"""
             link add {OTHER_LINK} type veth peer name eth0 netns {namespace}
             address add {OTHER_GATEWAY}/{prefix} dev {OTHER_LINK}
             link set {OTHER_LINK} up""")
         try:
             with self.inside(other=True):
-                _configure(f"""
+                configure(f"""
                     address add {OTHER_SANDBOX}/{prefix} dev eth0
                     link set eth0 up
                     route add default via {OTHER_GATEWAY}""")
@@ -156,10 +156,14 @@ class Lab:
         (folder / name).write_text(text)
         return folder / name
 
+    def inside(self, *, other: bool = False) -> AbstractContextManager[None]:
+        """Within the sandbox."""
+        return self.within(self._other if other else self._inside)
+
     @contextmanager
-    def inside(self, *, other: bool = False) -> Iterator[None]:
-        """Sockets and processes that this thread makes meanwhile belong to the sandbox."""
-        _checked(LIBC.setns(self._other if other else self._inside, CLONE_NEWNET))
+    def within(self, namespace: int) -> Iterator[None]:
+        """Sockets and processes that this thread makes meanwhile belong to that namespace."""
+        _checked(LIBC.setns(namespace, CLONE_NEWNET))
         try:
             yield
         finally:
@@ -218,7 +222,7 @@ def _load_nat(hook: str, rules: str) -> None:
     run("nft", "-f", "-", stdin=f"flush ruleset\ntable ip bench {{\n{chain}\n}}\n")
 
 
-def _configure(commands: str) -> None:
+def configure(commands: str) -> None:
     run("ip", "-batch", "-", stdin=f"link set lo up{commands}\n")
     # Closed connections would otherwise use up ports and tracking entries from turn to turn.
     for name, value in {

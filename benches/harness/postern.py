@@ -30,11 +30,12 @@ class Postern(Proxy):
         rules: int = 10,
         runner: Sequence[str] = (),
         more_config: str = "",
+        template: str = "postern.toml",
     ) -> None:
         folder = lab.folder("postern")
         (folder / "extra").mkdir()
         self.binary = binary
-        self.config = lab.render("postern.toml", folder, rules=host_rules(rules))
+        self.config = lab.render(template, folder, rules=host_rules(rules))
         self.config.write_text(self.config.read_text() + more_config)
         super().__init__(lab, [*runner, binary, "serve", "--config", self.config], folder)
         state = folder / "state"

@@ -35,14 +35,25 @@ def run(*command: str | Path, stdin: str = "", cwd: Path | None = None) -> str:
 
 
 class Process:
-    """A server that runs in `folder`, and writes its output there."""
+    """A server that runs in `folder`, and writes its output there. It inherits `keep`."""
 
-    def __init__(self, command: Sequence[str | Path], folder: Path, cpu: int | None = None) -> None:
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        folder: Path,
+        cpu: int | None = None,
+        keep: Sequence[int] = (),
+    ) -> None:
         self.folder = folder
         pinned = [] if cpu is None else ["taskset", "--cpu-list", str(cpu)]
         with (folder / "access.log").open("ab") as out, (folder / "stderr").open("ab") as errors:
             self.child = subprocess.Popen(
-                [*pinned, *command], cwd=folder, stdin=subprocess.DEVNULL, stdout=out, stderr=errors
+                [*pinned, *command],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=errors,
+                pass_fds=keep,
             )
         self.pid = self.child.pid
 

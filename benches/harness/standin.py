@@ -10,6 +10,7 @@ import socket
 import struct
 import urllib.request
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -169,20 +170,25 @@ def answer(writer: asyncio.StreamWriter, body: bytes) -> None:
     writer.write(head_of("application/json", f"content-length: {len(body)}\r\n") + body)
 
 
-def resolve(server: socket.socket) -> None:
-    """Gives every name the origin's address, and no record of any other type."""
+def resolve(server: socket.socket, address_of: Callable[[str], str | None]) -> None:
+    """Answers one query. No name has a record of any type but A."""
     query, sender = server.recvfrom(4096)
     question = query[12 : query.index(0, 12) + 5]
-    is_a = question[-4:-2] == b"\0\1"
-    record = struct.pack("!3HIH", 0xC00C, 1, 1, 3600, 4) + socket.inet_aton(ADDRESS)
-    head = query[:2] + struct.pack("!5H", 0x8180, 1, is_a, 0, 0)
-    server.sendto(head + question + record * is_a, sender)
+    labels, rest = [], question
+    while length := rest[0]:
+        labels.append(rest[1 : length + 1].decode("latin-1").lower())
+        rest = rest[length + 1 :]
+    record = b""
+    if question[-4:-2] == b"\0\1" and (address := address_of(".".join(labels))):
+        record = struct.pack("!3HIH", 0xC00C, 1, 1, 3600, 4) + socket.inet_aton(address)
+    head = query[:2] + struct.pack("!5H", 0x8180, 1, bool(record), 0, 0)
+    server.sendto(head + question + record, sender)
 
 
 async def main() -> None:
     resolver = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
     resolver.bind(("127.0.0.1", 53))
-    asyncio.get_running_loop().add_reader(resolver, resolve, resolver)
+    asyncio.get_running_loop().add_reader(resolver, resolve, resolver, lambda _: ADDRESS)
     server = await asyncio.start_server(Provider().serve, "127.0.0.1", PORT, backlog=16384)
     await server.serve_forever()
 
