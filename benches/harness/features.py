@@ -200,6 +200,7 @@ FEATURES: dict[str, tuple[str, str, Feature]] = {
 }
 # Each has a Postern of its own, and is compared with the same build without it.
 SWITCHED_ON: dict[str, Callable[[Lab, Path], Postern]] = {"tracing": Traced, "capture": Capturing}
+OFF = "off"
 
 
 def measure(bench: Bench, chosen: Collection[str]) -> int:
@@ -209,17 +210,14 @@ def measure(bench: Bench, chosen: Collection[str]) -> int:
             continue
         if name in SWITCHED_ON:
             with SWITCHED_ON[name](bench.lab, bench.options.binaries[POSTERN]) as postern:
-                pair = {POSTERN: postern, OTHER: bench.postern}
-                cells = compare(bench, name, feature, pair, " times without")
+                cells = compare(bench, name, feature, {POSTERN: postern, OFF: bench.postern})
         else:
             cells = compare(bench, name, feature, bench.builds)
         table.row(title, sizes, *cells)
     return table.missed
 
 
-def compare(
-    bench: Bench, name: str, feature: Feature, builds: dict[str, Postern], against: str = ""
-) -> list[str]:
+def compare(bench: Bench, name: str, feature: Feature, builds: dict[str, Postern]) -> list[str]:
     """Gives the cells of the small and the large input."""
     turns = {
         f"{build} {size}": feature(postern, bench.options.seconds, size == "large")
@@ -227,10 +225,11 @@ def compare(
         for build, postern in builds.items()
     }
     samples = bench.alternate(turns, most_rounds=bench.most_rounds(5))
+    rival, words = (OFF, " times its cost when off") if OFF in builds else (OTHER, "")
     cells = []
     for size in ("small", "large"):
         bench.profile(f"{name}-{size}", builds[POSTERN], turns[f"{POSTERN} {size}"])
-        ours, theirs = samples[f"{POSTERN} {size}"], samples.get(f"{OTHER} {size}")
-        ratio = f" ({bench.ratio(ours, theirs)}{against})" if theirs else ""
+        ours, theirs = samples[f"{POSTERN} {size}"], samples.get(f"{rival} {size}")
+        ratio = f" ({bench.ratio(ours, theirs)}{words})" if theirs else ""
         cells.append(figure(median(ours)) + ratio)
     return cells
