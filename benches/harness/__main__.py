@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from . import (
+    clock,
     confined,
     containers,
     counts,
@@ -25,6 +26,7 @@ from .turns import OTHER, POSTERN, Bench, Options
 
 GROUPS = {
     "peers": (list(workloads.WORKLOADS), workloads.compare),
+    "clock": (list(clock.TASKS), clock.measure),
     "features": (list(features.FEATURES), features.measure),
     "scale": (list(scale.TARGETS), scale.measure),
     "grants": (list(grants.TARGETS), grants.measure),
@@ -46,7 +48,7 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("rows", nargs="*", metavar="GROUP or ROW", help="default: all")
     parser.add_argument("--against", type=Path, help="another build, measured as a peer")
-    parser.add_argument("--peers", default="nginx,haproxy,envoy,squid,mitmproxy")
+    parser.add_argument("--peers", default="nginx,haproxy,envoy,squid,mitmproxy,litellm")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=0.4, help="of each turn")
     parser.add_argument("--sessions", type=int, default=10_000, help="of grant-cost")

@@ -23,7 +23,7 @@ from .workloads import DOWNLOAD, MODEL_CALL
 BASELINE = Path(__file__).parent.parent / "counts.json"
 # How far above its baseline a count may be. One that is as far below should become the baseline.
 TOLERANCE = 0.03
-ALLOCATING = re.compile(r"mi_(malloc|zalloc|realloc)(_aligned)?")
+ALLOCATING = re.compile(r"mi_w?(malloc|zalloc|realloc)(_small|_aligned)?")
 
 
 class Row(NamedTuple):
@@ -111,7 +111,7 @@ def measure(bench: Bench, chosen: Collection[str]) -> int:
         for name in chosen:
             counts = count(postern, ROWS[name], options.perf and options.perf / f"{name}.callgrind")
             if options.save_counts:
-                baseline[name] = {kind: round(it, 1) for kind, it in counts.items()}
+                baseline[name] = {kind: round(it, 2) for kind, it in counts.items()}
                 BASELINE.write_text(json.dumps(baseline, indent=2) + "\n")
             ratios = [it / baseline[name][kind] for kind, it in counts.items()]
             verdict = table.verdict(met=max(ratios) <= 1 + TOLERANCE)
