@@ -237,7 +237,7 @@ fn turn(conversation: &mut Conversation, stored: &StoredCapture) -> Option<Turn>
     Some(Turn {
         request_id: line.request_id,
         time: line.time,
-        model: line.details.model.map(Into::into),
+        model: line.details.model,
         status: line.status,
         tokens: line.tokens.unwrap_or_default(),
         cost_usd: line.cost_usd.unwrap_or_default(),

@@ -3,6 +3,9 @@
 //! Stream windows are wide while the session has memory, and narrow while it is short. Each stream
 //! always has some window, so one that is not read never stalls another. Only a peer that goes on
 //! filling memory when the session is past its limit is no longer read.
+//!
+//! A stream moves at most one window a round trip, so an upstream that serves a few large downloads
+//! gets a larger window still.
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
@@ -17,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::receive::{ReaderHandle, StreamReader};
+use super::receive::{Packed, ReaderHandle, StreamReader};
 use crate::framing::http2::{FrameCounter, FrameCounts};
 use crate::resources::{self, Allocation, NODE, ResourceKind, ResourceQuota, SMALL_BUFFER};
 use crate::scheduler::{self, Owner};
@@ -42,7 +45,13 @@ const PACK_AT: usize = 2 * SMALL_BUFFER;
 const YIELD_AT: usize = 256 << 10;
 /// One read can hold a frame for every ten bytes, so this is about as much as may be unpacked.
 const READ_PAST_LIMIT: usize = 1 << 10;
-/// A peer may take frequent SETTINGS for a flood.
+/// Enough for 2 Gbit/s at 30 ms.
+pub(super) const DOWNLOAD_WINDOW: u32 = 8 << 20;
+/// A response is a download once its reader has taken this much.
+const DOWNLOAD_FROM: usize = 256 << 10;
+/// A connection gets that window with this many streams at most, and loses it past twice as many.
+const FEW_STREAMS: usize = 4;
+/// A peer may take frequent SETTINGS for a flood, so a window that has shrunk stays so this long.
 const NARROW_FOR: Duration = Duration::from_secs(1);
 const PAUSE_INTERVAL: Duration = Duration::from_millis(100);
 /// A client that is not read cannot be seen to leave, so its connection is then closed.
@@ -72,7 +81,10 @@ struct FlowState {
     user: Option<(Owner, Arc<ResourceQuota>)>,
     /// Its place in the queue for its user's time.
     ticket: Option<u64>,
-    narrow_since: Option<Instant>,
+    /// The stream window that was last announced, and when it last shrank.
+    window: u32,
+    shrunk: Option<Instant>,
+    serves_downloads: bool,
     /// What it may hold for as long as the session is past its limit.
     ceiling: Option<usize>,
     /// When it stopped reading, and the timer to look again.
@@ -92,6 +104,7 @@ impl Flow {
     }
 
     fn new(wide_window: u32, is_to_client: bool) -> Arc<Self> {
+        let is_short = resources::is_short();
         let mut state = FlowState {
             readers: Vec::new(),
             counter: if is_to_client { FrameCounter::from_client() } else { Default::default() },
@@ -104,7 +117,9 @@ impl Flow {
             descriptor: Allocation::descriptors(),
             user: None,
             ticket: None,
-            narrow_since: resources::is_short().then(Instant::now),
+            window: if is_short { SMALL_BUFFER as u32 } else { wide_window },
+            shrunk: is_short.then(Instant::now),
+            serves_downloads: false,
             ceiling: None,
             pause: None,
         };
@@ -119,24 +134,22 @@ impl Flow {
 
     /// The stream window to announce first.
     pub fn window(&self) -> u32 {
-        if self.state.lock().narrow_since.is_some() {
-            SMALL_BUFFER as u32
-        } else {
-            self.wide_window
-        }
+        self.state.lock().window
     }
 
     /// Calls `announce` if the stream window should change. That fails while the peer has yet to
     /// acknowledge the last change, and is then tried again next time.
     pub fn adjust_window(&self, announce: impl FnOnce(u32) -> Result<(), h2::Error>) {
-        let narrow_since = &mut self.state.lock().narrow_since;
-        let (window, since) = match (*narrow_since, resources::is_short()) {
-            (None, true) => (SMALL_BUFFER as u32, Some(Instant::now())),
-            (Some(since), false) if since.elapsed() >= NARROW_FOR => (self.wide_window, None),
-            _ => return,
+        let state = &mut *self.state.lock();
+        let window = match resources::is_short() {
+            true => SMALL_BUFFER as u32,
+            false if state.serves_downloads && !self.is_to_client => DOWNLOAD_WINDOW,
+            false => self.wide_window,
         };
-        if announce(window).is_ok() {
-            *narrow_since = since;
+        let may_grow = || state.shrunk.is_none_or(|shrunk| shrunk.elapsed() >= NARROW_FOR);
+        let shrinks = window < state.window;
+        if (shrinks || (window > state.window && may_grow())) && announce(window).is_ok() {
+            (state.window, state.shrunk) = (window, shrinks.then(Instant::now));
         }
     }
 
@@ -245,8 +258,17 @@ impl FlowState {
         if self.unpacked_size() < PACK_AT && self.pause.is_none() {
             return;
         }
-        self.unread = 0;
-        self.readers.retain(|reader| reader.pack().inspect(|size| self.unread += size).is_some());
+        let (mut unread, mut has_download) = (0, false);
+        self.readers.retain(|reader| {
+            let Some(Packed { size, taken }) = reader.pack() else { return false };
+            (unread, has_download) = (unread + size, has_download || taken >= DOWNLOAD_FROM);
+            true
+        });
+        self.unread = unread;
+        self.serves_downloads = match self.serves_downloads {
+            true => self.readers.len() <= 2 * FEW_STREAMS,
+            false => self.readers.len() <= FEW_STREAMS && has_download,
+        };
         let requests = self.blocked_requests + std::mem::take(&mut self.unpacked).field_blocks;
         self.blocked_requests = requests.min(MAX_CLIENT_STREAMS as usize);
     }

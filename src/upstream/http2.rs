@@ -16,16 +16,17 @@ use http_body::Body;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::flow::DOWNLOAD_WINDOW;
 use super::{BoxError, Flow, MAX_RESPONSE_HEAD, RequestBody, SendError, StreamReader, streams};
 use crate::domain::Origin;
 use crate::resources;
 use crate::socket::{Coalescing, LINGER, Socket};
 
 const MAX_STREAMS: usize = 128;
-/// How much an upstream may send ahead of a slow reader, unless memory is short.
+/// How much an upstream may send ahead of a slow reader, unless memory is short or it serves downloads.
 const STREAM_WINDOW: u32 = 512 << 10;
 /// Covers every stream's window, so that unread responses cannot stall the other streams.
-const CONNECTION_WINDOW: u32 = MAX_STREAMS as u32 * STREAM_WINDOW;
+const CONNECTION_WINDOW: u32 = MAX_STREAMS as u32 * DOWNLOAD_WINDOW;
 /// h2's limit on the overhead of small DATA frames: more than one read can hold.
 const FRAME_OVERHEAD: usize = 4 << 20;
 

@@ -22,6 +22,13 @@ pub struct StreamReader(Arc<Mutex<Received>>);
 /// The connection's handle on a [`StreamReader`].
 pub(super) struct ReaderHandle(Weak<Mutex<Received>>);
 
+pub(super) struct Packed {
+    /// Of all that is unread.
+    pub size: usize,
+    /// The bytes that the reader has had so far.
+    pub taken: usize,
+}
+
 struct Received {
     stream: RecvStream,
     /// The reader's, while it waits.
@@ -30,15 +37,16 @@ struct Received {
     trailers: Option<Box<HeaderMap>>,
     /// Of the blocks and the trailers.
     size: usize,
+    taken: usize,
     memory: Allocation,
 }
 
 impl StreamReader {
     pub(super) fn new(stream: RecvStream) -> (Self, ReaderHandle) {
-        let (waker, blocks, trailers, size) = Default::default();
+        let (waker, blocks, trailers, size, taken) = Default::default();
         let memory = Allocation::memory();
         let shared =
-            Arc::new(Mutex::new(Received { stream, waker, blocks, trailers, size, memory }));
+            Arc::new(Mutex::new(Received { stream, waker, blocks, trailers, size, taken, memory }));
         let handle = ReaderHandle(Arc::downgrade(&shared));
         (Self(shared), handle)
     }
@@ -54,6 +62,7 @@ impl StreamReader {
         if let Poll::Ready(Some(Ok(frame))) = &polled
             && let Some(data) = frame.data_ref()
         {
+            received.taken = received.taken.saturating_add(data.len());
             received.stream.flow_control().release_capacity(data.len())?;
         }
         polled
@@ -66,9 +75,8 @@ impl StreamReader {
 }
 
 impl ReaderHandle {
-    /// Takes what h2 holds for the stream. Gives the size of all that is unread, or `None` once
-    /// the reader is gone.
-    pub fn pack(&self) -> Option<usize> {
+    /// Takes what h2 holds for the stream. `None` once the reader is gone.
+    pub fn pack(&self) -> Option<Packed> {
         let received = self.0.upgrade()?;
         let received = &mut *received.lock();
         // h2 keeps the last waker that it was given, which has to remain the reader's.
@@ -85,7 +93,7 @@ impl ReaderHandle {
             }
         }
         received.memory.set_buffered(received.size);
-        Some(received.size)
+        Some(Packed { size: received.size, taken: received.taken })
     }
 }
 
