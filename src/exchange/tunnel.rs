@@ -73,7 +73,7 @@ pub async fn relay(
     client: Socket,
     upstream: Socket,
     mut inbound: impl FnMut(Bytes) -> io::Result<Bytes>,
-) {
+) -> Option<Interruption> {
     let counter = permit.admission.counter.clone();
     let (from_client, to_client) = tokio::io::split(client);
     let (from_upstream, to_upstream) = tokio::io::split(upstream);
@@ -87,6 +87,7 @@ pub async fn relay(
         pump(from_upstream, to_client, received, [UpstreamFailed, Cancelled]),
     );
     permit.finish(outcome.err());
+    outcome.err()
 }
 
 /// The error is `causes[0]` if reading failed, and `causes[1]` if writing did.

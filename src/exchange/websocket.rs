@@ -55,7 +55,7 @@ pub async fn upgrade(
             metering::websocket::relay(permit, facts, client, upstream, scrubbed).boxed()
         }
         Some(facts) => mcp::relay(permit, facts, client, upstream, scrubbed).boxed(),
-        None => tunnel::relay(permit, client, upstream, scrubbed).boxed(),
+        None => tunnel::relay(permit, client, upstream, scrubbed).map(drop).boxed(),
     };
     Response::from_parts(head, DownstreamBody::Upgrade(Box::new(relay)))
 }

@@ -135,6 +135,7 @@ impl Environment {
     /// The first has the variables that every client reads.
     fn databases(&mut self, inputs: &Inputs<'_>) {
         const IN_URL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+        let mut first = None;
         for (service, placeholder) in &inputs.placeholders {
             let Some(postgres) = service.kind.postgres() else { continue };
             let Some(PostgresLogin { user, database }) =
@@ -145,22 +146,24 @@ impl Environment {
             let server @ Authority { host, port } = &postgres.servers[0];
             let [name, password, path] = [&*user, placeholder, &database]
                 .map(|it| utf8_percent_encode(it, IN_URL).to_string());
-            for variable in postgres.url_env.iter().map(String::as_str).chain(["DATABASE_URL"]) {
-                self.set(variable, format!("postgresql://{name}:{password}@{server}/{path}"));
-            }
+            let url = format!("postgresql://{name}:{password}@{server}/{path}");
+            postgres.url_env.iter().for_each(|variable| self.set(variable, url.clone()));
             let jdbc = format!("jdbc:postgresql://{server}/{path}?user={name}&password={password}");
-            self.set("JDBC_DATABASE_URL", jdbc);
             // An IPv6 address goes without its brackets.
-            self.set(
-                "PGHOST",
-                if let Host::Ip(it) = host { it.to_string() } else { host.to_string() },
-            );
-            self.set("PGPORT", port.to_string());
-            self.set("PGUSER", user);
-            self.set("PGDATABASE", database);
-            self.set("PGPASSWORD", *placeholder);
-            self.set("PGSSLROOTCERT", inputs.ca_bundle);
+            let host = if let Host::Ip(it) = host { it.to_string() } else { host.to_string() };
+            first.get_or_insert([
+                ("DATABASE_URL", url),
+                ("JDBC_DATABASE_URL", jdbc),
+                ("PGHOST", host),
+                ("PGPORT", port.to_string()),
+                ("PGUSER", user),
+                ("PGDATABASE", database),
+                ("PGPASSWORD", placeholder.to_string()),
+                ("PGSSLROOTCERT", inputs.ca_bundle.into()),
+            ]);
         }
+        // Last, as a variable keeps its first value and `url_env` may name one of these.
+        first.into_iter().flatten().for_each(|(variable, value)| self.set(variable, value));
     }
 
     /// Placeholders identify nobody, so here each key variable holds the token.

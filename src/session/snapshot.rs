@@ -156,13 +156,13 @@ impl SessionSnapshot {
         vault.leases.get(&self.leases, &service.name, path).await.map(Some)
     }
 
-    /// Takes over the leases of the snapshot before it, as far as it still holds their services.
+    /// Takes over the leases of the snapshot before it, as far as they still apply.
     pub(super) fn inherit_leases(&mut self, before: &Self) {
         self.leases = before.leases.clone();
-        self.leases.retain(|name, path| {
-            let service = self.permissions.services().find(|it| &*it.name == name);
-            service.and_then(|it| self.lease_path(it)).is_some_and(|now| now == path)
-        });
+        self.leases.update(
+            |name| self.lease_path(self.permissions.policy.service(name)?),
+            |name| self.permissions.services().any(|it| &*it.name == name),
+        );
     }
 
     fn lease_path(&self, service: &Service) -> Option<String> {

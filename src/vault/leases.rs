@@ -36,8 +36,13 @@ pub struct Leases {
 #[derive(Default)]
 pub struct OwnLeases(Mutex<BTreeMap<(Arc<str>, String), Slot>>);
 
-/// Locked while Vault is asked, so that logins at one moment share a lease.
-type Slot = Arc<tokio::sync::Mutex<Latest>>;
+#[derive(Clone, Default)]
+struct Slot {
+    /// Locked while Vault is asked, so that logins at one moment share a lease.
+    latest: Arc<tokio::sync::Mutex<Latest>>,
+    /// The config no longer has this path.
+    removed: CancellationToken,
+}
 
 #[derive(Default)]
 struct Latest {
@@ -74,8 +79,17 @@ impl Lease {
 }
 
 impl OwnLeases {
-    pub fn retain(&self, is_held: impl Fn(&str, &str) -> bool) {
-        self.0.lock().retain(|(service, path), _| is_held(service, path));
+    /// Ends the leases of a path that its service no longer has. Those of a service that is only
+    /// not held last as long as their connections, which a used-up grant may still allow.
+    pub fn update(&self, path_of: impl Fn(&str) -> Option<String>, is_held: impl Fn(&str) -> bool) {
+        self.0.lock().retain(|(service, path), slot| {
+            if path_of(service).as_ref() != Some(path) {
+                slot.removed.cancel();
+            } else if !is_held(service) {
+                slot.latest = Arc::default();
+            }
+            !slot.removed.is_cancelled()
+        });
     }
 }
 
@@ -92,7 +106,8 @@ impl Leases {
         service: &Arc<str>,
         path: String,
     ) -> Result<Arc<Lease>, Refusal> {
-        let latest = own.0.lock().entry((service.clone(), path.clone())).or_default().clone();
+        let Slot { latest, removed } =
+            own.0.lock().entry((service.clone(), path.clone())).or_default().clone();
         let mut latest = latest.lock_owned().await;
         if let Some(lease) = latest.lease.clone().filter(|lease| !lease.retired.is_cancelled()) {
             return Ok(lease);
@@ -103,7 +118,7 @@ impl Leases {
         // In a task of its own, or a client that left would leave a lease that nobody knows of.
         let this = self.clone();
         let leasing = async move {
-            latest.lease = this.lease(&path).await;
+            latest.lease = this.lease(&path, removed).await;
             latest.failed_at = latest.lease.is_none().then(Instant::now);
             latest.lease.clone()
         };
@@ -120,7 +135,7 @@ impl Leases {
         }
     }
 
-    async fn lease(&self, path: &str) -> Option<Arc<Lease>> {
+    async fn lease(&self, path: &str, removed: CancellationToken) -> Option<Arc<Lease>> {
         let asked = Instant::now();
         let leased = self.sources.hashicorp.lease(path).await;
         let Leased { id, user, password, duration } = leased
@@ -137,20 +152,30 @@ impl Leases {
             has_worked: false.into(),
             _held: released.clone().drop_guard(),
         });
-        let this = self.clone();
+        // The id is enough to renew the lease, so logs name its role.
+        let (this, name) = (self.clone(), format!("{} from vault:{path}", lease.user));
         self.tasks.spawn(async move {
-            let renewing = this.renew(&id, asked, duration, &retired);
-            let is_released = released.run_until_cancelled(renewing).await.is_none();
-            ended.cancel();
-            if is_released {
-                this.revoke(&id).await;
+            tokio::select! {
+                () = this.renew(&id, &name, asked, duration, &retired) => {}
+                () = released.cancelled() => {}
+                () = removed.cancelled() => {}
             }
+            ended.cancel();
+            // Also after its end here: a renewal whose answer was lost may have extended it.
+            this.revoke(&id, &name).await;
         });
         Some(lease)
     }
 
     /// Returns when the lease is over.
-    async fn renew(&self, id: &str, asked: Instant, full: Duration, retired: &CancellationToken) {
+    async fn renew(
+        &self,
+        id: &str,
+        name: &str,
+        asked: Instant,
+        full: Duration,
+        retired: &CancellationToken,
+    ) {
         let (mut end, mut has_warned) = (asked + full, false);
         loop {
             sleep(renewal(end.saturating_duration_since(Instant::now()))).await;
@@ -165,7 +190,7 @@ impl Leases {
                 }
                 Ok(Err(why)) => {
                     if !std::mem::replace(&mut has_warned, true) {
-                        tracing::warn!("cannot renew the Vault lease {id}: {why}");
+                        tracing::warn!("cannot renew the lease of {name}: {why}");
                     }
                     if !matches!(why, Unavailable::Outage(_)) || asked >= end {
                         break;
@@ -178,7 +203,7 @@ impl Leases {
         sleep_until(end).await;
     }
 
-    async fn revoke(&self, id: &str) {
+    async fn revoke(&self, id: &str, name: &str) {
         for attempt in 1..=REVOKE_ATTEMPTS {
             match self.sources.hashicorp.revoke(id).await {
                 Ok(()) => return,
@@ -186,7 +211,7 @@ impl Leases {
                     sleep(BACKOFF * 2u32.pow(attempt - 1)).await;
                 }
                 Err(why) => {
-                    return tracing::warn!("the Vault lease {id} is left to expire: {why}");
+                    return tracing::warn!("the lease of {name} is left to expire: {why}");
                 }
             }
         }

@@ -13,7 +13,6 @@ use crate::exchange::grants::GrantUses;
 use crate::exchange::{ProxyState, RecordSubject, Refused, RequestRecord};
 use crate::framing::postgres::CancelKey;
 use crate::policy::{DeniedAddresses, Intent, PostgresFacts, PostgresRequest};
-use crate::scheduler::{self, AbortHandle};
 use crate::session::{Caller, SessionSnapshot};
 use crate::upstream::postgres::Server;
 
@@ -65,34 +64,35 @@ async fn forward(
 }
 
 /// A server does not notice that its connection is cut until the query has run, and has committed.
-pub struct CancelOnRevocation {
+pub struct CancelOnDrop {
     proxy: Arc<ProxyState>,
     to: Authority,
     denied: DeniedAddresses,
-    key: CancelKey,
-    task: AbortHandle,
+    key: Option<CancelKey>,
 }
 
-impl CancelOnRevocation {
-    /// For the calling task.
+impl CancelOnDrop {
     pub fn new(permit: &Permit, key: CancelKey) -> Self {
         let Admission { proxy, snapshot, .. } = &permit.admission;
         let (to, denied) = (permit.origin().authority(), &snapshot.permissions.denied_addresses);
-        Self { proxy: proxy.clone(), to, denied: denied.clone(), key, task: scheduler::current() }
+        Self { proxy: proxy.clone(), to, denied: denied.clone(), key: Some(key) }
+    }
+
+    /// The server has closed the connection, so nothing is running.
+    pub fn disarm(mut self) {
+        self.key = None;
     }
 }
 
-impl Drop for CancelOnRevocation {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
-        if !self.task.is_aborted() {
-            return;
-        }
-        let (upstream, key) = (self.proxy.upstream.clone(), self.key);
+        let Some(key) = self.key else { return };
+        let upstream = self.proxy.upstream.clone();
         let (to, denied) = (self.to.clone(), self.denied.clone());
         self.proxy.tasks.spawn(async move {
             let server = Server { to: &to, denied: &denied, timings: &Timings::default() };
             if let Err(why) = upstream.cancel(server, key).await {
-                tracing::warn!("a revoked connection's query may still be running: {why}");
+                tracing::warn!("the query of a cut connection may still be running: {why}");
             }
         });
     }

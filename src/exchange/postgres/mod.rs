@@ -15,27 +15,22 @@ use super::record::{RecordSubject, RequestRecord};
 use super::refusal::Refused;
 use super::state::ProxyState;
 use super::tunnel;
-use crate::credential::ScrubStream;
 use crate::domain::{Authority, Code, PostgresLogin, Refusal};
 use crate::framing::postgres::{Boundaries, Startup};
 use crate::policy::{Intent, PostgresFacts, PostgresRequest};
 use crate::scheduler;
 use crate::session::Caller;
 use crate::socket::Socket;
+use crate::telemetry::Interruption;
 use crate::upstream::postgres::{Backend, LoginAttempt, LoginFailure, Server};
 use crate::vault::{Key, Lease};
-use cancel::CancelOnRevocation;
+use cancel::CancelOnDrop;
 pub use cancel::cancel;
 pub use client::{Client, STEP_TIMEOUT};
-
-/// A shorter password is likely a word that the data has too. Masking that would damage the data,
-/// and tell the sandbox which word it is.
-const MIN_MASKED: usize = 12;
 
 /// A server's connection, and what relaying it needs.
 struct LoggedIn {
     backend: Backend,
-    scrub: ScrubStream,
     lease: Option<Arc<Lease>>,
 }
 
@@ -128,27 +123,28 @@ async fn connect(permit: &Permit, startup: Startup) -> Result<LoggedIn, LoginFai
         }
         _ => {}
     }
-    let mut scrub = ScrubStream::default();
-    if password.expose().len() >= MIN_MASKED {
-        scrub.add(material.scrubber.clone());
-    }
-    Ok(LoggedIn { backend: outcome?, scrub, lease })
+    Ok(LoggedIn { backend: outcome?, lease })
 }
 
-async fn relay(permit: Permit, client: Socket, LoggedIn { backend, mut scrub, lease }: LoggedIn) {
-    let Backend { socket: mut upstream, key, greeting, ready } = backend;
+async fn relay(permit: Permit, client: Socket, LoggedIn { backend, lease }: LoggedIn) {
+    let Backend { socket: mut upstream, key, greeting, ready, mut scrub } = backend;
     let (snapshot, to) = (&permit.admission.snapshot, permit.origin().authority());
     let masked = key.map(|key| cancel::masked(snapshot, &to, key).message().bytes());
     upstream.put_back(&[greeting, masked.unwrap_or_default(), ready.bytes()].concat());
 
     let (mut boundaries, revoke) = (Boundaries::default(), scheduler::current());
-    let _running = key.map(|key| CancelOnRevocation::new(&permit, key));
+    let running = key.map(|key| CancelOnDrop::new(&permit, key));
     // Nothing is held back at the end of a message, as the client may be waiting for just that.
     let inbound = |chunk: Bytes| {
         let is_whole = boundaries.ends_message(&chunk);
         Ok(scrub.push(chunk, is_whole))
     };
-    let relaying = tunnel::relay(permit, client, upstream, inbound);
+    let relaying = async {
+        let interruption = tunnel::relay(permit, client, upstream, inbound).await;
+        if let Some(running) = running.filter(|_| interruption != Some(Interruption::Cancelled)) {
+            running.disarm();
+        }
+    };
     let Some(lease) = lease else { return relaying.await };
     // Aborting its own task makes this a revocation like any other.
     let expiry = async {

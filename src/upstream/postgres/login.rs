@@ -22,6 +22,9 @@ use crate::upstream::describe;
 /// The most that a server may send before it is ready for a query.
 const MAX_GREETING: usize = 64 << 10;
 const MAX_QUOTED: usize = 400;
+/// A shorter password is likely a word that the data has too. Masking that would damage the data,
+/// and tell the sandbox which word it is.
+const MIN_MASKED: usize = 12;
 
 pub struct LoginAttempt<'a> {
     pub login: &'a PostgresLogin,
@@ -40,6 +43,8 @@ pub struct Backend {
     /// Its parameters and notices.
     pub greeting: Vec<u8>,
     pub ready: Message,
+    /// For all that the server sends from here on.
+    pub scrub: ScrubStream,
 }
 
 pub struct LoginFailure {
@@ -59,14 +64,21 @@ struct Conversation<'a> {
     to: &'a Authority,
     socket: Socket,
     received: usize,
+    scrub: ScrubStream,
 }
 
 impl LoginAttempt<'_> {
     pub(super) async fn run(self, to: &Authority, socket: Socket) -> Result<Backend, LoginFailure> {
         let startup = Startup::bytes(self.login, self.settings);
-        let mut conversation = Conversation { attempt: self, to, socket, received: 0 };
+        let mut scrub = ScrubStream::default();
+        scrub.add(self.scrubber.clone());
+        let mut conversation = Conversation { attempt: self, to, socket, received: 0, scrub };
         conversation.send(&startup).await?;
         conversation.authenticate().await?;
+        // From here on the server quotes what the sandbox chose, such as a setting's value.
+        if conversation.attempt.password.expose().len() < MIN_MASKED {
+            conversation.scrub = ScrubStream::default();
+        }
         conversation.until_ready().await
     }
 }
@@ -133,7 +145,8 @@ impl Conversation<'_> {
             let message = self.next().await?;
             match message.tag {
                 tag::READY => {
-                    return Ok(Backend { socket: self.socket, key, greeting, ready: message });
+                    let Self { socket, scrub, .. } = self;
+                    return Ok(Backend { socket, key, greeting, ready: message, scrub });
                 }
                 tag::BACKEND_KEY => key = CancelKey::parse(&message.body),
                 tag::AUTHENTICATION => return Err(self.failed("it asks for a second login")),
@@ -205,9 +218,7 @@ impl Conversation<'_> {
 
     /// `why` may be the server's words, and those may hold the password.
     fn failed(&self, why: impl Display) -> LoginFailure {
-        let mut scrub = ScrubStream::default();
-        scrub.add(self.attempt.scrubber.clone());
-        let why = scrub.push(why.to_string().into(), true);
+        let why = self.scrub.clone().push(why.to_string().into(), true);
         let why = excerpt(&String::from_utf8_lossy(&why), MAX_QUOTED);
         let message = format!("Postern's login at {} failed: {why}", self.to);
         Refusal::new(Code::UpstreamUnreachable, message).into()

@@ -10,6 +10,8 @@ use super::api::accepted;
 use crate::domain::Secret;
 use crate::vault::{Unavailable, field};
 
+const GONE: [&str; 3] = ["lease not found", "invalid lease", "lease expired"];
+
 pub struct Leased {
     pub id: String,
     pub user: String,
@@ -39,9 +41,14 @@ impl VaultClient {
             let body = Some(json!({ "lease_id": id }));
             let response =
                 self.api.call(Method::PUT, "sys/leases/renew", Some(&token), body).await?;
-            match response.status() {
-                StatusCode::BAD_REQUEST => Ok(Duration::ZERO),
-                _ => Ok(duration(&accepted(&response)?)),
+            match accepted(&response) {
+                // Vault also responds with 400 when it cannot reach the database.
+                Err(why) if response.status() == StatusCode::BAD_REQUEST => {
+                    let why = why.to_string();
+                    let is_gone = GONE.iter().any(|words| why.contains(words));
+                    is_gone.then_some(Duration::ZERO).ok_or(Unavailable::Outage(why))
+                }
+                body => Ok(duration(&body?)),
             }
         })
         .await

@@ -228,10 +228,10 @@ fn any_node_of_a_fleet_gives_the_whole_conversation_in_pages() {
 
         let (mut turns, mut after) = (Vec::new(), Some(String::new()));
         while let Some(cursor) = after {
-            let path = format!("/v1/sessions/{}/conversation?limit=2&after={cursor}", session.id);
+            let path = format!("/v1/sessions/{}/conversation?limit=2{cursor}", session.id);
             let page = nodes[0].read(&path).await;
             turns.extend_from_slice(page["turns"].as_array().unwrap());
-            after = page["next"].as_str().map(Into::into);
+            after = page["next"].as_str().map(|next| format!("&after={next}"));
         }
         assert_eq!(turns.len(), 5);
         for (number, turn) in turns.iter().enumerate() {

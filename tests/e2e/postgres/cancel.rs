@@ -32,3 +32,23 @@ fn a_query_is_cancelled_through_any_node_and_only_by_its_own_session() {
         assert_eq!(current_user(&connection).await, "agent");
     });
 }
+
+#[test]
+fn a_query_is_cancelled_when_its_client_resets_the_connection() {
+    in_world(async |world| {
+        let rig = Rig::start(world, &[HOLDS, SERVICE].concat()).await;
+        // With a zero linger time, closing the socket resets the connection.
+        let address = rig.sandbox.resolve("db.test").await[0];
+        let socket = rig.sandbox.connect((address, 5432)).await.unwrap();
+        socket.set_zero_linger().unwrap();
+        let mut settings = tokio_postgres::Config::new();
+        settings.user("agent").password(rig.session.placeholder("db")).dbname("app");
+        let (queries, connection) = settings.connect_raw(socket, NoTls).await.unwrap();
+        tokio::select! {
+            _ = connection => panic!("the connection ended"),
+            _ = queries.batch_execute("SELECT pg_sleep(600)") => panic!("the query ended"),
+            () = until_running(world, 1) => {}
+        }
+        until_running(world, 0).await;
+    });
+}

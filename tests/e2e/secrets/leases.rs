@@ -22,12 +22,15 @@ async fn start(world: &World, ttl: &str, max_ttl: &str) -> (Vault, Rig) {
     vault.post("sys/policies/acl/postern", json!({ "policy": blocks(PAGE, "hcl")[0] })).await;
     let token = vault.post("auth/token/create", json!({ "policies": ["postern"] })).await;
     world.write("vault.token", token["auth"]["client_token"].as_str().unwrap());
+    (vault, Rig::on(world, database, &config("agent")).await)
+}
 
-    let service = SERVICE.replace("file:../agent.password", "vault:database/creds/agent");
+fn config(role: &str) -> String {
+    let service =
+        SERVICE.replace("file:../agent.password", &format!("vault:database/creds/{role}"));
     let login = "auth = { method = 'token', token = 'file:../vault.token' }";
     let settings = format!("[vault]\naddress = '{ADDRESS}'\n{login}\n");
-    let config = [HOLDS, &settings, &service.replace("user = 'agent', ", "")].concat();
-    (vault, Rig::on(world, database, &config).await)
+    [HOLDS, &settings, &service.replace("user = 'agent', ", "")].concat()
 }
 
 async fn until_roles(world: &World, wanted: &[&str]) {
@@ -95,5 +98,37 @@ fn a_lease_is_renewed_and_its_connections_end_with_it() {
             "57P03 Postern refused this (secret_unavailable)",
         );
         assert_has(&rig.postern.log(), "Vault is sealed");
+    });
+}
+
+#[test]
+fn a_change_of_the_vault_role_cuts_the_old_roles_connections() {
+    in_world(async |world| {
+        let (_vault, rig) = start(world, "1h", "24h").await;
+        let connection = rig.log_in().await.unwrap();
+        rig.postern.reload(&config("agent")).await.expect(200);
+        until_roles(world, &[&current_user(&connection).await]).await;
+        rig.postern.reload(&config("reader")).await.expect(200);
+        eventually("the connection's end", async || connection.is_closed()).await;
+        until_roles(world, &[]).await;
+    });
+}
+
+#[test]
+fn a_renewal_that_the_database_fails_is_tried_again() {
+    in_world(async |world| {
+        let (vault, rig) = start(world, "8s", "1h").await;
+        let connection = rig.log_in().await.unwrap();
+        let user = current_user(&connection).await;
+        let renew_with = async |sql: &str| {
+            vault.post("database/roles/agent", json!({ "renew_statements": sql })).await;
+        };
+        renew_with("SELECT 1/0").await;
+        let has_failed = async || rig.postern.log().contains("cannot renew the lease of");
+        eventually("a failed renewal", has_failed).await;
+        renew_with("SELECT 1").await;
+        let failed = vault.served("sys/leases/renew");
+        eventually("another renewal", async || vault.served("sys/leases/renew") > failed).await;
+        assert_eq!(current_user(&connection).await, user);
     });
 }
