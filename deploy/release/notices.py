@@ -34,6 +34,8 @@ def main() -> None:
     holders[GLIBC.format(platform.libc_ver()[1])].append("glibc")
     holders[Path("/usr/share/common-licenses/LGPL-2.1").read_text()].append("glibc")
     holders[Path("src/meter/prices/LICENSE").read_text()].append("The built-in prices")
+    for licence in sorted(Path("src/admin/console/vendor").glob("*/LICENSE")):
+        holders[licence.read_text()].append(licence.parent.name)
     for crate in metadata["packages"]:
         name = f"{crate['name']} v{crate['version']}"
         if name in names:

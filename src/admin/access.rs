@@ -1,6 +1,6 @@
 //! The check before each route, and what a browser may do with the responses.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::Router;
 use axum::extract::{Request, State};
@@ -12,12 +12,17 @@ use super::caller::Caller;
 use super::input::check_query;
 use super::permission::Permission;
 use super::routes::Route;
-use super::{Admin, Problem};
+use super::{Admin, Problem, console};
 
 /// No markup can be made from text, and nothing is loaded from, or sent to, another origin.
-const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
-    img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
-    frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+static CONTENT_POLICY: LazyLock<String> = LazyLock::new(|| {
+    format!(
+        "default-src 'none'; script-src 'self' '{}'; style-src 'self'; img-src 'self'; \
+        connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+        require-trusted-types-for 'script'; trusted-types 'none'",
+        console::import_map_hash()
+    )
+});
 
 /// Adds a route behind the check of its permission.
 pub fn guarded(router: Router<Arc<Admin>>, mut route: Route) -> Router<Arc<Admin>> {
@@ -41,7 +46,7 @@ async fn authorize(
 
 pub async fn harden(mut response: Response) -> Response {
     let headers = [
-        (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY.as_str()),
         (header::CACHE_CONTROL, "no-store"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::REFERRER_POLICY, "no-referrer"),

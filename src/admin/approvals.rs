@@ -19,6 +19,8 @@ pub struct ApprovalQuery {
     pub state: Option<ApprovalState>,
     pub session: Option<Segment>,
     pub pool: Option<Segment>,
+    /// Whether the newest come first. The default is false.
+    pub newest_first: Option<bool>,
     /// The `next` of the page before
     pub after: Option<u64>,
     #[param(minimum = 1, maximum = 1000, default = 100)]
@@ -49,10 +51,10 @@ pub(super) async fn list(
     caller: Caller,
     Params(query, _): Params<ApprovalQuery>,
 ) -> ApiResult<Approvals> {
-    let ApprovalQuery { state, session, pool, after, limit } = query;
+    let ApprovalQuery { state, session, pool, newest_first, after, limit } = query;
     let limit = page_size(limit, DEFAULT_PAGE, MAX_PAGE)?;
     let filter = ApprovalFilter { state, session, pool: caller.pool_filter(pool)? };
-    let page = api.proxy.store.approvals(filter, after, limit).await?;
+    let page = api.proxy.store.approvals(filter, after, newest_first == Some(true), limit).await?;
     let next = page.last().filter(|_| page.len() == limit).map(|(seq, _)| *seq);
     Ok(Json(Approvals { approvals: page.into_iter().map(|(_, it)| it.approval).collect(), next }))
 }

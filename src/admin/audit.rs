@@ -83,7 +83,7 @@ pub(super) async fn follow(
 ) -> Result<impl IntoResponse, super::Problem> {
     filter.pool = caller.pool_filter(filter.pool)?;
     let matcher = LineMatcher::new(filter)?;
-    let (RecentLines { batches, held_since }, feed) = api.proxy.telemetry.follow();
+    let (RecentLines { batches, held_since, .. }, feed) = api.proxy.telemetry.follow();
     let newest_first = batches.iter().rev().flat_map(|batch| matcher.lines(batch).rev());
     let wanted = span.recent.unwrap_or(100);
     let mut recent: Vec<_> = newest_first.take(wanted).collect();
@@ -131,14 +131,18 @@ impl LineMatcher {
         batch.split_inclusive(|&byte| byte == b'\n').filter(|line| self.passes(line))
     }
 
-    fn passes(&self, line: &[u8]) -> bool {
+    /// Most lines of a busy node are of other sessions, and need not be parsed.
+    pub fn may_be_in(&self, lines: &[u8]) -> bool {
+        let has = |id: &Segment| memchr::memmem::find(lines, id.as_str().as_bytes()).is_some();
+        self.filter.session.as_ref().is_none_or(has)
+    }
+
+    pub fn passes(&self, line: &[u8]) -> bool {
         fn meets<T: PartialEq>(wanted: Option<T>, found: Option<T>) -> bool {
             wanted.is_none() || wanted == found
         }
         let LineFilter { session, profile, pool, decision, code, .. } = &self.filter;
-        // Most lines of a busy node are of other sessions, and need not be parsed.
-        let lacks = |id: &Segment| memchr::memmem::find(line, id.as_str().as_bytes()).is_none();
-        if session.as_ref().is_some_and(lacks) {
+        if !self.may_be_in(line) {
             return false;
         }
         let Ok(line) = serde_json::from_slice::<FilteredFields<'_>>(line) else { return false };

@@ -1,31 +1,71 @@
 //! The console's files. They hold no data, so they need no token.
 
+use aws_lc_rs::digest::{SHA256, digest};
 use axum::Router;
 use axum::routing::get;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::CONTENT_TYPE;
 
 macro_rules! files {
-    ($($path:literal: $file:literal, $kind:expr;)*) => {
-        [$(($path, $kind, include_str!(concat!("console/", $file))),)*]
+    ($($file:literal)*) => {
+        &[$((concat!("/console/", $file), include_str!(concat!("console/", $file))),)*]
     };
 }
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
+const INDEX: &str = include_str!("console/index.html");
+const FILES: &[(&str, &str)] = files! {
+    "icon.svg"
+    "style.css"
+    "api.js"
+    "budgets.js"
+    "chart.js"
+    "conversation.js"
+    "decisions.js"
+    "dialog.js"
+    "download.js"
+    "events.js"
+    "feed.js"
+    "filters.js"
+    "format.js"
+    "grants.js"
+    "health.js"
+    "icons.js"
+    "load.js"
+    "main.js"
+    "parts.js"
+    "report.js"
+    "request.js"
+    "route.js"
+    "shell.js"
+    "view.js"
+    "pages/approvals.js"
+    "pages/events.js"
+    "pages/overview.js"
+    "pages/pools.js"
+    "pages/requests.js"
+    "pages/session.js"
+    "pages/sessions.js"
+    "pages/spend.js"
+    "vendor/htm/htm.mjs"
+    "vendor/preact/hooks.mjs"
+    "vendor/preact/preact.mjs"
+};
 
 pub fn router() -> Router {
-    let files = files! {
-        "/": "index.html", "text/html; charset=utf-8";
-        "/console/icon.svg": "icon.svg", "image/svg+xml";
-        "/console/style.css": "style.css", "text/css; charset=utf-8";
-        "/console/api.js": "api.js", SCRIPT;
-        "/console/chart.js": "chart.js", SCRIPT;
-        "/console/decisions.js": "decisions.js", SCRIPT;
-        "/console/main.js": "main.js", SCRIPT;
-        "/console/overview.js": "overview.js", SCRIPT;
-        "/console/page.js": "page.js", SCRIPT;
-        "/console/sessions.js": "sessions.js", SCRIPT;
-    };
-    files.into_iter().fold(Router::new(), |router, (path, kind, content)| {
+    FILES.iter().chain([&("/", INDEX)]).fold(Router::new(), |router, &(path, content)| {
+        let kind = match path.rsplit('.').next() {
+            Some("js" | "mjs") => "text/javascript; charset=utf-8",
+            Some("css") => "text/css; charset=utf-8",
+            Some("svg") => "image/svg+xml",
+            _ => "text/html; charset=utf-8",
+        };
         router.route(path, get(async move || ([(CONTENT_TYPE, kind)], content)))
     })
+}
+
+/// Browsers take an import map only inline, so the content policy must name its hash.
+pub fn import_map_hash() -> String {
+    let rest = INDEX.split_once(r#"<script type="importmap">"#).unwrap_or_default().1;
+    let map = rest.split_once("</script>").unwrap_or_default().0;
+    format!("sha256-{}", BASE64_STANDARD.encode(digest(&SHA256, map.as_bytes())))
 }

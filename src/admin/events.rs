@@ -56,6 +56,8 @@ pub struct Position {
     /// The `next` of the page before, an event's id, or `latest`. Without it, from the oldest that is kept.
     #[param(schema_with = after_schema, required = false)]
     pub after: Option<After>,
+    /// Only those with a lower id. With `recent`, it gives the page before an event.
+    pub before: Option<u64>,
     /// Without `after`, start so many events before the end.
     #[param(minimum = 1, maximum = 1_000)]
     pub recent: Option<usize>,
@@ -103,6 +105,7 @@ pub(super) async fn list(
         types: event_types(&Vec::from_iter(globs))?,
         session: selection.session,
         pool: caller.pool_filter(selection.pool)?,
+        before: position.before,
     };
     if position.recent.is_some_and(|count| !(1..=MAX_PAGE).contains(&count)) {
         return Err(Problem::bad_request(format!("`recent` is from 1 to {MAX_PAGE}")));

@@ -15,6 +15,7 @@ pub use super::span::Span;
 use crate::domain::Segment;
 
 const MAX_BODY: usize = 256 << 10;
+const MAX_SEARCH: usize = 1024;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A JSON object, whatever the `Content-Type`. No body, or `null`, is an empty one.
@@ -109,4 +110,11 @@ pub fn page_size(requested: Option<usize>, default: usize, max: usize) -> Result
     Some(requested.unwrap_or(default))
         .filter(|size| (1..=max).contains(size))
         .ok_or_else(|| Problem::bad_request(format!("`limit` is from 1 to {max}")))
+}
+
+pub fn check_search(text: Option<&str>) -> Result<(), Problem> {
+    match text.is_some_and(|text| text.chars().count() > MAX_SEARCH) {
+        true => Err(Problem::bad_request(format!("`search` is at most {MAX_SEARCH} characters"))),
+        false => Ok(()),
+    }
 }

@@ -8,6 +8,7 @@ mod caller;
 mod captures;
 mod console;
 pub mod credentials;
+mod decisions;
 pub mod events;
 mod failed_logins;
 pub mod grants;
@@ -22,6 +23,7 @@ pub mod pools;
 mod prices;
 mod problem;
 mod process;
+mod refused;
 mod routes;
 mod secrets;
 pub mod sessions;
@@ -32,6 +34,7 @@ pub mod watchers;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::routing::get;
@@ -43,7 +46,7 @@ pub use metrics::metrics_router;
 pub use openapi::document;
 pub use problem::{Failure, Problem};
 
-use crate::domain::Actor;
+use crate::domain::{Actor, Time};
 use crate::exchange::ProxyState;
 use authenticate::{OpenStreams, authenticate};
 use failed_logins::FailedLogins;
@@ -53,6 +56,8 @@ use history::History;
 pub trait Control: Send + Sync {
     /// Done once the new config is in force. The error lists its mistakes.
     fn reload(&self, actor: Actor) -> BoxFuture<'_, Result<(), String>>;
+    /// Why the last reload failed, if it did.
+    fn reload_error(&self) -> Option<String>;
     fn is_ready(&self) -> bool;
     fn listeners(&self) -> BTreeMap<String, SocketAddr>;
 }
@@ -63,17 +68,31 @@ struct Admin {
     history: Arc<History>,
     tokens: SharedTokens,
     streams: OpenStreams,
+    audit_file: Option<PathBuf>,
+    started_at: Time,
 }
 
 type Api = axum::extract::State<Arc<Admin>>;
 type ApiResult<T> = Result<axum::Json<T>, Problem>;
 
 /// Must be called on a runtime, where it starts to keep the console's history.
-pub fn router(proxy: Arc<ProxyState>, tokens: SharedTokens, control: Arc<dyn Control>) -> Router {
+pub fn router(
+    proxy: Arc<ProxyState>,
+    tokens: SharedTokens,
+    control: Arc<dyn Control>,
+    audit_file: Option<PathBuf>,
+) -> Router {
     let logins = FailedLogins::start(proxy.store.clone());
     let history = History::start(proxy.telemetry.clone());
-    let admin =
-        Arc::new(Admin { proxy, control, history, tokens, streams: OpenStreams::default() });
+    let admin = Arc::new(Admin {
+        proxy,
+        control,
+        history,
+        tokens,
+        streams: OpenStreams::default(),
+        audit_file,
+        started_at: Time::now(),
+    });
     let api = (routes::all().into_iter().fold(Router::new(), access::guarded))
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .fallback(async || Problem::not_found("there is no such call: see /openapi.json"))

@@ -13,13 +13,9 @@ use super::caller::Caller;
 use super::permission::Permission;
 use super::process::Resources;
 use super::{Api, ApiResult, Problem};
-use crate::config::list_allowing;
-use crate::domain::{Code, Time, Usage};
-use crate::policy::{site_in_rule, suggest_rule};
+use crate::domain::{Time, Usage};
 use crate::sandbox::firewall::FirewallStatus;
-use crate::telemetry;
 
-const REFUSED_HOSTS: usize = 50;
 const SECRETS_AT_ONCE: usize = 16;
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -33,6 +29,9 @@ pub struct Status {
     pub vault_up: bool,
     pub audit_up: bool,
     pub last_reload_ok: bool,
+    /// The mistakes that failed the last reload. They quote the config, so only an admin gets them.
+    #[schema(required)]
+    pub reload_error: Option<String>,
     /// Why the firewall's rules on this node's host cannot be relied on.
     #[schema(required)]
     pub firewall_problem: Option<String>,
@@ -44,28 +43,15 @@ pub struct Status {
     pub connections: usize,
     pub open_descriptors: u64,
     pub max_descriptors: u64,
+    #[serde(default)]
+    #[schema(required)]
+    pub started_at: Time,
+    /// Whether other nodes may share its store.
+    #[serde(default)]
+    #[schema(required)]
+    pub in_fleet: bool,
     /// Since this node started.
     pub totals: Usage,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct RefusedHosts {
-    hosts: Vec<RefusedHost>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct RefusedHost {
-    host: String,
-    profile: String,
-    count: u64,
-    /// The requests went through, but only because the profile is in `observe` mode.
-    observed: bool,
-    /// The built-in list, or else the narrowest `allow` entry, that would let the latest through.
-    #[schema(required)]
-    allow: Option<String>,
-    /// Advice, for where no entry would.
-    #[schema(required)]
-    fix: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -105,6 +91,9 @@ pub(super) async fn status(api: Api, caller: Caller) -> Json<Status> {
         vault_up: secrets.stale + secrets.unavailable == 0,
         audit_up: proxy.telemetry.audit_up(),
         last_reload_ok: proxy.telemetry.last_reload_ok(),
+        reload_error: Permission::ManageNode.check(&caller).ok().and(api.control.reload_error()),
+        started_at: api.started_at,
+        in_fleet: proxy.sessions.config().config.fleet.store.is_some(),
         firewall_problem: FirewallStatus::current_problem(),
         ca_expires_at: proxy.sessions.config().ca.expires(),
         listeners: api.control.listeners(),
@@ -114,30 +103,6 @@ pub(super) async fn status(api: Api, caller: Caller) -> Json<Status> {
         max_descriptors: resources.max_descriptors,
         totals: proxy.telemetry.totals(),
     })
-}
-
-/// List the 50 hosts that this node has refused most
-///
-/// A token that is held to a pool gets those of its pool.
-#[utoipa::path(get, path = "/v1/refused", operation_id = "listRefusedHosts",
-    responses((status = 200, body = RefusedHosts)))]
-pub(super) async fn refused(api: Api, caller: Caller) -> Json<RefusedHosts> {
-    let policy = api.proxy.sessions.config().config.policy.clone();
-    let describe = |telemetry::RefusedHost { profile, origin, code, fix, unlisted, count }| {
-        // A service's host calls for a grant of its operations, which the refusal has worded.
-        let of_service = policy.services_at(&origin.host).next().is_some();
-        let host = site_in_rule(&origin);
-        let is_denied = code == Some(Code::Denied);
-        let allow = unlisted.and_then(|facts| match list_allowing(&facts) {
-            Some(list) => Some(list.to_owned()),
-            None => (!of_service).then(|| suggest_rule(&facts)),
-        });
-        let fix = if is_denied { Some("Nothing, while a deny rule covers it".into()) } else { fix };
-        let observed = code.is_none();
-        RefusedHost { host, profile: profile.to_string(), count, observed, allow, fix }
-    };
-    let ranked = api.proxy.telemetry.refused_hosts(caller.pool()).into_iter();
-    Json(RefusedHosts { hosts: ranked.take(REFUSED_HOSTS).map(describe).collect() })
 }
 
 /// Try to read each service's secret

@@ -30,6 +30,10 @@ pub struct Pool {
     pub held_usd: Usd,
     /// The budget less what is spent.
     pub remaining_usd: Usd,
+    /// It is spent or has refused a call, in this period and since its budget was last raised.
+    #[serde(default)]
+    #[schema(required)]
+    pub exhausted: bool,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -38,9 +42,18 @@ pub struct Pools {
 }
 
 impl From<domain::Pool> for Pool {
-    fn from(domain::Pool { name, budget, period, spent, held }: domain::Pool) -> Self {
+    fn from(pool: domain::Pool) -> Self {
+        let domain::Pool { name, budget, period, spent, held, is_exhausted: exhausted } = pool;
         let remaining_usd = budget - spent;
-        Self { name, budget_usd: budget, period, spent_usd: spent, held_usd: held, remaining_usd }
+        Self {
+            name,
+            budget_usd: budget,
+            period,
+            spent_usd: spent,
+            held_usd: held,
+            remaining_usd,
+            exhausted,
+        }
     }
 }
 

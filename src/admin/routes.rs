@@ -12,7 +12,7 @@ use super::{
     Admin, approvals, audit, credentials, events, grants, history, node, pools, prices, sessions,
     tokens, usage, watchers,
 };
-use super::{captures, logins};
+use super::{captures, decisions, logins, refused};
 
 pub struct Route {
     pub permission: Permission,
@@ -69,9 +69,10 @@ routes! {
     usage::report => Read,
     prices::show => ReadNode,
     audit::follow => Read,
+    decisions::list => Read,
     events::list => Read,
 
-    node::refused => Read,
+    refused::list => Read,
     node::status => ReadNode,
     history::samples => ReadNode,
     node::secrets => ManageNode,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::caller::{Caller, VisibleSession};
-use super::input::{Body, Params, page_size};
+use super::input::{Body, Params, check_search, page_size};
 use super::secrets::SessionSecrets;
 use super::{Admin, Api, ApiResult, Failure, Problem};
 use crate::domain::{
@@ -89,12 +89,15 @@ pub struct Filter {
 #[derive(Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Paging {
-    /// Those whose id holds this text.
+    /// Those whose id, profile, pool, address or `KEY=VALUE` label holds this, in any letter case.
+    #[param(max_length = 1024)]
     pub search: Option<String>,
-    /// Any order but `id` gives only the first page.
+    /// Any order but `id` is paged by `offset`. `share` is the share of its budget that is spent.
     pub order: Option<Order>,
     /// The `next` of the page before. It goes only with the order `id`.
     pub after: Option<Segment>,
+    /// How many to skip.
+    pub offset: Option<u64>,
     #[param(minimum = 1, maximum = 1000, default = 100)]
     pub limit: Option<usize>,
 }
@@ -156,12 +159,13 @@ pub(super) async fn list(
     caller: Caller,
     Params(filter, paging): Params<Filter, Paging>,
 ) -> ApiResult<Sessions> {
-    let Paging { search, order, after, limit } = paging;
+    let Paging { search, order, after, offset, limit } = paging;
+    check_search(search.as_deref())?;
     let (order, size) = (order.unwrap_or_default(), page_size(limit, 100, MAX_PAGE)?);
     if after.is_some() && order != Order::Id {
         return Err(Problem::bad_request("`after` goes only with the order `id`"));
     }
-    let page = Page { search, order, after, limit: size + 1 };
+    let page = Page { search, order, after, offset: offset.unwrap_or(0), limit: size + 1 };
     let mut found = api.proxy.store.sessions(filter.within(&caller)?, page).await?;
     let more = found.len() > size && order == Order::Id;
     found.truncate(size);

@@ -8,9 +8,11 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::caller::Caller;
 use super::input::{Params, page_size};
-use super::{Api, ApiResult};
+use super::{Api, ApiResult, Problem};
 use crate::domain::{LedgerEntry, Segment, Time};
 use crate::store::{GroupBy, ReportQuery, ReportRow};
+
+const MAX_TOP: usize = 10_000;
 
 #[derive(Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -55,6 +57,14 @@ pub struct Sums {
     pub pool: Option<Segment>,
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Ranking {
+    /// Only so many rows, the costliest first. Without it, all rows in the order of their keys.
+    #[param(minimum = 1, maximum = 10000)]
+    top: Option<usize>,
+}
+
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Report {
     pub by: Vec<String>,
@@ -81,16 +91,19 @@ pub(super) async fn ledger(
 }
 
 /// Sum the ledger
-#[utoipa::path(get, path = "/v1/usage/report", operation_id = "reportUsage", params(Sums),
+#[utoipa::path(get, path = "/v1/usage/report", operation_id = "reportUsage", params(Sums, Ranking),
     responses((status = 200, body = Report)))]
 pub(super) async fn report(
     api: Api,
     caller: Caller,
-    Params(sums, _): Params<Sums>,
+    Params(sums, Ranking { top }): Params<Sums, Ranking>,
 ) -> ApiResult<Report> {
+    if top.is_some_and(|count| !(1..=MAX_TOP).contains(&count)) {
+        return Err(Problem::bad_request(format!("`top` is from 1 to {MAX_TOP}")));
+    }
     let Sums { by, since, until, session, profile, pool } = sums;
     let pool = caller.pool_filter(pool)?;
     let names = by.iter().map(GroupBy::to_string).collect();
-    let query = ReportQuery { by, since, until, session, profile, pool };
+    let query = ReportQuery { by, since, until, session, profile, pool, top };
     Ok(Json(Report { by: names, rows: api.proxy.store.report(query).await? }))
 }

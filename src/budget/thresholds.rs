@@ -35,6 +35,10 @@ impl Thresholds {
         Self(kept | reached)
     }
 
+    pub fn is_exhausted(self) -> bool {
+        self.0 & EXHAUSTED != 0
+    }
+
     /// The percentages that `earlier` lacks, in rising order.
     pub fn since(self, earlier: Self) -> impl Iterator<Item = u8> {
         let new = self.0 & !earlier.0;

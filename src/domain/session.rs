@@ -143,6 +143,8 @@ pub struct Pool {
     /// Settled in the current period.
     pub spent: Usd,
     pub held: Usd,
+    /// All of it is spent, or it has refused a call.
+    pub is_exhausted: bool,
 }
 
 /// A UTC day or month, after which a pool's spend starts again from zero.

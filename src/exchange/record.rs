@@ -20,8 +20,8 @@ use crate::domain::{
 use crate::policy::{Cost, Facts, Intent, Operation, PostgresFacts, RuleSource, Service};
 use crate::session::{Session, SessionSnapshot};
 use crate::telemetry::{
-    Interruption, OpenKey, OpenRequest, Outcome, Record, Subject, Telemetry, TraceParent,
-    UpstreamResponse,
+    Interruption, OpenKey, OpenRequest, Outcome, Record, SessionTelemetry, Subject, Telemetry,
+    TraceParent, UpstreamResponse,
 };
 
 /// It writes the audit line, the metrics and the session's counts once. If nothing finishes it,
@@ -39,6 +39,8 @@ pub struct RequestRecord {
     pub is_proxy_request: bool,
     pub subject: RecordSubject,
     pub session: Option<(Arc<SessionSnapshot>, Arc<ByteCounter>)>,
+    /// Names the session, now over, whose token the client showed.
+    pub former_session: Option<Arc<SessionTelemetry>>,
     pub outcome: Outcome,
     pub rule: Option<Arc<RuleSource>>,
     pub operation: Option<(Arc<Service>, Arc<Operation>)>,
@@ -80,6 +82,7 @@ impl RequestRecord {
             is_proxy_request: false,
             subject: RecordSubject::Unreadable,
             session: None,
+            former_session: None,
             outcome: Outcome::Deny,
             rule: None,
             operation: None,
@@ -250,7 +253,9 @@ impl RequestRecord {
             error,
             charge,
         };
-        self.telemetry.record(self.session.as_ref().map(|it| &*it.0.account), &record);
+        let account =
+            self.session.as_ref().map(|it| &it.0.account).or(self.former_session.as_ref());
+        self.telemetry.record(account.map(Arc::as_ref), &record);
         self.open.inspect(|key| self.telemetry.untrack(*key));
         let Some((snapshot, _)) = &self.session else { return };
         if let Some(tracer) = self.telemetry.tracer() {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::state::ListenerState;
 use crate::credential::{TokenKey, swap};
-use crate::domain::{Place, Refusal, Via};
+use crate::domain::{Code, Place, Refusal, Via};
 use crate::exchange::{ProxyState, RequestRecord};
 use crate::resources::ResourceQuota;
 use crate::scheduler::{self, AbortHandle};
@@ -87,6 +87,19 @@ impl Peer {
         self.proxy().sessions.identify(self.source, token).await
     }
 
+    /// The same, for a request whose record is to name the session even if that is over.
+    pub async fn identify_for(
+        &self,
+        record: &mut RequestRecord,
+        token: Option<&str>,
+    ) -> Result<Caller, Refusal> {
+        let caller = self.identify(token).await;
+        if let (Err(Refusal { code: Code::NoSession, .. }), Some(token)) = (&caller, token) {
+            record.former_session = Box::pin(self.proxy().sessions.former_account(token)).await;
+        }
+        caller
+    }
+
     /// Identifies a request, and counts the connection against its session.
     pub async fn caller(
         &self,
@@ -94,7 +107,7 @@ impl Peer {
         token: Option<&str>,
         bind: bool,
     ) -> Result<Caller, Refusal> {
-        let caller = self.identify(token).await?;
+        let caller = self.identify_for(record, token).await?;
         self.count_request(record, &caller, bind)?;
         Ok(caller)
     }

@@ -77,7 +77,7 @@ impl Proxy {
         body: RequestBody,
     ) -> Response<DownstreamBody> {
         let (proxy, mut record) = (self.0.proxy(), self.record());
-        let caller = match self.identify(&mut head).await {
+        let caller = match self.identify(&mut record, &mut head).await {
             Ok(caller) => self.0.count_request(&mut record, &caller, false).map(|()| caller),
             Err(Unidentified::Plain(refusal)) => Err(refusal),
             Err(Unidentified::Jwt(refusal)) => {
@@ -108,7 +108,7 @@ impl Proxy {
             Err(why) => return refuse(record, Refusal::from(why)),
         };
         record.subject = RecordSubject::Tunnel(to.clone());
-        let caller = match self.identify(&mut head).await {
+        let caller = match self.identify(&mut record, &mut head).await {
             Ok(caller) => caller,
             Err(Unidentified::Plain(refusal)) => return refuse(record, refusal),
             Err(Unidentified::Jwt(refusal)) => return hosted::refuse(&self.0, record, refusal),
@@ -120,13 +120,17 @@ impl Proxy {
     }
 
     /// The token decides; else Daytona's JWT; else the source.
-    async fn identify(&self, head: &mut Parts) -> Result<Caller, Unidentified> {
+    async fn identify(
+        &self,
+        record: &mut RequestRecord,
+        head: &mut Parts,
+    ) -> Result<Caller, Unidentified> {
         let token = token_in(head, [&*PROXY_LOGIN]);
         if token.is_none() && hosted::has_jwt(head, Platform::Daytona) {
             let identified = Box::pin(hosted::identify(&self.0, head, Platform::Daytona));
             return identified.await.map_err(Unidentified::Jwt);
         }
-        self.0.identify(token.as_deref()).await.map_err(Unidentified::Plain)
+        self.0.identify_for(record, token.as_deref()).await.map_err(Unidentified::Plain)
     }
 
     fn record(&self) -> Box<RequestRecord> {

@@ -68,7 +68,7 @@ async fn handshake(
         let refusal = Refusal::bad_request("the SOCKS5 client offers no login by password");
         return Err(Rejection(refusal, NO_METHOD_FITS.into()));
     };
-    let caller = peer.identify(token.as_deref()).await;
+    let caller = peer.identify_for(record, token.as_deref()).await;
     let caller = caller.map_err(|refusal| Rejection(refusal, rejected.into()))?;
     record.attribute_to(&caller.session);
     send(socket, accepted).await?;

@@ -23,6 +23,7 @@ use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use super::listeners::Listeners;
+use super::runs::RECENT_LINES;
 use super::{Node, state};
 use crate::admin::{self, Control, SharedTokens};
 use crate::domain::{Actor, ReloadTrigger, Time};
@@ -43,6 +44,10 @@ impl Control for Node {
         Node::reload(self, actor, ReloadTrigger::Api)
             .map(|outcome| outcome.map_err(|error| format!("{error:#}")))
             .boxed()
+    }
+
+    fn reload_error(&self) -> Option<String> {
+        self.reload_error.lock().clone()
     }
 
     fn is_ready(&self) -> bool {
@@ -73,8 +78,12 @@ pub async fn serve(
         let read_only =
             state::key(vault, config.admin_read_token.as_ref(), &folder.join("admin-read.token"))
                 .await?;
-        let router =
-            admin::router(proxy.clone(), SharedTokens { full, read_only, owner }, node.clone());
+        let audit_file = match owner {
+            Some(_) => Some(folder.join(RECENT_LINES)),
+            None => config.audit.clone(),
+        };
+        let tokens = SharedTokens { full, read_only, owner };
+        let router = admin::router(proxy.clone(), tokens, node.clone(), audit_file);
         accept(node, listener, router, node.admin_tls.clone())?;
     }
     if let Some(listener) = listeners.tcp.remove("metrics") {

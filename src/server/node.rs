@@ -43,6 +43,8 @@ pub struct Node {
     pub(super) admin_tls: Arc<ArcSwapOption<ServerConfig>>,
     /// Held for the length of a reload.
     pub(super) reloading: tokio::sync::Mutex<reload::Stamps>,
+    /// Why the last reload failed, if it did.
+    pub(super) reload_error: parking_lot::Mutex<Option<String>>,
     pub(super) webhooks: Webhooks,
     /// Triggered once another process serves the listeners.
     pub(super) replaced: Arc<Stop>,
@@ -265,6 +267,7 @@ impl Node {
             proxy_tls: Arc::default(),
             admin_tls: Arc::default(),
             reloading: stamps.into(),
+            reload_error: Default::default(),
             webhooks,
             replaced: Arc::default(),
             successor_crashed: Stop::default(),
@@ -277,10 +280,16 @@ impl Node {
                         kubernetes::watch(&proxy.sessions, &proxy.vault, &is_draining).await;
                     }
                 };
+                let sums = async {
+                    if !is_embedded {
+                        proxy.store.keep_sums().await;
+                    }
+                };
                 tokio::join!(
                     proxy.sessions.upkeep(),
                     refreshing,
                     pods,
+                    sums,
                     Captures::keep_writing(&proxy)
                 );
             })),

@@ -73,6 +73,7 @@ impl Node {
             // Closing a file does not change its stamp, and must still lead to a reload.
             *loaded = Stamps::of(&[]);
         }
+        *self.reload_error.lock() = outcome.as_ref().err().map(|error| format!("{error:#}"));
         self.proxy().telemetry.reloaded(outcome.is_ok());
         match &outcome {
             Ok(()) => tracing::info!("the config is reloaded"),

@@ -23,6 +23,7 @@ use crate::vault::{Logins, Vault};
 
 /// For reading what a command sent just before it ended, such as why it gave up a handshake.
 const LAST_BYTES: Duration = Duration::from_millis(100);
+const CHECK_RUNS_EVERY: Duration = Duration::from_secs(2);
 /// A node that serves nothing but the admin API.
 const ADMIN_ONLY: &str = r#"
     state_dir = "."
@@ -33,7 +34,9 @@ const ADMIN_ONLY: &str = r#"
     # Each run has applied its own limits.
     captures = { retention = "36500d", max_size = "100000 GiB" }
 "#;
-/// The log that `postern tail` reads is kept to twice this.
+/// The log that `postern tail` and the console read.
+pub(super) const RECENT_LINES: &str = "recent.jsonl";
+/// That log is kept to twice this.
 const MAX_RECENT: u64 = 4 << 20;
 
 #[derive(Clone)]
@@ -54,7 +57,7 @@ pub struct RunsAdmin {
     pub address: SocketAddr,
     pub token: Secret,
     pub store: RunStore,
-    _node: Arc<Node>,
+    node: Arc<Node>,
 }
 
 impl RunStore {
@@ -71,10 +74,10 @@ impl RunStore {
     }
 
     pub fn recent_lines(&self) -> PathBuf {
-        self.folder.join("recent.jsonl")
+        self.folder.join(RECENT_LINES)
     }
 
-    /// Takes whole lines. They are only for `postern tail`: `--audit` keeps a log that misses none.
+    /// Takes whole lines. The oldest are dropped: `--audit` keeps a log that misses none.
     pub fn append_recent(&self, lines: &[u8]) -> io::Result<()> {
         let path = self.recent_lines();
         if path.metadata().is_ok_and(|it| it.len() > MAX_RECENT) {
@@ -168,7 +171,20 @@ impl RunStore {
         self.end_abandoned(&node.proxy().sessions).await?;
         let token = Secret::new(fs::read_to_string(self.folder.join("admin.token"))?);
         let address = *node.addresses.get("admin").context("the admin API did not start")?;
-        Ok(RunsAdmin { address, token, store: self.clone(), _node: node })
+        Ok(RunsAdmin { address, token, store: self.clone(), node })
+    }
+}
+
+impl RunsAdmin {
+    /// Keeps up with the runs that start, end and are killed. It returns only with an error.
+    pub async fn follow_runs(&self) -> Result<std::convert::Infallible, StoreError> {
+        let sessions = &self.node.proxy().sessions;
+        let _following = sessions.share_store().await?;
+        loop {
+            tokio::time::sleep(CHECK_RUNS_EVERY).await;
+            // The store logs an outage, and the next round tries again.
+            let _ = self.store.end_abandoned(sessions).await;
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod approvals;
 mod arrivals;
 pub mod env;
 mod feed;
+mod former;
 mod grants;
 mod handover;
 mod identify;
@@ -81,6 +82,7 @@ pub struct Sessions {
     /// Gone from the index, but their last requests are still to be counted.
     leaving: Mutex<Vec<Arc<Session>>>,
     implicit_session_rate: limits::Rate,
+    former: former::FormerSessions,
     first_addresses: Mutex<links::FirstAddresses>,
     sole: OnceLock<SessionId>,
     reported: tokio::sync::Mutex<watched::Reported>,
@@ -128,6 +130,7 @@ impl Sessions {
             feed: Default::default(),
             leaving: Mutex::default(),
             implicit_session_rate: limits::Rate::default(),
+            former: Default::default(),
             first_addresses: Mutex::default(),
             sole: OnceLock::new(),
             reported: Default::default(),

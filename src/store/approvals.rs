@@ -69,6 +69,7 @@ impl Store {
         &self,
         ApprovalFilter { state, session, pool }: ApprovalFilter,
         after: Option<u64>,
+        is_newest_first: bool,
         limit: usize,
     ) -> Result<Vec<(u64, StoredApproval)>, StoreError> {
         let mut binder = Binder::default();
@@ -77,8 +78,9 @@ impl Store {
             ("session =", session.as_ref().map(Segment::as_str)),
             ("pool =", pool.as_ref().map(Segment::as_str)),
         ]);
-        let (after, limit) = (binder.bind(after.unwrap_or(0)), binder.bind(limit as u64));
-        let sql = format!("{SELECT} WHERE seq > {after}{tests} ORDER BY seq LIMIT {limit}");
+        let (beyond, order) = if is_newest_first { ("seq <", "DESC") } else { ("seq >", "ASC") };
+        let (after, limit) = (binder.and([(beyond, after)]), binder.bind(limit as u64));
+        let sql = format!("{SELECT} WHERE true{after}{tests} ORDER BY seq {order} LIMIT {limit}");
         self.lists.select(Statement::new(sql, binder.0), approval_rows::read).await
     }
 }

@@ -26,6 +26,8 @@ pub struct EventFilter {
     pub types: Vec<&'static str>,
     pub session: Option<SessionId>,
     pub pool: Option<Segment>,
+    /// Those with a lower id.
+    pub before: Option<u64>,
 }
 
 /// Where a reading begins.
@@ -210,7 +212,7 @@ impl EventFilter {
     fn select(&self, columns: &str, after: u64, last: u64, tail: &str) -> Statement {
         let mut binder = Binder::default();
         let mut sql = format!("SELECT {columns} FROM events WHERE true");
-        sql += &binder.and([("id >", Some(after)), ("id <=", Some(last))]);
+        sql += &binder.and([("id >", Some(after)), ("id <=", Some(last)), ("id <", self.before)]);
         sql += &binder.and([("session =", self.session.as_ref()), ("pool =", self.pool.as_ref())]);
         if !self.types.is_empty() {
             let places = Vec::from_iter(self.types.iter().map(|name| binder.bind(*name)));

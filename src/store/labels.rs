@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::error::StoreError;
 use super::handle::Store;
-use super::rows::label_tag;
+use super::rows::{LABEL_TAG, label_tag};
 use super::sql::{Database, Statement, values};
 use super::transaction::Transaction;
 use crate::domain::{LedgerEntry, SessionId, SessionRecord};
@@ -20,7 +20,7 @@ const MAX_PAGE_BYTES: usize = 16 << 20;
 pub type Labels = BTreeMap<String, String>;
 
 /// By tag: each value with the last entry that has it, the latest first.
-type History = BTreeMap<String, Vec<(u64, Option<String>)>>;
+pub type History = BTreeMap<String, Vec<(u64, Option<String>)>>;
 
 pub fn keep_past(transaction: &mut Transaction, old: &Labels, resumed: &SessionRecord) {
     let (id, new, last) = (&resumed.id, &resumed.labels, transaction.last_entry());
@@ -67,7 +67,7 @@ impl Store {
     }
 }
 
-fn histories(
+pub fn histories(
     database: &mut dyn Database,
     sessions: BTreeSet<&SessionId>,
 ) -> Result<HashMap<SessionId, History>> {
@@ -89,11 +89,17 @@ fn histories(
     Ok(histories)
 }
 
-fn at(history: &History, seq: u64) -> Labels {
-    let prefix = label_tag("");
-    let labels = history.iter().filter_map(|(tag, values)| {
+/// The labels of an entry, each by its tag.
+pub fn tags_at(history: &History, seq: u64) -> impl Iterator<Item = (&str, &str)> {
+    let labels = history.iter().filter(|(tag, _)| tag.starts_with(LABEL_TAG));
+    labels.filter_map(move |(tag, values)| {
         let (_, value) = values.iter().rfind(|(last, _)| *last >= seq)?;
-        Some((tag.strip_prefix(&prefix)?.to_owned(), value.clone()?))
-    });
-    labels.collect()
+        Some((tag.as_str(), value.as_deref()?))
+    })
+}
+
+fn at(history: &History, seq: u64) -> Labels {
+    tags_at(history, seq)
+        .map(|(tag, value)| (tag[LABEL_TAG.len()..].into(), value.into()))
+        .collect()
 }

@@ -1,5 +1,8 @@
 //! The ways to read sessions: by id, by filter, and as a feed of changes.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
@@ -12,24 +15,28 @@ use crate::domain::{SessionFilter, SessionId};
 
 /// The most sessions that one round trip of the feed brings.
 const FEED_PAGE: usize = 5_000;
+/// Of a search, outside ASCII.
+const MAX_FOLDED_LETTERS: usize = 24;
 
 /// Which of the sessions that match a filter are wanted.
 #[derive(Debug, Clone, Default)]
 pub struct Page {
-    /// Text that their ids hold.
+    /// Text that their id, profile, pool, an address or a label holds, in any letter case.
     pub search: Option<String>,
     pub order: Order,
     pub after: Option<SessionId>,
+    pub offset: u64,
     pub limit: usize,
 }
 
-/// By id, or with the most spent, the most refused or the last active first.
+/// By id, or with the most spent, the largest share of a budget spent, the most refused or the last active first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Order {
     #[default]
     Id,
     Spend,
+    Share,
     Refused,
     Activity,
 }
@@ -45,7 +52,11 @@ impl Store {
         filter: SessionFilter,
         page: Page,
     ) -> Result<Vec<Stored>, StoreError> {
-        let select = page.select(&format!("{} WHERE true", *SESSIONS), &filter);
+        // The inner query sorts ids alone, and only one page of records is read.
+        let (order, from) =
+            (page.order.sql(), "SELECT id FROM sessions JOIN usage ON session = id");
+        let mut select = page.select(&format!("{from} WHERE true"), &filter);
+        select.sql = format!("{} WHERE id IN ({}) ORDER BY {order}", *SESSIONS, select.sql).into();
         self.lists.select(select, read_session).await
     }
 
@@ -112,7 +123,7 @@ fn changes(database: &mut dyn Database, since: Option<u64>) -> Result<(u64, Vec<
 
 impl Page {
     fn select(self, select: &str, filter: &SessionFilter) -> Statement {
-        let Self { search, order, after, limit } = self;
+        let Self { search, order, after, offset, limit } = self;
         let SessionFilter { profile, pool, labels, source, state } = filter;
         let mut binder = Binder::default();
         let mut sql = select.to_owned();
@@ -131,16 +142,47 @@ impl Page {
             );
         }
         if let Some(text) = search {
-            // LIKE has wildcards, and minds letter case in only one of the databases.
-            sql += &format!(" AND replace(id, {}, '') <> id", binder.bind(text));
+            sql += &search_clause(&text, &mut binder);
         }
-        let first = match order {
-            Order::Id => "",
-            Order::Spend => "cost DESC, requests DESC,",
-            Order::Refused => "refused DESC,",
-            Order::Activity => "last_active DESC,",
-        };
-        sql += &format!(" ORDER BY {first} id LIMIT {}", binder.bind(limit as u64));
+        let (limit, offset) = (binder.bind(limit as u64), binder.bind(offset));
+        sql += &format!(" ORDER BY {} LIMIT {limit} OFFSET {offset}", order.sql());
         Statement::new(sql, binder.0)
     }
+}
+
+impl Order {
+    fn sql(self) -> &'static str {
+        match self {
+            Self::Id => "id",
+            Self::Spend => "cost DESC, requests DESC, id",
+            Self::Share => {
+                "CASE WHEN budget > 0 THEN CAST(cost AS DOUBLE PRECISION) / budget
+                    WHEN budget = 0 THEN 1 ELSE -1 END DESC, cost DESC, id"
+            }
+            Self::Refused => "refused DESC, id",
+            Self::Activity => "last_active DESC, id",
+        }
+    }
+}
+
+fn search_clause(text: &str, binder: &mut Binder) -> String {
+    let address = text.parse::<IpAddr>().map(|it| it.to_canonical().to_string());
+    let text = address.unwrap_or_else(|_| text.to_lowercase());
+    let escaped = text.replace('!', "!!").replace('%', "!%").replace('_', "!_");
+    let pattern = binder.bind(format!("%{escaped}%"));
+    // SQLite's `lower` knows only ASCII, and PostgreSQL's depends on the locale.
+    let others = BTreeSet::from_iter(text.chars().filter(|it| !it.is_ascii() && it.is_lowercase()));
+    let pairs = others.into_iter().map(|it| (it.to_uppercase().to_string(), it.to_string()));
+    let pairs = pairs.filter(|(upper, _)| !upper.is_ascii()).take(MAX_FOLDED_LETTERS);
+    let others =
+        Vec::from_iter(pairs.map(|(upper, lower)| (binder.bind(upper), binder.bind(lower))));
+    let holds = |column: &str| {
+        let fold = |sql, (upper, lower): &(_, _)| format!("replace({sql}, {upper}, {lower})");
+        format!("lower({}) LIKE {pattern} ESCAPE '!'", others.iter().fold(column.to_owned(), fold))
+    };
+    let tag = if text.contains('=') { "name || '=' || value" } else { "value" };
+    let [id, profile, pool, tag] = ["id", "profile", "pool", tag].map(holds);
+    format!(
+        " AND ({id} OR {profile} OR {pool} OR id IN (SELECT tags.session FROM tags WHERE {tag}))"
+    )
 }

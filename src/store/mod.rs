@@ -9,7 +9,7 @@
 //! - SQL: `error`, `sql`, `sqlite`, `postgres`, `schema`, `rows`, `approval_rows`
 //! - Writing: `transaction`, `job`, `thresholds`, `holds`, `queue`, `detector`, `sweep`, `writer`
 //! - The API: `handle`, `open`, `listing`, `labels`, `sessions`, `pools`, `events`, `webhooks`,
-//!   `report`, `recovery`, `tokens`, `approvals`, `logins`, `captures`
+//!   `sums`, `report`, `recovery`, `tokens`, `approvals`, `logins`, `captures`
 
 mod approval_rows;
 mod approvals;
@@ -35,6 +35,7 @@ mod schema;
 mod sessions;
 mod sql;
 mod sqlite;
+mod sums;
 mod sweep;
 #[cfg(test)]
 mod tests;

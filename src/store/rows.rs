@@ -21,6 +21,7 @@ pub static SESSIONS: LazyLock<String> = LazyLock::new(|| {
 });
 
 pub const SOURCE_TAG: &str = "source";
+pub const LABEL_TAG: &str = "label:";
 
 pub const LEDGER_COLUMNS: &str = "seq, time, request_id, session, profile, pool, service, operation, model, \
     input, cache_read, cache_write, output, cost, estimated, lines, response_id";
@@ -50,7 +51,7 @@ pub fn state_of(record: &SessionRecord, now: Time) -> SessionState {
 }
 
 pub fn label_tag(key: &str) -> String {
-    format!("label:{key}")
+    format!("{LABEL_TAG}{key}")
 }
 
 /// Reads a row of `SESSIONS`.
@@ -139,7 +140,17 @@ impl PoolRow {
 
     pub fn describe(&self, name: Segment) -> Pool {
         let spent = self.spend.within(self.period, Time::now());
-        Pool { name, budget: self.budget, period: self.period, spent, held: self.held }
+        // The thresholds are reset only when the row is next written.
+        let is_same_period = spent == self.spend.within(self.period, self.spend.as_of);
+        let is_exhausted = is_same_period && self.thresholds.is_exhausted();
+        Pool {
+            name,
+            budget: self.budget,
+            period: self.period,
+            spent,
+            held: self.held,
+            is_exhausted,
+        }
     }
 
     /// Reads a row of `POOLS`.

@@ -8,7 +8,11 @@ use super::sql::{Database, Row, Statement, Step, only, values};
 /// A script that has been released never changes what it creates.
 ///
 /// The last release goes on writing during an upgrade. So a script should only add, and be quick.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+    include_str!("migrations/4.sql"),
+];
 const FIRST_FORMAT: usize = 2;
 pub const FORMAT: usize = FIRST_FORMAT + MIGRATIONS.len() - 1;
 /// The oldest format whose Postern may still use a store at `FORMAT`. Raise it if that one would

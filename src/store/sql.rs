@@ -164,7 +164,7 @@ impl Binder {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum SqlValue {
     Int(Option<i64>),
     Text(Option<String>),

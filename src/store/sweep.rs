@@ -66,6 +66,11 @@ impl Sweep {
                 values![ago(EXPIRED_TOKENS_LISTED)],
             ));
             if let Some(retention) = self.retention.ledger {
+                deletions.push(Statement::new(
+                    "DELETE FROM ledger_sums WHERE day < $1
+                        AND day = (SELECT MIN(day) FROM ledger_sums)",
+                    values![ago(retention.saturating_add(Duration::from_secs(24 * 3600)))],
+                ));
                 let ended = ended_before(database, ago(retention.max(LONGEST_OUTAGE)))?;
                 if ended.len() == SESSIONS_PER_ROUND {
                     self.rounds_until_search = 1;

@@ -1,5 +1,6 @@
 //! Metrics, the audit log and traces. The first two are fed by one call, [`Telemetry::record`], so they agree.
 
+mod backward;
 mod counters;
 mod encode;
 mod exposition;
@@ -27,13 +28,14 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::sync::broadcast;
 
+pub use backward::{AuditLog, LogPosition};
 pub use exposition::{Exposition, label};
 pub use journal::{Abandoned, JournalEntry};
 pub use line::{Kind, Line};
 pub use logging::init_logging;
 pub use open::{OpenKey, OpenRequest, Transferred};
 pub use record::{Interruption, Outcome, Record, Subject, UpstreamResponse};
-pub use refused::RefusedHost;
+pub use refused::{Reason, RefusedHost};
 pub use session::SessionTelemetry;
 pub use sink::AuditSink;
 pub use trace::{TraceParent, Tracer};
@@ -103,6 +105,11 @@ impl Telemetry {
     /// some minutes.
     pub fn account(&self, session: &SessionRecord) -> Arc<SessionTelemetry> {
         Arc::new(self.accounts.open(session, Instant::now()))
+    }
+
+    /// For the token of a session that is over. Its client has the limits of one with no session.
+    pub fn former_account(&self, session: &SessionRecord) -> Arc<SessionTelemetry> {
+        Arc::new(self.unauthenticated.naming(session))
     }
 
     /// Awaited before each request, so that none is forwarded unless it can be audited.
@@ -218,6 +225,11 @@ impl Telemetry {
     /// The most refused first: to the sessions of one pool, or to all.
     pub fn refused_hosts(&self, pool: Option<&Segment>) -> Vec<RefusedHost> {
         self.refused.ranked(pool)
+    }
+
+    /// For a session whose request would now pass.
+    pub fn forget_refusal(&self, host: &RefusedHost, reason: &Reason, session: &Segment) {
+        self.refused.forget(host, reason, session);
     }
 
     /// With thousands of sessions this takes milliseconds: call it off the runtimes.

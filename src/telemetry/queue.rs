@@ -83,7 +83,7 @@ impl AuditQueue {
     /// Never drops a record, as its request has already happened. True if the writer should wake.
     pub fn push(&self, account: &SessionTelemetry, record: &Record<'_>) -> bool {
         let mut pending = self.shards.local();
-        let added = if account.fields.is_empty() {
+        let added = if account.id.is_none() {
             self.add_unauthenticated(&mut pending, account, record)
         } else if self.is_flood(account, record) {
             pending.merge_line(account, record, !self.has_capacity(&account.quota))

@@ -21,6 +21,8 @@ const MAX_LISTED: usize = 50_000;
 
 #[derive(Default)]
 pub struct SessionTelemetry {
+    /// `None` for clients that have no active session.
+    pub(super) id: Option<SessionId>,
     pub(super) profile: Arc<str>,
     pub(super) pool: Option<Segment>,
     /// The session's part of each audit line. Empty for clients that have no session.
@@ -43,6 +45,11 @@ impl SessionTelemetry {
         encode::LineStart::default().write(&mut line, record);
         encode::after_start(&mut line, &self.fields, record);
         line
+    }
+
+    /// An account whose lines name the session, and count against this one's quota.
+    pub(super) fn naming(&self, session: &SessionRecord) -> Self {
+        Self { fields: encode::session(session), quota: self.quota.clone(), ..Self::default() }
     }
 
     pub(super) fn count(&self, counters: Counters) {
@@ -83,6 +90,7 @@ impl Accounts {
 
     pub fn open(&self, session: &SessionRecord, now: Instant) -> SessionTelemetry {
         let mut account = SessionTelemetry {
+            id: Some(session.id.clone()),
             profile: session.profile.as_str().into(),
             pool: session.pool.clone(),
             fields: encode::session(session),

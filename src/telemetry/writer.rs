@@ -45,6 +45,7 @@ struct Feed {
     /// Each batch with the time that it was written.
     recent: VecDeque<(Bytes, Time)>,
     recent_bytes: usize,
+    dropped_bytes: u64,
     held_since: Option<Time>,
     followers: broadcast::Sender<Bytes>,
 }
@@ -52,6 +53,8 @@ struct Feed {
 pub struct RecentLines {
     /// Oldest first.
     pub batches: Vec<Bytes>,
+    /// How many bytes this process wrote before them.
+    pub start: u64,
     /// Set if there may be earlier lines. All that were written here after it are held.
     pub held_since: Option<Time>,
 }
@@ -70,6 +73,7 @@ impl AuditWriter {
             feed: Mutex::new(Feed {
                 recent: VecDeque::new(),
                 recent_bytes: 0,
+                dropped_bytes: 0,
                 held_since: None,
                 followers,
             }),
@@ -97,7 +101,10 @@ impl AuditWriter {
     pub fn follow(&self) -> (RecentLines, broadcast::Receiver<Bytes>) {
         let feed = self.shared.feed.lock();
         let batches = feed.recent.iter().map(|(batch, _)| batch.clone()).collect();
-        (RecentLines { batches, held_since: feed.held_since }, feed.followers.subscribe())
+        (
+            RecentLines { batches, start: feed.dropped_bytes, held_since: feed.held_since },
+            feed.followers.subscribe(),
+        )
     }
 
     pub fn note_earlier_lines(&self) {
@@ -234,6 +241,7 @@ impl Feed {
             && let Some((oldest, written)) = self.recent.pop_front()
         {
             self.recent_bytes -= oldest.len();
+            self.dropped_bytes += oldest.len() as u64;
             self.held_since = Some(written);
         }
         // An error only says that nobody is following.

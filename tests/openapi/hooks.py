@@ -17,6 +17,7 @@ REASONS = {
     # They follow a grammar that is too large for a pattern.
     "createGrant": "`(allow|service|repo|push)` cannot be",
     "followAudit": "host name|host pattern|names below it|not a range|IPv6 address",
+    "listDecisions": "host name|host pattern|names below it|not a range|IPv6 address",
     "listEvents": "no type of event matches|^cursor_lost",
     "putLogin": "give a `refresh_token`|a token is one line|is an https URL",
     # They relate one parameter to another.

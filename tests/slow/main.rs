@@ -7,5 +7,6 @@ pub mod support;
 
 mod browser;
 mod console;
+mod console_sizing;
 mod sizing;
 mod soak;

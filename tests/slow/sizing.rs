@@ -96,7 +96,7 @@ struct Posts<'a> {
     connections: usize,
 }
 
-async fn median(work: impl AsyncFn()) -> Duration {
+pub async fn median(work: impl AsyncFn()) -> Duration {
     let mut times = Vec::new();
     for _ in 0..7 {
         let start = Instant::now();
@@ -166,7 +166,7 @@ async fn measure(world: &World, mut postern: Postern, database: Option<u32>) {
 }
 
 /// The world's own folder is in memory, where a commit would cost nothing.
-fn on_disk(link: std::path::PathBuf) -> tempfile::TempDir {
+pub fn on_disk(link: std::path::PathBuf) -> tempfile::TempDir {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     std::os::unix::fs::symlink(folder.path(), link).unwrap();
     folder

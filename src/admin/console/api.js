@@ -1,28 +1,13 @@
-// The admin API, as far as the console uses it.
+// Calls to the admin API.
 
-/**
- * @typedef {{requests: number, refused: number, bytes_sent: number, bytes_received: number,
- *   cost_usd: string, tokens: Record<string, number>}} Usage
- * @typedef {{id: string, profile: string, state: string, source: string[], pool: string | null,
- *   labels: Record<string, string>, budget_usd: string | null, last_active: string,
- *   usage: Usage}} Session
- * @typedef {{version: string, read_only: boolean, ready: boolean, store_up: boolean,
- *   vault_up: boolean, audit_up: boolean, last_reload_ok: boolean, ca_expires_at: string,
- *   sessions: number, connections: number, totals: Usage}} Status
- * @typedef {{time: string, requests: number, refused: number, cost_usd: string}} Sample
- * @typedef {{host: string, profile: string, count: number, observed: boolean,
- *   allow: string | null, fix: string | null}} RefusedHost
- * @typedef {{name: string, budget_usd: string, spent_usd: string, period: string | null}} Pool
- * @typedef {{time: string, decision: "allow" | "deny" | "observe", kind: string, source: string,
- *   session?: string, method?: string, host?: string, path?: string, status?: number,
- *   code?: string, message?: string, rule?: string, error?: string, model?: string,
- *   cost_usd?: string, estimated?: boolean, count?: number}} Line
- */
+/** @import {Identity, Query, Reads} from "./types" */
 
 // Kept for this tab alone. It is no cookie, so no other site can make the browser send it.
 const TOKEN = "postern-token";
+const TIMEOUT_MS = 130_000;
 
 export class Unauthorized extends Error {}
+export class Unreachable extends Error {}
 
 export const token = {
   get: () => sessionStorage.getItem(TOKEN),
@@ -30,44 +15,71 @@ export const token = {
   forget: () => sessionStorage.removeItem(TOKEN),
 };
 
-/**
- * @param {string} path
- * @param {RequestInit} options
- */
-async function send(path, options) {
-  const response = await fetch(`v1/${path}`, {
-    ...options,
-    headers: { authorization: `Bearer ${token.get()}` },
-  });
-  if (response.status === 401) throw new Unauthorized("That is not this Postern's token.");
-  if (response.ok) return response;
-  const failure = await response.json().catch(() => null);
-  throw new Error(failure?.error?.message ?? `Postern answered ${response.status}`);
+export function signOut() {
+  token.forget();
+  location.reload();
 }
 
 /**
- * @param {string} path
- * @param {string} [method]
+ * Leaves out what is empty, which the API would refuse.
+ * @param {Query} query
+ */
+export function queryString(query) {
+  const pairs = Object.entries(query).flatMap(([key, value]) =>
+    [value].flat().flatMap((one) => (one || one === 0 ? [[key, `${one}`]] : [])),
+  );
+  return pairs.length > 0 ? `?${new URLSearchParams(pairs)}` : "";
+}
+
+/**
+ * @param {string} target
+ * @param {RequestInit} [options]
+ */
+export async function send(target, options) {
+  const headers = { authorization: `Bearer ${token.get()}` };
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
+  const response = await fetch(`v1/${target}`, { signal, ...options, headers }).catch(() => null);
+  if (response?.ok) return response;
+  if (response?.status === 401) throw new Unauthorized("That is not this Postern's token.");
+  const message = (await response?.json().catch(() => null))?.error?.message;
+  // Any other error comes from a load balancer in front of Postern.
+  throw message ? new Error(message) : new Unreachable("Postern is not responding.");
+}
+
+/**
+ * @template {keyof Reads} Path
+ * @param {Path} path
+ * @param {Query} [query] Its `name` fills the `{}` of the path.
+ * @param {RequestInit} [options]
+ * @returns {Promise<Reads[Path]>}
+ */
+export async function read(path, { name, ...query } = {}, options = {}) {
+  const target = path.replace("{}", () => encodeURIComponent(`${name}`));
+  return (await send(target + queryString(query), options)).json();
+}
+
+/**
+ * @param {string} method
+ * @param {string} target
  * @param {object} [body]
  */
-export async function call(path, method, body) {
-  const signal = AbortSignal.timeout(20_000);
-  return (await send(path, { method, body: JSON.stringify(body), signal })).json();
+export async function change(method, target, body) {
+  await send(target, { method, body: JSON.stringify(body) });
+  dispatchEvent(new Event("changed"));
 }
 
 /**
- * Gives `take` the audit lines in batches, unparsed, until the stream ends.
- * @param {URLSearchParams} query
- * @param {AbortSignal} signal
- * @param {(lines: string[]) => void} take
+ * What the token may do. The API checks it again.
+ * @param {Identity} me
  */
-export async function follow(query, signal, take) {
-  const { body } = await send(`audit?${query}`, { signal });
-  const reader = body?.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let piece = await reader?.read(); piece && !piece.done; piece = await reader?.read()) {
-    const lines = (rest + piece.value).split("\n");
-    rest = lines.pop() ?? "";
-    take(lines);
-  }
-}
+export const may = (me) => ({
+  manage: !me.read_only,
+  managePools: !me.read_only && !me.pool,
+  approve: me.role === "approver" || me.role === "admin",
+  readCaptures: me.role === "admin",
+  // `postern console` serves a user's runs from a process that is not their proxy.
+  seeNode: !me.pool && !isOfRuns(me),
+});
+
+/** @param {Identity} me */
+export const isOfRuns = (me) => me.actor.kind === "user";

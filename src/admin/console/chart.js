@@ -1,80 +1,67 @@
-// Requests and spend over time.
+// A chart of stacked bars.
 
-/** @import {Sample} from "./api.js" */
-import { clock, count, dollars, make, show } from "./page.js";
-
-const BARS = 60;
-
-/** @param {Sample[]} samples Running totals, oldest first. */
-export function drawCharts(samples) {
-  // The last sample is of this moment, and its step may be too short to give a rate.
-  const whole = samples.length > 2 ? samples.slice(0, -1) : samples;
-  const stride = Math.ceil((whole.length - 1) / BARS) || 1;
-  const edges = whole.filter((_, index) => (whole.length - 1 - index) % stride === 0);
-  drawRequests(edges);
-  drawSpend([...edges, ...samples.slice(whole.length)]);
-}
-
-/** @param {Sample[]} edges */
-function drawRequests(edges) {
-  const rates = edges.slice(1).map((to, index) => {
-    const from = edges[index];
-    const seconds = Math.max(1, (Date.parse(to.time) - Date.parse(from.time)) / 1000);
-    return {
-      all: (to.requests - from.requests) / seconds,
-      refused: (to.refused - from.refused) / seconds,
-    };
-  });
-  const top = Math.max(1, ...rates.map((rate) => rate.all));
-  const width = 100 / rates.length;
-  /** @param {"all" | "refused"} kind */
-  const bars = (kind) =>
-    rates.map((rate, index) => {
-      const left = 100 - (rates.length - index - 0.12) * width;
-      return `M${left},100v${(-100 * rate[kind]) / top}h${width * 0.76}V100z`;
-    });
-
-  const latest = rates.at(-1) ?? { all: 0, refused: 0 };
-  show(
-    "rate",
-    count(latest.all),
-    make("small", {}, "a second"),
-    make("small", { class: latest.refused > 0 && "bad" }, `${count(latest.refused)} refused`),
-  );
-  frame("request-chart", edges, `${count(top)} a second`, {
-    allowed: bars("all").join(""),
-    refused: bars("refused").join(""),
-  });
-}
-
-/** @param {Sample[]} samples */
-function drawSpend(samples) {
-  const spent = samples.map((sample) => Number(sample.cost_usd) - Number(samples[0].cost_usd));
-  const times = samples.map((sample) => Date.parse(sample.time) - Date.parse(samples[0].time));
-  const [total, span] = [spent.at(-1) ?? 0, times.at(-1) || 1];
-  const top = total || 1;
-  const points = spent.map((sum, at) => `${(100 * times[at]) / span},${99 - (97 * sum) / top}`);
-
-  show("spend", dollars(total), make("small", {}, `since ${clock(samples[0].time)}`));
-  frame("spend-chart", samples, dollars(top), {
-    area: `M0,100L${points.join("L")}V100z`,
-    curve: `M${points.join("L")}`,
-  });
-}
+import { useState } from "preact/hooks";
+import { html } from "./view.js";
 
 /**
- * @param {string} id
- * @param {Sample[]} samples
- * @param {string} top
- * @param {Record<string, string>} shapes By class.
+ * @typedef {object} Chart
+ * @property {string} title
+ * @property {{name: string, colour: string}[]} series The colour is a class of the stylesheet.
+ * @property {{label: string, values: number[]}[]} bars
+ * @property {(value: number) => string} format
  */
-function frame(id, samples, top, shapes) {
-  const paths = Object.entries(shapes).map(([name, d]) => make("path", { class: name, d }));
-  const ends = [samples[0], samples[samples.length - 1]];
-  show(
-    id,
-    make("div", { class: "scale top" }, top),
-    make("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, ...paths),
-    make("div", { class: "scale" }, ...ends.map((end) => make("span", {}, clock(end.time)))),
+
+/**
+ * The next of 1, 2, 4 and 10 times a power of ten, so that its half is round too.
+ * @param {number} highest
+ */
+function roundUp(highest) {
+  const unit = 10 ** Math.floor(Math.log10(highest || 1));
+  return unit * ([1, 2, 3, 4, 6, 8].find((step) => step * unit >= highest) ?? 10);
+}
+
+/** @param {number[]} values */
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+/** @param {Chart} chart */
+export function BarChart({ title, series, bars, format }) {
+  const [chosen, choose] = useState(-1);
+  const top = roundUp(Math.max(0, ...bars.map((bar) => sum(bar.values))));
+  const onKeyDown = (/** @type {KeyboardEvent} */ { key }) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[key];
+    if (step) choose((chosen + step + bars.length) % bars.length);
+  };
+  const columns = bars.map(
+    ({ values }, place) => html`
+      <div class=${place === chosen ? "bar chosen" : "bar"} onPointerEnter=${() => choose(place)}>
+        ${values.map(
+          (value, n) =>
+            value > 0 &&
+            html`<i class=${series[n].colour} style="height:${(100 * value) / top}%" />`,
+        )}
+      </div>`,
   );
+  const bar = bars[chosen];
+  const key = (/** @type {number} */ n) => html`<i class="key ${series[n].colour}" />`;
+  const ticks = new Set([0, Math.floor((bars.length - 1) / 2), bars.length - 1]);
+  return html`
+    <figure class="chart">
+      <div class="scale">${[top, top / 2, 0].map((it) => html`<span>${format(it)}</span>`)}</div>
+      <div class="plot" tabindex="0" role="group" aria-label="${title}. The arrow keys read each bar."
+        onKeyDown=${onKeyDown} onFocus=${() => chosen < 0 && choose(bars.length - 1)}
+        onBlur=${() => choose(-1)} onPointerLeave=${() => choose(-1)}>
+        ${columns}
+        <div class="readout ${chosen < bars.length / 2 ? "right" : "left"}" aria-live="polite">
+          ${bar && html`<b>${bar.label}</b>`}
+          ${bar?.values.map(
+            (value, n) => html`<p>${key(n)}<span>${series[n].name}</span>${format(value)}</p>`,
+          )}
+        </div>
+      </div>
+      <div class="ticks">${[...ticks].map((place) => html`<span>${bars[place]?.label}</span>`)}</div>
+      ${
+        series.length > 1 &&
+        html`<figcaption>${series.map(({ name }, n) => html`<p>${key(n)}<span>${name}</span></p>`)}</figcaption>`
+      }
+    </figure>`;
 }

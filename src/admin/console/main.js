@@ -1,75 +1,63 @@
-// Signing in, and keeping the page fresh.
+// Signing in.
 
-import { call, token, Unauthorized } from "./api.js";
-import { drawCharts } from "./chart.js";
-import { drawPools, drawRefused, drawStatus } from "./overview.js";
-import { byId, control, show } from "./page.js";
-import { loadSessions, setUpSessions } from "./sessions.js";
+/** @import {Identity} from "./types" */
+import { h, render } from "preact";
+import { read, token, Unauthorized } from "./api.js";
+import { Shell } from "./shell.js";
+import { html } from "./view.js";
 
-const REFRESH_MS = 2000;
-
-let readOnly = true;
-/** A token that is held to a pool gets no figures of the whole node. */
-let seesNode = false;
-
-function signOut() {
-  token.forget();
-  location.reload();
-}
-
-/**
- * Each part is drawn as it comes, so an outage of the store leaves the others live.
- * @param {Promise<void>[]} parts
- */
-async function report(...parts) {
-  const failed = (await Promise.allSettled(parts)).find((part) => part.status === "rejected");
-  if (failed?.reason instanceof Unauthorized) return signOut();
-  byId("trouble").hidden = !failed;
-  show("trouble", failed && `Some of this page is out of date: ${failed.reason.message}`);
-}
-
-const loadNode = () => [
-  call("status").then(drawStatus),
-  call("history").then(({ samples }) => drawCharts(samples)),
-];
-
-async function keepFresh() {
-  if (!document.hidden) {
-    await report(
-      ...(seesNode ? loadNode() : []),
-      call("refused").then(({ hosts }) => drawRefused(hosts)),
-      call("pools").then(({ pools }) => drawPools(pools)),
-      loadSessions(readOnly),
-    );
-  }
-  setTimeout(keepFresh, REFRESH_MS);
-}
+const RETRY_MS = 2000;
+const root = /** @type {HTMLElement} */ (document.getElementById("app"));
+let retry = 0;
 
 async function enter() {
+  clearTimeout(retry);
+  /** @type {Identity} */
+  let me;
   try {
-    const caller = await call("whoami");
-    readOnly = caller.read_only;
-    seesNode = !caller.pool;
-    if (!seesNode) show("version", `pool ${caller.pool}`, readOnly && " · read-only");
+    me = await read("whoami");
   } catch (error) {
-    token.forget();
-    show("sign-in-error", error instanceof Error && error.message);
-    return;
+    if (error instanceof Unauthorized) token.forget();
+    else retry = setTimeout(enter, RETRY_MS);
+    return showSignIn(/** @type {Error} */ (error).message);
   }
-  if (!seesNode) for (const card of document.querySelectorAll("#now, .chart")) card.remove();
-  byId("sign-in").hidden = true;
-  byId("console").hidden = false;
-  setUpSessions(() => report(loadSessions(readOnly)));
-  keepFresh();
+  render(h(Shell, { me }), root);
 }
 
-byId("sign-out").onclick = signOut;
-byId("sign-in").onsubmit = (event) => {
-  event.preventDefault();
-  token.set(control("token").value.trim());
-  control("token").value = "";
-  enter();
-};
-if (token.get()) await enter();
-byId("sign-in").hidden = !byId("console").hidden;
-control("token").focus();
+function showSignIn(problem = "") {
+  const onSubmit = (/** @type {SubmitEvent} */ event) => {
+    event.preventDefault();
+    const form = /** @type {HTMLFormElement} */ (event.target);
+    const typed = `${new FormData(form).get("token")}`.trim();
+    form.reset();
+    if (!/^[ -~]+$/.test(typed)) return showSignIn("That is not a token.");
+    token.set(typed);
+    enter();
+  };
+  const form = html`
+    <form id="sign-in" class="card" onSubmit=${onSubmit}>
+      <img src="console/icon.svg" alt="" width="44" height="44" />
+      <h1>Sign in to Postern</h1>
+      <label>Paste your token
+        <input id="token" name="token" type="password" autocomplete="off" required />
+      </label>
+      <p id="sign-in-error" class="bad" role="alert">${problem}</p>
+      <button class="primary">Sign in</button>
+      <small>Use a named token, or <code>admin.token</code> from the state folder. On the same machine, <code>postern console</code> signs you in.</small>
+    </form>`;
+  render(form, root);
+  document.getElementById("token")?.focus();
+}
+
+/** `postern console` passes the token in the fragment, which is sent to no server. */
+function takeToken() {
+  if (!location.hash.startsWith("#token=")) return false;
+  token.set(new URLSearchParams(location.hash.slice(1)).get("token") ?? "");
+  history.replaceState(null, "", "#/");
+  return true;
+}
+
+addEventListener("hashchange", () => takeToken() && location.reload());
+takeToken();
+if (token.get()) enter();
+else showSignIn();

@@ -36,9 +36,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct AdminClient {
     pub url: String,
-    token: Secret,
+    pub(super) token: Secret,
     /// Set where this process itself serves the API, for the user's runs.
-    runs: Option<RunsAdmin>,
+    pub(super) runs: Option<RunsAdmin>,
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
 }
 

@@ -48,7 +48,7 @@ pub async fn run(admin: AdminClient, args: Args) -> CommandResult {
     let target = |position: &Position| {
         anyhow::Ok(format!("events?{}&{}", query(&selection)?, query(position)?))
     };
-    let mut position = Position { after, recent, limit: Some(MAX_PAGE), follow: None };
+    let mut position = Position { after, recent, limit: Some(MAX_PAGE), ..Position::default() };
     let mut cursor = loop {
         let Events { events, next, more } = admin.get(&target(&position)?).await?;
         for event in events {

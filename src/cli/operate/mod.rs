@@ -3,6 +3,7 @@
 mod approvals;
 mod ca;
 mod client;
+mod console;
 mod doctor;
 mod events;
 mod grants;
@@ -53,6 +54,8 @@ pub enum Command {
     Prices(prices::Args),
     /// Follow the decisions of a server, or of your runs
     Tail(Targeted<tail::Args>),
+    /// Open the console of a server, or of your runs, in a browser
+    Console(Targeted<console::Args>),
     /// Print the CA certificate that sandboxes must trust, add it to an image, or rotate it
     Ca(ca::Args),
     /// Check a deployment, and say what to do about each fault
@@ -115,6 +118,7 @@ impl Command {
                     Some(store) => tail::of_runs(&store, it.args).await,
                     None => tail::run(AdminClient::find(global).await?, it.args).await,
                 },
+                Self::Console(it) => console::run(it.admin(global, true).await?, it.args).await,
                 Self::Ca(args) => ca::run(global, args).await,
                 Self::Doctor(args) => doctor::run(global, args).await,
             }

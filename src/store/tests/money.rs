@@ -10,6 +10,7 @@ on_both!(
     a_stored_response_is_charged_once,
     a_reader_of_the_ledger_misses_nothing_while_nodes_write,
     reports_group_and_add_up,
+    daily_sums_give_the_same_reports_as_the_entries,
     old_entries_go_and_the_spend_stays,
 );
 
@@ -158,4 +159,63 @@ async fn old_entries_go_and_the_spend_stays(db: &TestDb) {
     until(async || entries(&store).await.len() == 1).await;
     assert_eq!(store.ledger(0, 9).await.unwrap()[0].0, 2);
     assert_eq!(stored(&store, "a").await.usage.cost_usd, usd(3));
+}
+
+async fn daily_sums_give_the_same_reports_as_the_entries(db: &TestDb) {
+    let (store, other) = (db.node().await, db.node().await);
+    store.put_pool(name("p"), Usd::MAX, None, ADMIN).await.unwrap();
+    let start: Time = "2020-02-27T00:00:00Z".parse().unwrap();
+    let at = |hours: u64| start + Duration::from_secs(hours * 3600);
+    for (round, team) in (0..).zip([Some("red"), None, Some("blue")]) {
+        let labels = team.map(|it| ("team".to_owned(), it.to_owned())).into_iter().collect();
+        let resumed = create(&store, SessionRecord { labels, ..record("a") }).await;
+        let pooled = SessionRecord { pool: Some(name("p")), ..record(&format!("b{round}")) };
+        let sessions = [resumed, create(&store, pooled).await];
+        for call in 0..14 {
+            let mut request = request(&sessions[call as usize % 2], 1, 1);
+            request.entry.time = at(call * 7 + round);
+            let mut charge = Charge { model: format!("m{}", call % 3), ..charge(call as i64) };
+            charge.estimated = call % 5 == 0;
+            store.hold(request).await.unwrap().settle(Some(charge)).await;
+        }
+        store.expire(vec![(name("a"), Time::now())]).await.unwrap();
+    }
+    let reports = async || {
+        let mut reports = Vec::new();
+        for by in
+            ["", "day", "label:team", "day label:team model", "session", "pool profile service"]
+        {
+            for (since, until) in [(None, None), (Some(24), Some(72)), (Some(5), Some(80))] {
+                for pool in [None, Some(name("p"))] {
+                    let by = by.split_whitespace().map(|it| it.parse().unwrap()).collect();
+                    let (since, until) = (since.map(at), until.map(at));
+                    let query = ReportQuery { by, since, until, pool, ..Default::default() };
+                    for top in [None, Some(1), Some(3)] {
+                        let query = ReportQuery { top, ..query.clone() };
+                        reports.push(store.report(query).await.unwrap());
+                    }
+                }
+            }
+        }
+        reports
+    };
+    let expected = reports().await;
+    assert_eq!(expected[0][0].calls, 42);
+    let mut rounds = 0;
+    while let (Ok(true), Ok(_)) = tokio::join!(store.sum_entries(10), other.sum_entries(10)) {
+        assert_eq!(reports().await, expected);
+        rounds += 1;
+    }
+    assert!(rounds >= 2);
+
+    // What retention has deleted is left out, though its day's sums still have it.
+    let change = async |sql: String| {
+        let statement = sql::Statement::new(sql, Vec::new());
+        store.reports.read(move |database| database.query(statement).map(drop)).await.unwrap();
+    };
+    change(format!("DELETE FROM ledger WHERE time < {}", at(30).millis())).await;
+    let with_sums = reports().await;
+    change("UPDATE postern SET summed_seq = 0".into()).await;
+    assert_eq!(with_sums, reports().await);
+    assert_eq!(with_sums[0][0].calls, 28);
 }

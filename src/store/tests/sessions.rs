@@ -132,6 +132,7 @@ async fn filters_select_page_and_end(db: &TestDb) {
         (Page { order: Order::Refused, ..nine() }, &["c", "a", "b"]),
         (Page { search: Some("b".into()), ..nine() }, &["b"]),
         (Page { search: Some("_".into()), ..nine() }, &[]),
+        (Page { order: Order::Refused, offset: 1, ..nine() }, &["a", "b"]),
     ] {
         assert_eq!(ids(&store.sessions(all(), page).await.unwrap()), expected);
     }
@@ -194,8 +195,8 @@ async fn of_a_session_that_ended_long_ago_only_the_id_is_kept(db: &TestDb) {
 async fn a_store_in_a_newer_or_an_unreleased_format_is_left_alone(db: &TestDb) {
     let store = db.node().await;
     for (change, advice) in [
-        ("UPDATE postern SET format = 4, oldest_writer = 4", "upgrade Postern"),
-        ("UPDATE postern SET format = 1 WHERE format = 4", "start with an empty store"),
+        ("UPDATE postern SET format = 99, oldest_writer = 99", "upgrade Postern"),
+        ("UPDATE postern SET format = 1 WHERE format = 99", "start with an empty store"),
     ] {
         run(&store, change).await;
         let refused = Store::open(db.backend(), Retention::default()).await.err().unwrap();

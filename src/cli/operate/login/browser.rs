@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::future::ready;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +15,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::discovery::Discovered;
+use crate::cli::operate::console::open_in_browser;
 use crate::cli::terminal::printable;
 use crate::domain::random_bytes;
 use crate::upstream::Upstream;
@@ -71,11 +71,7 @@ pub async fn log_in(
         printable(&page)
     );
     if opens_browser {
-        let program = std::env::var_os("BROWSER").unwrap_or_else(|| "xdg-open".into());
-        let mut open = Command::new(program);
-        open.arg(&page).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        // The address is printed, for a machine that has no such program.
-        std::thread::spawn(move || open.status());
+        open_in_browser(&page);
     }
 
     let (returned, mut returns) = mpsc::channel(1);
