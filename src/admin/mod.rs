@@ -35,7 +35,7 @@ pub mod watchers;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::routing::get;
 use axum::{Json, Router, middleware};
@@ -61,6 +61,9 @@ pub trait Control: Send + Sync {
     fn is_ready(&self) -> bool;
     fn listeners(&self) -> BTreeMap<String, SocketAddr>;
 }
+
+/// Anyone may ask for it, so it is built only once.
+static DOCUMENT: LazyLock<serde_json::Value> = LazyLock::new(document);
 
 struct Admin {
     proxy: Arc<ProxyState>,
@@ -100,6 +103,6 @@ pub fn router(
         .layer(middleware::from_fn_with_state(logins, failed_logins::count))
         .with_state(admin);
     (api.merge(console::router()))
-        .route("/openapi.json", get(async || Json(document())))
+        .route("/openapi.json", get(async || Json(&*DOCUMENT)))
         .layer(middleware::map_response(access::harden))
 }

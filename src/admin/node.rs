@@ -135,7 +135,10 @@ pub(super) async fn secrets(api: Api) -> Json<Secrets> {
     responses((status = 200, body = Reloaded)))]
 pub(super) async fn reload(api: Api, caller: Caller) -> ApiResult<Reloaded> {
     let invalid = |mistakes| Problem::new(StatusCode::BAD_REQUEST, "invalid_config", mistakes);
-    api.control.reload(caller.actor).await.map_err(invalid)?;
+    // In a task of its own, so that a caller who leaves does not stop it halfway.
+    let control = api.control.clone();
+    let reloading = tokio::spawn(async move { control.reload(caller.actor).await });
+    reloading.await.unwrap_or_else(|why| Err(why.to_string())).map_err(invalid)?;
     let policy = &api.proxy.sessions.config().config.policy;
     Ok(Json(Reloaded { profiles: policy.profiles().count(), services: policy.services().len() }))
 }

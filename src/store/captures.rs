@@ -47,7 +47,6 @@ pub struct CaptureStore {
 
 enum Location {
     File(PathBuf),
-    Memory,
     Postgres(Arc<Server>),
 }
 
@@ -101,7 +100,6 @@ impl CaptureStore {
     pub fn beside(backend: &Backend) -> Result<Self> {
         let location = match backend {
             Backend::Sqlite(path) => Location::File(path.with_file_name("captures.db")),
-            Backend::Memory => Location::Memory,
             Backend::Postgres { url, tls } => {
                 let server = Server::parse(url, (**tls).clone());
                 Location::Postgres(Arc::new(server.context("cannot open the fleet's store")?))
@@ -275,8 +273,7 @@ impl CaptureStore {
                 database.query(plain("PRAGMA secure_delete = ON"))?;
                 Box::new(database)
             }
-            Location::Memory if creates => Box::new(Sqlite::in_memory()?),
-            Location::File(_) | Location::Memory => return Ok(None),
+            Location::File(_) => return Ok(None),
             Location::Postgres(server) => {
                 let mut database = Postgres::new(server.clone(), TIMEOUT);
                 let found = plain("SELECT COUNT(to_regclass('captures'))");

@@ -16,6 +16,8 @@ use crate::domain::{LedgerEntry, SessionId, SessionRecord};
 
 /// A page of entries ends early rather than repeat more bytes of labels than this.
 const MAX_PAGE_BYTES: usize = 16 << 20;
+/// Labels are read for this many entries at a time, so that a page which ends early reads few more.
+const READ_AHEAD: usize = 500;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -50,15 +52,20 @@ impl Store {
         entries: Vec<(u64, LedgerEntry)>,
     ) -> Result<Vec<(u64, LedgerEntry, Labels)>, StoreError> {
         let label = move |database: &mut dyn Database| {
-            let histories = histories(database, entries.iter().map(|it| &it.1.session).collect())?;
-            let (mut labelled, mut bytes) = (Vec::new(), 0);
-            for (seq, entry) in entries {
-                let labels =
-                    histories.get(&entry.session).map(|it| at(it, seq)).unwrap_or_default();
-                bytes += labels.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
-                labelled.push((seq, entry, labels));
-                if bytes > MAX_PAGE_BYTES {
-                    break;
+            let (mut labelled, mut bytes, mut known) = (Vec::new(), 0, HashMap::new());
+            let mut entries = entries.into_iter();
+            while bytes <= MAX_PAGE_BYTES && !entries.as_slice().is_empty() {
+                let sessions = entries.as_slice().iter().take(READ_AHEAD).map(|it| &it.1.session);
+                let new = sessions.filter(|id| !known.contains_key(*id)).collect();
+                known.extend(histories(database, new)?);
+                for (seq, entry) in entries.by_ref().take(READ_AHEAD) {
+                    let labels =
+                        known.get(&entry.session).map(|it| at(it, seq)).unwrap_or_default();
+                    bytes += labels.iter().map(|(key, it)| key.len() + it.len()).sum::<usize>();
+                    labelled.push((seq, entry, labels));
+                    if bytes > MAX_PAGE_BYTES {
+                        break;
+                    }
                 }
             }
             Ok(labelled)

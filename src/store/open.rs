@@ -29,7 +29,6 @@ const MIGRATION_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub enum Backend {
     Sqlite(PathBuf),
-    Memory,
     Postgres { url: Secret, tls: Box<rustls::ClientConfig> },
 }
 
@@ -54,7 +53,6 @@ pub async fn connect(backend: Backend) -> Result<Opened> {
         Backend::Sqlite(path) => {
             sqlite(&path).with_context(|| format!("cannot open the store {}", path.display()))
         }
-        Backend::Memory => memory(),
         Backend::Postgres { url, tls } => {
             Server::parse(&url, *tls).and_then(postgres).context("cannot open the fleet's store")
         }
@@ -106,14 +104,6 @@ fn sqlite(path: &Path) -> Result<Opened> {
     let reader = || Sqlite::reader(path);
     let connections = [writer, reader()?, reader()?, reader()?, reader()?].map(shared);
     Ok(Opened { connections, orphans, process_lock: Some(process_lock.share()?) })
-}
-
-fn memory() -> Result<Opened> {
-    let mut database = Sqlite::in_memory()?;
-    migrate(&mut database)?;
-    let only = shared(database);
-    let connections = std::array::from_fn(|_| Arc::clone(&only));
-    Ok(Opened { connections, orphans: Vec::new(), process_lock: None })
 }
 
 fn postgres(server: Server) -> Result<Opened> {

@@ -50,6 +50,7 @@ impl Sqlite {
         }
     }
 
+    #[cfg(test)]
     pub fn in_memory() -> Result<Self> {
         Ok(Self::over(Connection::open_in_memory()?))
     }

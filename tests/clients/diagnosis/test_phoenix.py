@@ -33,7 +33,8 @@ def phoenix(world, tmp_path_factory):
     settings = {"HOME": folder, "PHOENIX_HOST": "127.0.0.1", "PHOENIX_TELEMETRY_ENABLED": "false"}
     with subprocess.Popen(["phoenix", "serve"], env=os.environ | settings) as server:
         try:
-            eventually(spans, 240)
+            eventually(lambda: spans() or server.poll() is not None, 240)
+            assert server.poll() is None, "Phoenix did not start"
             yield
         finally:
             server.kill()
