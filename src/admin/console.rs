@@ -2,9 +2,15 @@
 
 use aws_lc_rs::digest::{SHA256, digest};
 use axum::Router;
+use axum::body::Body;
+use axum::response::Html;
 use axum::routing::get;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::CONTENT_TYPE;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::Problem;
+use super::input::read_body;
 
 macro_rules! files {
     ($($file:literal)*) => {
@@ -52,15 +58,25 @@ const FILES: &[(&str, &str)] = files! {
 };
 
 pub fn router() -> Router {
-    FILES.iter().chain([&("/", INDEX)]).fold(Router::new(), |router, &(path, content)| {
+    let index = Router::new().route("/", get(Html(INDEX)).post(signed_in));
+    FILES.iter().fold(index, |router, &(path, content)| {
         let kind = match path.rsplit('.').next() {
             Some("js" | "mjs") => "text/javascript; charset=utf-8",
             Some("css") => "text/css; charset=utf-8",
-            Some("svg") => "image/svg+xml",
-            _ => "text/html; charset=utf-8",
+            _ => "image/svg+xml",
         };
         router.route(path, get(async move || ([(CONTENT_TYPE, kind)], content)))
     })
+}
+
+/// `postern console` posts its token, as a browser would keep an address in its history. The page
+/// only gets it back, and the API checks it like any other.
+async fn signed_in(body: Body) -> Result<Html<String>, Problem> {
+    let form = read_body(body).await?;
+    let token =
+        form_urlencoded::parse(&form).find(|(name, _)| name == "token").unwrap_or_default().1;
+    let token = utf8_percent_encode(&token, NON_ALPHANUMERIC);
+    Ok(Html(INDEX.replace("<body>", &format!(r#"<body data-token="{token}">"#))))
 }
 
 /// Browsers take an import map only inline, so the content policy must name its hash.

@@ -15,7 +15,7 @@ use super::audit::{LineFilter, LineMatcher};
 use super::caller::Caller;
 use super::input::{Params, check_search, page_size};
 use super::{Admin, Api, ApiResult, Problem};
-use crate::domain::{Permission, Time};
+use crate::domain::{Permission, Segment, Time};
 use crate::policy::fix_for_config;
 use crate::telemetry::{AuditLog, LogPosition};
 
@@ -31,6 +31,8 @@ pub struct Search {
     /// Those whose request id, session, address, method and URL, model or code holds this text.
     #[param(max_length = 1024)]
     search: Option<String>,
+    /// Only the request with this id.
+    request_id: Option<Segment>,
     /// The `next` of the page before, or a line's `cursor`. Without it, from the end of the log.
     #[param(inline)]
     before: Option<LogPosition>,
@@ -131,6 +133,11 @@ impl Search {
         let end = self.before.map_or_else(|| log.end(), Ok)?;
         let after = self.after.filter(|it| log.has(*it));
         let text = self.search.as_deref().map(str::to_lowercase);
+        let id = self.request_id.as_ref().map(Segment::as_str);
+        let is_wanted = |line: &Fields<'_>| {
+            id.is_none_or(|id| id == line.request_id)
+                && text.as_ref().is_none_or(|it| line.holds(it))
+        };
 
         let mut page =
             Decisions { decisions: Vec::new(), next: None, end, reached: None, from_file };
@@ -139,9 +146,11 @@ impl Search {
             if Instant::now() > deadline || page.reached.is_some_and(|it| Some(it) < self.since) {
                 return Ok(Decisions { next: Some(before), ..page });
             }
-            let lines = matcher.may_be_in(&block.bytes).then(|| block.lines());
+            let has_id =
+                id.is_none_or(|id| memchr::memmem::find(&block.bytes, id.as_bytes()).is_some());
+            let lines = (has_id && matcher.may_be_in(&block.bytes)).then(|| block.lines());
             for (cursor, line) in lines.into_iter().flatten() {
-                let Some(decision) = Decision::read(cursor, line, matcher, text.as_deref()) else {
+                let Some(decision) = Decision::read(cursor, line, matcher, is_wanted) else {
                     continue;
                 };
                 if page.decisions.len() == limit || bytes > MAX_PAGE_BYTES {
@@ -167,13 +176,10 @@ impl Decision {
         cursor: LogPosition,
         line: &[u8],
         matcher: &LineMatcher,
-        text: Option<&str>,
+        is_wanted: impl Fn(&Fields<'_>) -> bool,
     ) -> Option<Self> {
         let line = Some(line).filter(|line| matcher.passes(line))?;
-        let fields = serde_json::from_slice::<Fields<'_>>(line).ok()?;
-        if text.is_some_and(|text| !fields.holds(text)) {
-            return None;
-        }
+        let fields = serde_json::from_slice::<Fields<'_>>(line).ok().filter(is_wanted)?;
         let fix = fields.fix.as_deref();
         let grants = fix.and_then(grants_in).unwrap_or_default();
         let fix = fix.map(|fix| fix_for_config(fix).to_owned());

@@ -44,8 +44,14 @@ pub struct RefusedHost {
 #[utoipa::path(get, path = "/v1/refused", operation_id = "listRefusedHosts",
     responses((status = 200, body = RefusedHosts)))]
 pub(super) async fn list(api: Api, caller: Caller) -> Json<RefusedHosts> {
+    // After a change of the config, there may be thousands of requests to decide again.
+    let rows = tokio::task::spawn_blocking(move || rows(&api, caller.pool()));
+    Json(RefusedHosts { hosts: rows.await.unwrap_or_default() })
+}
+
+fn rows(api: &Admin, pool: Option<&Segment>) -> Vec<RefusedHost> {
     let mut hosts = Vec::new();
-    for host in api.proxy.telemetry.refused_hosts(caller.pool()) {
+    for host in api.proxy.telemetry.refused_hosts(pool) {
         let mut rows = Vec::<RefusedHost>::new();
         for row in host.reasons.iter().filter_map(|reason| api.describe_refusal(&host, reason)) {
             // One list covers many paths.
@@ -66,7 +72,7 @@ pub(super) async fn list(api: Api, caller: Caller) -> Json<RefusedHosts> {
         }
     }
     hosts.truncate(ROWS);
-    Json(RefusedHosts { hosts })
+    hosts
 }
 
 impl Admin {
@@ -80,7 +86,9 @@ impl Admin {
             reason.intent.as_ref().is_some_and(|intent| self.would_pass(&host.profile, id, intent))
         };
         let (fixed, sessions): (Vec<_>, _) = reason.sessions.iter().cloned().partition(is_fixed);
-        fixed.iter().for_each(|id| self.proxy.telemetry.forget_refusal(host, reason, id));
+        if !fixed.is_empty() {
+            self.proxy.telemetry.forget_refusal(host, reason, &fixed);
+        }
         if sessions.is_empty() {
             return None;
         }

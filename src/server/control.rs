@@ -23,10 +23,10 @@ use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use super::listeners::Listeners;
-use super::runs::RECENT_LINES;
+use super::runs::{RECENT_LINES, local_user};
 use super::{Node, state};
 use crate::admin::{self, Control, SharedTokens};
-use crate::domain::{Actor, ReloadTrigger, Time};
+use crate::domain::{Actor, ReloadTrigger, Secret, Time};
 use crate::ingress::Stop;
 use crate::sandbox::firewall::FirewallStatus;
 use crate::scheduler::{self, abortable};
@@ -67,22 +67,26 @@ impl Control for Node {
 pub async fn serve(
     node: &Arc<Node>,
     listeners: &mut Listeners,
-    owner: Option<Actor>,
+    runs_token: Option<Secret>,
 ) -> anyhow::Result<()> {
     let proxy = node.proxy();
     let config = &proxy.sessions.config().clone().config;
     if let Some(listener) = listeners.tcp.remove("admin") {
         let (vault, folder) = (&proxy.vault, &config.state_dir);
-        let full =
-            state::key(vault, config.admin_token.as_ref(), &folder.join("admin.token")).await?;
-        let read_only =
-            state::key(vault, config.admin_read_token.as_ref(), &folder.join("admin-read.token"))
-                .await?;
-        let audit_file = match owner {
-            Some(_) => Some(folder.join(RECENT_LINES)),
-            None => config.audit.clone(),
+        let (tokens, audit_file) = match runs_token {
+            Some(full) => {
+                let (read_only, owner) = (state::random_key(), Some(local_user()));
+                (SharedTokens { full, read_only, owner }, Some(folder.join(RECENT_LINES)))
+            }
+            None => {
+                let [full, read_only] =
+                    ["admin.token", "admin-read.token"].map(|it| folder.join(it));
+                let full = state::key(vault, config.admin_token.as_ref(), &full).await?;
+                let read_only =
+                    state::key(vault, config.admin_read_token.as_ref(), &read_only).await?;
+                (SharedTokens { full, read_only, owner: None }, config.audit.clone())
+            }
         };
-        let tokens = SharedTokens { full, read_only, owner };
         let router = admin::router(proxy.clone(), tokens, node.clone(), audit_file);
         accept(node, listener, router, node.admin_tls.clone())?;
     }

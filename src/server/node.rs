@@ -18,7 +18,7 @@ use super::workers::Workers;
 use super::{RunStore, control, limits, recovery, reload, state};
 use crate::config::Config;
 use crate::credential::{SealingKeys, TokenKey};
-use crate::domain::{Actor, Secret};
+use crate::domain::Secret;
 use crate::exchange::{Captures, ProxyState};
 use crate::ingress::{self, ListenerState, Stop};
 use crate::kubernetes;
@@ -124,13 +124,13 @@ impl Node {
         Ok(node)
     }
 
-    /// With an `owner`, the admin token acts in that name.
+    /// With a `runs_token`, the admin API takes only that, and acts as the local user.
     pub(super) async fn listen(
         self: &Arc<Self>,
         mut listeners: Listeners,
-        owner: Option<Actor>,
+        runs_token: Option<Secret>,
     ) -> anyhow::Result<()> {
-        control::serve(self, &mut listeners, owner).await?;
+        control::serve(self, &mut listeners, runs_token).await?;
         self.open(listeners)
     }
 

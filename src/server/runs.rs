@@ -131,7 +131,7 @@ impl RunStore {
         Ok(())
     }
 
-    /// The first start makes the keys and tokens, so two commands must not both be the first.
+    /// The first start makes the keys, so two commands must not both be the first.
     fn lock(&self) -> io::Result<File> {
         create_private_dir(&self.folder)?;
         let starting = File::create(self.folder.join("admin.lock"))?;
@@ -167,9 +167,10 @@ impl RunStore {
         let listeners = Listeners::open(&config.listen)?;
         let node = Node::prepare(config, &listeners).await?;
         super::state::reseal(&node).await?;
-        node.listen(listeners, Some(local_user())).await?;
+        // It dies with this process, as `postern console` shows it and a browser keeps it.
+        let token = state::random_key();
+        node.listen(listeners, Some(token.clone())).await?;
         self.end_abandoned(&node.proxy().sessions).await?;
-        let token = Secret::new(fs::read_to_string(self.folder.join("admin.token"))?);
         let address = *node.addresses.get("admin").context("the admin API did not start")?;
         Ok(RunsAdmin { address, token, store: self.clone(), node })
     }

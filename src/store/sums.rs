@@ -3,7 +3,7 @@
 //! They are made in the background, and no call waits for them. Any node may add the next entries.
 //! A report reads those that are not summed yet from the ledger itself.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +29,8 @@ pub const AMOUNTS: [&str; 7] =
 const BATCH: u64 = 10_000;
 /// The rows that one transaction writes. Calls wait for the write lock meanwhile.
 const ROWS_PER_WRITE: usize = 2_000;
+/// Labels can be large, so only this many sessions' are held at a time.
+const SESSIONS_AT_ONCE: usize = 500;
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
 struct Entry {
@@ -47,6 +49,16 @@ struct Group {
     pool: Option<String>,
     service: String,
     model: String,
+}
+
+/// The entries after `after` that have been read.
+struct Unsummed {
+    after: u64,
+    newest: u64,
+    entries: VecDeque<Entry>,
+    histories: HashMap<SessionId, History>,
+    /// How many of the first entries have their session in `histories`.
+    labelled: usize,
 }
 
 /// The sums of the entries after `after`, up to `last`.
@@ -79,26 +91,29 @@ impl Store {
 
     /// Sums up to `count` entries, if that many are waiting. False if they are not.
     pub(super) async fn sum_entries(&self, count: u64) -> Result<bool, StoreError> {
-        let batches = self.reports.read(move |database| Batch::read(database, count)).await?;
-        if batches.is_empty() {
-            return Ok(false);
-        }
+        let read = self.reports.read(move |database| Unsummed::read(database, count)).await?;
+        let Some(mut unsummed) = read else { return Ok(false) };
         let writing = StoreReader { connection: Arc::clone(&self.writing), ..self.feed.clone() };
-        for batch in batches {
+        loop {
+            let next = move |it: &mut dyn Database| Ok((unsummed.next_batch(it)?, unsummed));
+            let (batch, rest) = self.reports.read(next).await?;
             let write = |it: &mut dyn Database| batch.write(it).inspect_err(|_| it.abort());
             writing.read(write).await?;
+            if rest.entries.is_empty() {
+                return Ok(true);
+            }
+            unsummed = rest;
         }
-        Ok(true)
     }
 }
 
-impl Batch {
-    fn read(database: &mut dyn Database, count: u64) -> Result<Vec<Self>> {
+impl Unsummed {
+    fn read(database: &mut dyn Database, count: u64) -> Result<Option<Self>> {
         let select = Statement::new("SELECT summed_seq, seq FROM postern", values![]);
         let mut marks = only(database.query(select)?)?;
-        let (mut after, newest) = (marks.count()?, marks.count()?);
+        let (after, newest) = (marks.count()?, marks.count()?);
         if newest.saturating_sub(after) < count {
-            return Ok(Vec::new());
+            return Ok(None);
         }
         let select = Statement::new(
             "SELECT seq, time, session, profile, pool, service, model,
@@ -107,22 +122,34 @@ impl Batch {
             values![after, newest, count],
         );
         let entries = database.run_one(Step::Seek, select)?.into_iter().map(read_entry);
-        let entries = entries.collect::<Result<Vec<_>>>()?;
-        let sessions = BTreeSet::from_iter(entries.iter().map(|entry| &entry.group.session));
-        let histories = histories(database, sessions)?;
-
-        let (mut entries, mut batches) = (entries.iter().peekable(), Vec::new());
-        loop {
-            let mut batch = Self { after, last: newest, oldest: i64::MAX, rows: HashMap::new() };
-            batch.fill(&mut entries, &histories);
-            after = batch.last;
-            batches.push(batch);
-            if entries.peek().is_none() {
-                return Ok(batches);
-            }
-        }
+        let entries = entries.collect::<Result<_>>()?;
+        Ok(Some(Self { after, newest, entries, histories: HashMap::new(), labelled: 0 }))
     }
 
+    fn next_batch(&mut self, database: &mut dyn Database) -> Result<Batch> {
+        if self.labelled == 0 {
+            let mut sessions = BTreeSet::new();
+            for entry in &self.entries {
+                if sessions.len() == SESSIONS_AT_ONCE {
+                    break;
+                }
+                sessions.insert(&entry.group.session);
+                self.labelled += 1;
+            }
+            self.histories = histories(database, sessions)?;
+        }
+        let (after, last) = (self.after, self.newest);
+        let mut batch = Batch { after, last, oldest: i64::MAX, rows: HashMap::new() };
+        let mut left = self.entries.range(..self.labelled);
+        batch.fill(&mut left, &self.histories);
+        let taken = self.labelled - left.len();
+        self.entries.drain(..taken);
+        (self.labelled, self.after) = (self.labelled - taken, batch.last);
+        Ok(batch)
+    }
+}
+
+impl Batch {
     /// Takes as many entries as one transaction can write.
     fn fill<'a>(
         &mut self,

@@ -68,7 +68,8 @@ impl Sweep {
             if let Some(retention) = self.retention.ledger {
                 deletions.push(Statement::new(
                     "DELETE FROM ledger_sums WHERE day < $1
-                        AND day = (SELECT MIN(day) FROM ledger_sums)",
+                        AND day = (SELECT MIN(day) FROM ledger_sums)
+                        AND day + 86400000 <= COALESCE((SELECT MIN(time) FROM ledger), $1 + 86400000)",
                     values![ago(retention.saturating_add(Duration::from_secs(24 * 3600)))],
                 ));
                 let ended = ended_before(database, ago(retention.max(LONGEST_OUTAGE)))?;

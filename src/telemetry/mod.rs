@@ -227,9 +227,9 @@ impl Telemetry {
         self.refused.ranked(pool)
     }
 
-    /// For a session whose request would now pass.
-    pub fn forget_refusal(&self, host: &RefusedHost, reason: &Reason, session: &Segment) {
-        self.refused.forget(host, reason, session);
+    /// For sessions whose request would now pass.
+    pub fn forget_refusal(&self, host: &RefusedHost, reason: &Reason, sessions: &[Segment]) {
+        self.refused.forget(host, reason, sessions);
     }
 
     /// With thousands of sessions this takes milliseconds: call it off the runtimes.

@@ -121,7 +121,7 @@ impl AuditQueue {
         let message = "clients without a session have used their share of the audit log";
         let refusal = record.refusal.map(|refusal| Refusal::new(refusal.code, message));
         let bare = Record { subject: Subject::Unreadable, refusal: refusal.as_ref(), ..*record };
-        self.counts.lock().merge_line(account, &bare, true);
+        self.counts.lock().merge_line(&SessionTelemetry::default(), &bare, true);
         0
     }
 

@@ -96,12 +96,12 @@ impl RefusedHosts {
     }
 
     /// A reason goes with its last session, and a host with its last reason.
-    pub fn forget(&self, of: &RefusedHost, reason: &Reason, session: &SessionId) {
+    pub fn forget(&self, of: &RefusedHost, reason: &Reason, sessions: &[SessionId]) {
         for mut hosts in self.0.each() {
             hosts.retain(|_, host| {
                 if (&host.profile, &host.origin, host.code) == (&of.profile, &of.origin, of.code) {
                     for it in host.reasons.iter_mut().filter(|it| it.fix == reason.fix) {
-                        it.sessions.retain(|id| id != session);
+                        it.sessions.retain(|id| !sessions.contains(id));
                     }
                     host.reasons.retain(|it| !it.sessions.is_empty());
                 }
@@ -161,6 +161,7 @@ fn intent(subject: Subject<'_>) -> Option<Intent> {
     let facts = match subject {
         Subject::Request(facts) => facts,
         Subject::Tunnel(to) | Subject::Handshake(to) => return Some(Intent::Tunnel(to.clone())),
+        Subject::Postgres(facts) => return Some(Intent::Postgres(facts.clone().into())),
         _ => return None,
     };
     let mut room = [0; MAX_KEPT_BYTES];

@@ -128,6 +128,23 @@ fn clients_without_a_session_are_all_counted_and_cannot_fill_the_disk() {
 }
 
 #[test]
+fn nor_can_the_tokens_of_sessions_that_are_over() {
+    let (queue, quota) = (AuditQueue::new(), SessionTelemetry::default().quota);
+    let (refusal, facts) = (Refusal::new(Code::NoSession, "no"), facts("a.test", "/"));
+    for n in 0..100 {
+        let mut former = SessionTelemetry::default();
+        former.fields = account(&format!("job-{n}")).fields;
+        former.fields.extend([b' '; 10_000]);
+        former.quota = quota.clone();
+        queue.push(&former, &record(&facts, Some(&refusal)));
+    }
+    queue.flush();
+    let log = queue.drain().1;
+    assert!(log.len() as u64 <= UNAUTHENTICATED_QUOTA + 10_000, "{}", log.len());
+    assert_eq!(parse(&log).iter().map(|line| line.count).sum::<u64>(), 100);
+}
+
+#[test]
 fn one_session_fills_only_its_own_quota() {
     let (queue, greedy, modest) = (AuditQueue::new(), account("greedy"), account("modest"));
     let refusal = Refusal::new(Code::NotAllowed, "no");

@@ -97,9 +97,10 @@ export function permission(grant) {
  * What was asked for. A kind with no method, such as a tunnel, is named in its place.
  * @param {Line} line
  */
-export function target({ method, kind, host = "", port, path = "" }) {
+export function target({ method, kind, host = "", port, path = "", database }) {
   const hasPort = port && !(method && [80, 443].includes(port));
-  return { verb: method ?? kind, place: `${host}${hasPort ? `:${port}` : ""}${path}` };
+  const rest = database ? `/${database}` : path;
+  return { verb: method ?? kind, place: `${host}${hasPort ? `:${port}` : ""}${rest}` };
 }
 
 /** @param {unknown[]} parts */

@@ -49,10 +49,14 @@ function showSignIn(problem = "") {
   document.getElementById("token")?.focus();
 }
 
-/** `postern console` passes the token in the fragment, which is sent to no server. */
+/** `postern console` posts a token. It also prints an address with the token of the user's runs. */
 function takeToken() {
-  if (!location.hash.startsWith("#token=")) return false;
-  token.set(new URLSearchParams(location.hash.slice(1)).get("token") ?? "");
+  const posted = document.body.dataset.token;
+  const given = posted ?? /^#token=(.*)/.exec(location.hash)?.[1];
+  if (given === undefined) return false;
+  delete document.body.dataset.token;
+  token.set(new URLSearchParams(`token=${given}`).get("token") ?? "");
+  // This also keeps a reload from posting again.
   history.replaceState(null, "", "#/");
   return true;
 }

@@ -45,12 +45,12 @@ export const card = (id, title, actions, body) => html`
  * @param {(data: T) => View} draw
  */
 export function loaded({ data, error, isBusy }, draw) {
-  const isOwnError = error && !(error instanceof Unreachable);
+  const kind = error instanceof Unreachable ? "unreachable" : "failure";
   return html`
     <div class="loaded" aria-busy=${isBusy}>
-      ${isOwnError && html`<p class="failure" role="alert">${sentence(error.message)}</p>`}
-      <div class=${isOwnError ? "stale" : ""}>
-        ${data === undefined ? !isOwnError && note(error ? "Not loaded." : "Loading…") : draw(data)}
+      ${error && html`<p class=${kind} role="alert">${sentence(error.message)}</p>`}
+      <div class=${error ? "stale" : ""}>
+        ${data === undefined ? note(error ? "Not loaded." : "Loading…") : draw(data)}
       </div>
     </div>`;
 }

@@ -18,21 +18,28 @@ import { html, preformatted } from "./view.js";
 
 /** @param {{me: Identity, id: string}} props */
 export function RequestPanel({ me, id }) {
-  const feed = useMemo(() => new Feed({ search: id }, undefined, undefined), [id]);
+  const feed = useMemo(() => new Feed({ request_id: id }, undefined, undefined), [id]);
+  // Asking the feed for more has it search further back.
+  const [wanted, setWanted] = useState(1);
   const find = async () => {
     const { decision } = chosen;
-    if (decision?.line.request_id === id) return { rows: [decision], isSearching: false };
-    return feed.advance(1, false);
+    if (decision?.line.request_id === id) return { decision, isSearching: false, hasOlder: false };
+    const { rows, isSearching, hasOlder } = await feed.advance(wanted, false);
+    return { decision: rows.at(0), isSearching: isSearching && rows.length === 0, hasOlder };
   };
-  const found = useLoad(find, [id], ({ isSearching }) => (isSearching ? 0 : SELDOM));
+  const found = useLoad(find, [id, wanted], ({ isSearching }) => (isSearching ? 0 : SELDOM));
   const body = html`
     <header>
       <h2>Request</h2>
       <button class="quiet" aria-label="Close" onClick=${closeDialog}>${icon("close")}</button>
     </header>
-    ${loaded(found, ({ rows: [decision], isSearching }) => {
+    ${loaded(found, ({ decision, isSearching, hasOlder }) => {
       if (decision) return h(Details, { me, decision });
-      return note(isSearching ? "Searching…" : "It was not found in this node's audit log.");
+      if (isSearching) return note("Searching…");
+      if (!hasOlder) return note("It was not found in this node's audit log.");
+      return html`
+        ${note("It is not among this node's latest requests.")}
+        <button onClick=${() => setWanted(wanted + 1)}>Look further back</button>`;
     })}`;
   const onClose = () => location.replace(here({ request: "" }));
   return h(Modal, { id: "request", label: "Request", onClose, body });

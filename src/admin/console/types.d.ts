@@ -93,6 +93,7 @@ export interface Line {
   host?: string;
   port?: number;
   path?: string;
+  database?: string;
   status?: number;
   code?: string;
   message?: string;

@@ -31,13 +31,12 @@ pub async fn run(admin: AdminClient, args: Args) -> CommandResult {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let token = utf8_percent_encode(admin.token.expose().trim(), NON_ALPHANUMERIC);
-    let signed_in = format!("{}/#token={token}", admin.url);
-    let page = (!args.no_browser).then(|| redirecting_page(&signed_in)).transpose()?;
+    let page = (!args.no_browser).then(|| signing_in_page(&admin)).transpose()?;
     page.iter().for_each(|page| open_in_browser(page.path()));
     let serving = async {
         match &admin.runs {
             Some(runs) => {
-                output::text(&format!("{signed_in}\n"))?;
+                output::text(&format!("{}/#token={token}\n", admin.url))?;
                 eprintln!("This is the console of your runs, until you press Ctrl-C.");
                 match runs.follow_runs().await? {}
             }
@@ -57,11 +56,16 @@ pub async fn run(admin: AdminClient, args: Args) -> CommandResult {
 }
 
 /// Every user of the machine can read a program's arguments, so the token goes in a private file.
-fn redirecting_page(url: &str) -> Result<NamedTempFile> {
+fn signing_in_page(admin: &AdminClient) -> Result<NamedTempFile> {
     let folder = UserFiles::find()?.folder("console")?;
     let mut page = tempfile::Builder::new().prefix("open-").suffix(".html").tempfile_in(folder)?;
-    let url = url.replace('&', "&amp;").replace('"', "&quot;");
-    write!(page, r#"<!doctype html><meta http-equiv="refresh" content="0;url={url}">"#)?;
+    let [url, token] = [&admin.url, admin.token.expose().trim()]
+        .map(|it| it.replace('&', "&amp;").replace('"', "&quot;"));
+    write!(
+        page,
+        r#"<!doctype html><meta charset="utf-8"><form method="post" action="{url}/">
+<input type="hidden" name="token" value="{token}"></form><script>document.forms[0].submit()</script>"#
+    )?;
     Ok(page)
 }
 

@@ -169,7 +169,10 @@ async fn daily_sums_give_the_same_reports_as_the_entries(db: &TestDb) {
     for (round, team) in (0..).zip([Some("red"), None, Some("blue")]) {
         let labels = team.map(|it| ("team".to_owned(), it.to_owned())).into_iter().collect();
         let resumed = create(&store, SessionRecord { labels, ..record("a") }).await;
-        let pooled = SessionRecord { pool: Some(name("p")), ..record(&format!("b{round}")) };
+        // With so many labels, ten entries take more than one transaction.
+        let labels = (0..600).map(|n| (format!("label{n}"), String::new())).collect();
+        let pooled =
+            SessionRecord { pool: Some(name("p")), labels, ..record(&format!("b{round}")) };
         let sessions = [resumed, create(&store, pooled).await];
         for call in 0..14 {
             let mut request = request(&sessions[call as usize % 2], 1, 1);

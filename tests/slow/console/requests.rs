@@ -24,6 +24,9 @@ async fn a_refused_request_has_its_reason_fix_rule_and_id_and_can_be_granted(
     console.node.fetch(&session, "http://closed.test/docs").await.expect(403);
     let line = console.node.audited(json!({ "host": "closed.test" })).await;
     let id = line["request_id"].as_str().unwrap();
+    // A sandbox knows its request's id, and must not be able to take over the link.
+    console.node.fetch(&session, &format!("http://open.test/{id}")).await.expect(200);
+    console.node.audited(json!({ "path": format!("/{id}") })).await;
 
     console.go(&format!("requests?request={id}")).await;
     let message = line["message"].as_str().unwrap();
@@ -162,6 +165,8 @@ async fn an_approver_decides_and_the_events_say_who(console: &mut Console<'_>) {
     console.until_shown("#waiting", "2").await;
     console.go("approvals").await;
     console.until_shown(".approval", "GET a.ask.test:80/x").await;
+    // A card takes no click just after it has appeared.
+    tokio::time::sleep(std::time::Duration::from_millis(700)).await;
     console.click(".approval:last-of-type [data-decision=deny]").await;
     console.until_shown("#decided", "denied").await;
     console.click("[data-decision=once]").await;

@@ -22,6 +22,8 @@ async fn open_with(
     browser.open(&format!("file://{}", page.display())).await;
     browser.until_shown("h1", "Overview").await;
     assert_eq!(browser.evaluate("location.hash").await, "#/");
+    let opened = browser.evaluate("performance.getEntriesByType('navigation')[0].name").await;
+    assert!(opened.as_str().unwrap().ends_with('/'), "the history has {opened}");
     process
 }
 

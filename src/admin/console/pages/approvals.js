@@ -31,7 +31,7 @@ const PAGE = 50;
 const ACTIONS = { once: "Allow once", session: "Allow for the session", deny: "Deny" };
 /** @type {Record<string, Tone>} */
 const TONES = { pending: "warn", approved: "good", used: "good", granted: "good", denied: "bad" };
-/** A card that has just moved under the pointer takes no click for this long. */
+/** A card that has just appeared or moved under the pointer takes no click for this long. */
 const SETTLE_MS = 600;
 
 /** @param {PageProps} props */
@@ -52,7 +52,7 @@ export function ApprovalsPage({ me, params }) {
     table(
       approvals.filter((it) => it.state !== "pending"),
       (it) => it.id,
-      "No decisions.",
+      next === null ? "No decisions." : `The ${PAGE} approvals on this page are all waiting.`,
       [
         [
           "Request",
@@ -91,7 +91,7 @@ export function ApprovalPage({ me, name }) {
 function ApprovalCard({ me, approval, place }) {
   const { id, kind, summary, state, decisions, decided_by, decided_at } = approval;
   const [problem, setProblem] = useState("");
-  const [position, setPosition] = useState({ place, movedAt: 0 });
+  const [position, setPosition] = useState({ place, movedAt: Date.now() });
   if (position.place !== place) setPosition({ place, movedAt: Date.now() });
   const decide = (/** @type {keyof ACTIONS} */ decision) => {
     if (Date.now() - position.movedAt < SETTLE_MS) return;

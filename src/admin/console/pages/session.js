@@ -41,11 +41,13 @@ import { html } from "../view.js";
 import { poolBanner } from "./pools.js";
 import { sessionMeter, stateBadge } from "./sessions.js";
 
+const EVENTS = 200;
+
 /** @param {PageProps} props */
 export function SessionPage({ me, status, name, params }) {
   const found = useLoad(() => read("sessions/{}", { name }), []);
-  const events = useLoad(() => read("events", { session: name, recent: 200, limit: 200 }), []).data
-    ?.events;
+  const latest = { session: name, recent: EVENTS, limit: EVENTS };
+  const events = useLoad(() => read("events", latest), []).data?.events;
   const session = found.data;
   const title = html`<span class="name">${name}</span>${copyButton(name)}${session && stateBadge(session)}`;
   const isTalk = params.tab === "conversation" && may(me).readCaptures;
@@ -63,6 +65,14 @@ export function SessionPage({ me, status, name, params }) {
           isTalk
             ? h(Conversation, { session: name })
             : h(DecisionList, { params, status, session: name, since: session.created_at, events })
+        }
+        ${
+          !isTalk &&
+          events?.length === EVENTS &&
+          html`<div class="pager">
+            <span>The timeline has only the latest ${EVENTS} events.</span>
+            <a href=${address("events", { session: name })}>All its events</a>
+          </div>`
         }`;
       return html`
         ${session.state === "active" && h(Obstacles, { me, session })}

@@ -2,6 +2,7 @@
 
 /** @import {Period} from "../report.js" */
 /** @import {PageProps, Query, ReportRow} from "../types" */
+import { useLayoutEffect } from "preact/hooks";
 import { isOfRuns, read } from "../api.js";
 import { ask, choiceField } from "../dialog.js";
 import { csv, download } from "../download.js";
@@ -88,6 +89,10 @@ export function SpendPage({ me, params }) {
   );
   const keys = [...new Set(recent.data?.flatMap((it) => Object.keys(it.labels)))];
   const key = params.key || (isOfRuns(me) ? "project" : keys[0]);
+  // The first label can change, and a shared address must give the same report.
+  useLayoutEffect(() => {
+    if (grouping === "label" && key && !params.key) setParams({ key });
+  }, [grouping, keys.length > 0]);
   const by = grouping === "label" ? (key ? `label:${key}` : "") : grouping;
   const report = useLoad(
     () => loadReport(period, by, filter),
