@@ -18,8 +18,12 @@ async fn a_refused_request_has_its_reason_fix_rule_and_id_and_can_be_granted(
 ) {
     console.write_config("deny = ['open.test/secret']");
     let session = console.session("job", json!({})).await;
-    let is_denied =
-        async || console.node.fetch(&session, "http://open.test/secret").await.status == 403;
+    // The reload cuts a request that is open at that moment.
+    let client = console.node.client(Way::Connect).session(&session);
+    let is_denied = async || {
+        let reply = client.try_send(request("GET http://open.test/secret", &[], "")).await;
+        reply.is_ok_and(|reply| reply.status == 403)
+    };
     eventually("the deny rule", is_denied).await;
     console.node.fetch(&session, "http://closed.test/docs").await.expect(403);
     let line = console.node.audited(json!({ "host": "closed.test" })).await;
