@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::credential::{IssuedKey, TokenKey, scram};
 use crate::domain::{
-    Authority, Grant, Permission, Place, Refusal, Secret, SessionRecord, Time, Usd,
+    Authority, Code, Grant, Permission, Place, Refusal, Secret, SessionRecord, Time, Usd,
 };
 use crate::policy::{Intent, Permissions, Profile, Service, Verdict};
 use crate::telemetry::SessionTelemetry;
@@ -147,12 +147,18 @@ impl SessionSnapshot {
     }
 
     /// The session's own role, if the service takes its passwords from Vault's database engine.
+    /// `latest` is the session's snapshot now, as a client can draw its login out over a reload.
     pub async fn lease(
         &self,
         vault: &Vault,
         service: &Service,
+        latest: Option<&Self>,
     ) -> Result<Option<Arc<Lease>>, Refusal> {
         let Some(path) = self.lease_path(service) else { return Ok(None) };
+        if latest.and_then(|it| it.lease_path_of(&service.name)).as_ref() != Some(&path) {
+            let message = "the service's secret changed during this login: try again";
+            return Err(Refusal::new(Code::SecretUnavailable, message));
+        }
         vault.leases.get(&self.leases, &service.name, path).await.map(Some)
     }
 
@@ -160,9 +166,13 @@ impl SessionSnapshot {
     pub(super) fn inherit_leases(&mut self, before: &Self) {
         self.leases = before.leases.clone();
         self.leases.update(
-            |name| self.lease_path(self.permissions.policy.service(name)?),
+            |name| self.lease_path_of(name),
             |name| self.permissions.services().any(|it| &*it.name == name),
         );
+    }
+
+    fn lease_path_of(&self, service: &str) -> Option<String> {
+        self.lease_path(self.permissions.policy.service(service)?)
     }
 
     fn lease_path(&self, service: &Service) -> Option<String> {

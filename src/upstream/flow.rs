@@ -22,7 +22,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::receive::{Packed, ReaderHandle, StreamReader};
 use crate::framing::http2::{FrameCounter, FrameCounts};
-use crate::resources::{self, Allocation, NODE, ResourceKind, ResourceQuota, SMALL_BUFFER};
+use crate::resources::{self, Allocation, Fill, NODE, ResourceKind, ResourceQuota, SMALL_BUFFER};
 use crate::scheduler::{self, Owner};
 use crate::socket::{Coalescing, delegate_to_vectored_write, poll_read_up_to};
 
@@ -141,9 +141,14 @@ impl Flow {
     /// acknowledge the last change, and is then tried again next time.
     pub fn adjust_window(&self, announce: impl FnOnce(u32) -> Result<(), h2::Error>) {
         let state = &mut *self.state.lock();
+        let has_room = || {
+            let all = 2 * FEW_STREAMS * DOWNLOAD_WINDOW as usize;
+            resources::current()
+                .is_some_and(|it| it.has_space(ResourceKind::Memory, all, Fill::All))
+        };
         let window = match resources::is_short() {
             true => SMALL_BUFFER as u32,
-            false if state.serves_downloads && !self.is_to_client => DOWNLOAD_WINDOW,
+            false if state.serves_downloads && !self.is_to_client && has_room() => DOWNLOAD_WINDOW,
             false => self.wide_window,
         };
         let may_grow = || state.shrunk.is_none_or(|shrunk| shrunk.elapsed() >= NARROW_FOR);

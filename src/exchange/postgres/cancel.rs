@@ -13,6 +13,7 @@ use crate::exchange::grants::GrantUses;
 use crate::exchange::{ProxyState, RecordSubject, Refused, RequestRecord};
 use crate::framing::postgres::CancelKey;
 use crate::policy::{DeniedAddresses, Intent, PostgresFacts, PostgresRequest};
+use crate::resources::ResourceQuota;
 use crate::session::{Caller, SessionSnapshot};
 use crate::upstream::postgres::Server;
 
@@ -68,17 +69,19 @@ pub struct CancelOnDrop {
     proxy: Arc<ProxyState>,
     to: Authority,
     denied: DeniedAddresses,
+    quota: Arc<ResourceQuota>,
     key: Option<CancelKey>,
 }
 
 impl CancelOnDrop {
     pub fn new(permit: &Permit, key: CancelKey) -> Self {
-        let Admission { proxy, snapshot, .. } = &permit.admission;
+        let Admission { proxy, snapshot, counter, .. } = &permit.admission;
+        let quota = counter.session.quota.clone();
         let (to, denied) = (permit.origin().authority(), &snapshot.permissions.denied_addresses);
-        Self { proxy: proxy.clone(), to, denied: denied.clone(), key: Some(key) }
+        Self { proxy: proxy.clone(), to, denied: denied.clone(), quota, key: Some(key) }
     }
 
-    /// The server has closed the connection, so nothing is running.
+    /// For a connection that the server's side has ended.
     pub fn disarm(mut self) {
         self.key = None;
     }
@@ -89,7 +92,11 @@ impl Drop for CancelOnDrop {
         let Some(key) = self.key else { return };
         let upstream = self.proxy.upstream.clone();
         let (to, denied) = (self.to.clone(), self.denied.clone());
+        // It is never refused, but the session's next connections may be.
+        let mut descriptor = self.quota.descriptors();
+        descriptor.set(1);
         self.proxy.tasks.spawn(async move {
+            let _descriptor = descriptor;
             let server = Server { to: &to, denied: &denied, timings: &Timings::default() };
             if let Err(why) = upstream.cancel(server, key).await {
                 tracing::warn!("the query of a cut connection may still be running: {why}");

@@ -96,7 +96,8 @@ async fn connect(permit: &Permit, startup: Startup) -> Result<LoggedIn, LoginFai
     let service = permit.swapped_service().ok_or_else(no_password)?;
     let postgres = service.kind.postgres().ok_or_else(no_password)?;
     stream.reserve_descriptor()?;
-    let lease = snapshot.lease(&proxy.vault, service).await?;
+    let lease =
+        snapshot.lease(&proxy.vault, service, counter.session.snapshot().as_deref()).await?;
     let material = match &lease {
         Some(lease) => lease.material.clone(),
         None => snapshot.slot(&proxy.vault, &snapshot.credential(service)).get().await?,
