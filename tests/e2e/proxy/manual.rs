@@ -10,7 +10,7 @@ fn files(pattern: &str) -> Vec<(PathBuf, String)> {
 
 #[test]
 fn each_test_that_the_threat_model_names_exists() {
-    let code = [files("src/**/*.rs"), files("tests/e2e/**/*.rs")].concat();
+    let code = [files("src/**/*.rs"), files("tests/**/*.rs")].concat();
     let model = &files("SECURITY.md")[0].1;
     let lines = model.lines().filter_map(|line| line.trim().strip_prefix("- `")?.strip_suffix('`'));
     let names: Vec<_> = lines.collect();
