@@ -141,7 +141,8 @@ impl Startup {
 impl Setting {
     fn new(name: &str, value: &[u8]) -> Result<Self, Invalid> {
         let is_plain = |b: u8| b.is_ascii_alphanumeric() || b"_.$".contains(&b);
-        if name.is_empty() || !name.bytes().all(is_plain) || name.starts_with(EXTENSION) {
+        let is_extension = name.to_ascii_lowercase().starts_with(EXTENSION);
+        if name.is_empty() || !name.bytes().all(is_plain) || is_extension {
             return Err(Invalid(format!("\"{}\" is not the name of a setting", excerpt(name, 80))));
         }
         if let Some(fixed) = FIXED.iter().find(|fixed| fixed.eq_ignore_ascii_case(name)) {
@@ -261,6 +262,7 @@ mod tests {
             "options|-c",
             "options|-c role",
             "role |admin",
+            "_pQ_.a|1",
         ] {
             assert!(startup(0, &format!("user|u|{parameter}||")).is_err(), "{parameter}");
         }
