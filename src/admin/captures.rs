@@ -81,9 +81,8 @@ pub(super) async fn har(
     caller: Caller,
     VisibleSession(id): VisibleSession,
 ) -> Result<impl IntoResponse, Problem> {
-    let (query, reader) = api.open_captures(caller, &id, false).await?;
-    let (captures, (session, since)) = (api.proxy.captures.clone(), (id.clone(), query.since));
-    let (_, skipped) = read(&captures, move |store| store.totals(&session, since)).await?;
+    let (query, reader, skipped) = api.open_captures(caller, &id, false).await?;
+    let captures = api.proxy.captures.clone();
     let creator = json!({ "name": "Postern", "version": env!("CARGO_PKG_VERSION") });
     let comment = match skipped {
         0 => String::new(),
@@ -127,7 +126,7 @@ pub(super) async fn conversation(
     Params(Cursor { after, limit }, _): Params<Cursor>,
 ) -> ApiResult<Turns> {
     let limit = page_size(limit, 20, 100)?;
-    let (query, reader) = api.open_captures(caller, &id, true).await?;
+    let (query, reader, _) = api.open_captures(caller, &id, true).await?;
     let work =
         move |store: &CaptureStore| turns(store, &query, &reader, after.unwrap_or_default(), limit);
     Ok(Json(read(&api.proxy.captures, work).await?))
@@ -158,19 +157,22 @@ impl Reader {
 }
 
 impl Admin {
-    /// If there is anything to read, the reading is recorded as an event first.
+    /// If there is anything to read, the reading is recorded as an event first. Also gives how
+    /// many requests were skipped.
     async fn open_captures(
         &self,
         caller: Caller,
         id: &SessionId,
         only_calls: bool,
-    ) -> Result<(CaptureQuery, Arc<Reader>), Problem> {
+    ) -> Result<(CaptureQuery, Arc<Reader>, u64), Problem> {
         let stored = self.proxy.store.session(id).await?.ok_or(StoreError::NotFound)?;
         caller.check_use(&stored.record)?;
         Captures::flush(&self.proxy).await;
         let since = self.proxy.sessions.config().config.capture.kept_since();
         let session = id.clone();
-        if read(&self.proxy.captures, move |store| store.totals(&session, since)).await?.0 > 0 {
+        let (size, skipped) =
+            read(&self.proxy.captures, move |store| store.totals(&session, since)).await?;
+        if size > 0 {
             let subject = Subject::session(&stored.record);
             self.proxy
                 .store
@@ -178,7 +180,7 @@ impl Admin {
                 .await?;
         }
         let query = CaptureQuery { session: id.clone(), since, only_calls };
-        Ok((query, Arc::new(Reader { caller, session: stored.record })))
+        Ok((query, Arc::new(Reader { caller, session: stored.record }), skipped))
     }
 }
 

@@ -167,9 +167,7 @@ async fn is_for(name: &HostName, client: &mut Socket) -> std::io::Result<bool> {
 }
 
 pub fn is_tunnel(caller: &Caller, to: &Authority) -> bool {
-    caller.session.snapshot().is_some_and(|snapshot| {
-        snapshot.permissions.tunnels_to(to) && !snapshot.permissions.logs_in_at(to)
-    })
+    caller.session.snapshot().is_some_and(|snapshot| snapshot.permissions.relays_unread(to))
 }
 
 /// A tunnel to a name that the session was told is at this address, or to the address itself.

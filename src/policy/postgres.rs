@@ -62,7 +62,12 @@ impl Permissions {
         here.peek().is_some() && (!self.tunnels_to(to) || here.any(|(it, _)| self.may_hold(it)))
     }
 
-    /// The same, on any port.
+    /// Whether a `tunnel` rule applies, as no database's login takes its place.
+    pub fn relays_unread(&self, to: &Authority) -> bool {
+        self.tunnels_to(to) && !self.logs_in_at(to)
+    }
+
+    /// [`Self::logs_in_at`], on any port.
     pub fn logs_in_at_name(&self, name: &HostName) -> bool {
         self.policy.database_servers().any(|to| to.host.name() == Some(name) && self.logs_in_at(to))
     }

@@ -85,12 +85,8 @@ fn describe(line: &[u8]) -> Result<String> {
     let line: Line = serde_json::from_slice(line)?;
     let verb = match line.kind {
         Kind::Request => line.method.as_deref().unwrap_or_default(),
-        Kind::Tunnel => "tunnel",
         Kind::Postgres if line.cancel => "cancel",
-        Kind::Postgres => "postgres",
-        Kind::Handshake => "handshake",
-        Kind::Dns => "dns",
-        Kind::Unreadable => "unreadable",
+        other => other.as_str(),
     };
     let port = line.port.filter(|port| ![80, 443].contains(port)).map(|port| format!(":{port}"));
     let path = line.path.or(line.database.map(|name| format!("/{name}")));

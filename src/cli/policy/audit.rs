@@ -133,7 +133,7 @@ pub fn evaluate(
     // the rules.
     let evaluate = |intent| permissions.evaluate_among(&intent, false, &|_| true);
     if let Some(facts) = line.postgres() {
-        let is_tunnel = !permissions.logs_in_at(&facts.to) && permissions.tunnels_to(&facts.to);
+        let is_tunnel = permissions.relays_unread(&facts.to);
         let intent =
             if is_tunnel { Intent::Tunnel(facts.to) } else { Intent::Postgres(facts.into()) };
         return Some(evaluate(intent));
@@ -142,9 +142,7 @@ pub fn evaluate(
         || (permissions.has_tunnels()
             && matches!(line.via, Via::Transparent | Via::Connect | Via::Socks));
     let was_approved = line.kind == Kind::Tunnel && !line.grants.is_empty();
-    let is_tunnel = |to: &_| {
-        was_approved || (may_tunnel && permissions.tunnels_to(to) && !permissions.logs_in_at(to))
-    };
+    let is_tunnel = |to: &_| was_approved || (may_tunnel && permissions.relays_unread(to));
     if let Some(to) = line.authority().filter(is_tunnel) {
         return Some(evaluate(Intent::Tunnel(to)));
     }
