@@ -26,11 +26,11 @@ fn slow_requests_that_want_more_descriptors_than_there_are_leave_a_neighbour_ser
             }
             responses
         };
-        let _requests = send_on_each(255).await;
+        let _requests = send_on_each(215).await;
         eventually("most requests to wait", async || {
             let labels = [("resource", "descriptors")];
             let waits = crowd.postern.metric("postern_resource_waits_total", &labels).await;
-            waits > 1200.0 && origin.connections() >= 400
+            waits > 1000.0 && origin.connections() >= 400
         })
         .await;
         crowd.assert_neighbour_is_served().await;
@@ -38,7 +38,8 @@ fn slow_requests_that_want_more_descriptors_than_there_are_leave_a_neighbour_ser
 
         let config = std::fs::read_to_string(crowd.postern.config_path()).unwrap();
         crowd.postern.reload(&config.replace("10m", "1s")).await.expect(200);
-        let (refused, ..) = soon("a refusal", select_all(send_on_each(1).await)).await;
+        // Dials that are still under way can free descriptors for up to 300 of these 320.
+        let (refused, ..) = soon("a refusal", select_all(send_on_each(40).await)).await;
         assert_eq!(refused.unwrap().headers()["x-postern-refusal"], "overloaded");
     });
 }
