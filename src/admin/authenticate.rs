@@ -6,7 +6,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::digest::SHA256;
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::middleware::Next;
@@ -19,7 +18,7 @@ use tokio::sync::watch;
 use super::caller::Caller;
 use super::input::read_body;
 use super::{Admin, Api, Problem};
-use crate::domain::{Actor, AdminToken, Role, Secret, Segment, Time, TokenScope};
+use crate::domain::{Actor, AdminToken, Role, Secret, Segment, Time, TokenScope, sha256_hex};
 use crate::store::StoreError;
 
 /// What events call the two shared tokens.
@@ -74,7 +73,7 @@ pub async fn authenticate(api: Api, request: Request, next: Next) -> Result<Resp
 
 /// A token is 128 random bits, so a slow hash would add nothing.
 pub fn digest(token: &str) -> String {
-    hex::encode(aws_lc_rs::digest::digest(&SHA256, token.as_bytes()))
+    sha256_hex(token)
 }
 
 fn bearer(headers: &HeaderMap) -> Option<&str> {

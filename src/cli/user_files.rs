@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use aws_lc_rs::digest::SHA256;
 
+use crate::domain::sha256_hex;
 use crate::files::WritableRecord;
 use crate::tls::create_private_dir;
 
@@ -34,11 +34,11 @@ impl UserFiles {
         let name = project.file_name().unwrap_or_default().to_string_lossy();
         let name: String =
             name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '-').take(40).collect();
-        self.folder(&format!("projects/{name}-{:.32}", digest(project.as_os_str().as_bytes())))
+        self.folder(&format!("projects/{name}-{:.32}", sha256_hex(project.as_os_str().as_bytes())))
     }
 
     pub fn trust_record(&self, config: &Path) -> PathBuf {
-        self.state.join("trusted").join(digest(config.as_os_str().as_bytes()))
+        self.state.join("trusted").join(sha256_hex(config.as_os_str().as_bytes()))
     }
 
     pub fn writable_record(&self) -> WritableRecord {
@@ -51,8 +51,4 @@ impl UserFiles {
             format!("cannot make {}: set XDG_STATE_HOME to a folder of your own", folder.display())
         })
     }
-}
-
-pub fn digest(bytes: &[u8]) -> String {
-    hex::encode(aws_lc_rs::digest::digest(&SHA256, bytes))
 }

@@ -1,10 +1,8 @@
 //! `[[webhook]]`, and how long events are kept.
 
-use aws_lc_rs::digest::{SHA256, digest};
-
 use super::value::{Table, Value};
 use super::{keys, suggest};
-use crate::domain::{Event, EventRetention, Invalid, Webhook};
+use crate::domain::{Event, EventRetention, Invalid, Webhook, sha256_hex};
 use crate::policy::glob;
 
 const MAX_WEBHOOKS: usize = 32;
@@ -55,7 +53,7 @@ fn webhook(table: &Table<'_>) -> Option<Webhook> {
     let name = name.or_else(|| {
         let host =
             origin.host.to_string().replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
-        let digest = hex::encode(digest(&SHA256, url.to_string().as_bytes()));
+        let digest = sha256_hex(url.to_string());
         format!("{:.64}-{digest:.8}", host.trim_start_matches('-'))
             .trim_start_matches('-')
             .parse()

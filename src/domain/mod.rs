@@ -8,6 +8,7 @@ mod event_schema;
 pub mod form;
 mod grant;
 mod grant_view;
+mod hash;
 mod host;
 mod id;
 mod issuer;
@@ -44,6 +45,7 @@ pub use event::{
 };
 pub use grant::{Basis, Grant, GrantId, MAX_GRANTS, Permission};
 pub use grant_view::GrantView;
+pub use hash::sha256_hex;
 pub use host::{Authority, Host, HostName, Origin, client_of};
 pub use id::{RequestId, Segment, SessionId, random_bytes};
 pub use issuer::{Audience, JwtIssuer, Platform, SessionPattern};

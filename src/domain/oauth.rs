@@ -1,12 +1,12 @@
 //! A service's OAuth 2 settings, and the logins that are stored for it.
 
-use aws_lc_rs::digest::{SHA256, digest};
 use http::Uri;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
     Host, Invalid, Origin, Sealed, SecretRef, Segment, SessionRecord, Template, Time, VarValue,
+    sha256_hex,
 };
 
 /// In the config it may hold `{names}`; `OAuth2<String>` has them filled in.
@@ -85,7 +85,7 @@ impl OAuthSettings {
     pub fn digest(&self) -> String {
         let token_url = self.token_url.as_ref().map(Uri::to_string);
         let parts = [&token_url, &self.client_id, &self.audience, &self.resource, &self.issuer];
-        hex::encode(digest(&SHA256, serde_json::json!(parts).to_string().as_bytes()))
+        sha256_hex(serde_json::json!(parts).to_string())
     }
 }
 

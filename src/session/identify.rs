@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::limits::Quota;
-use super::manage::{NewSession, digest};
+use super::manage::NewSession;
 use super::{Session, Sessions};
 use crate::credential::TokenKey;
-use crate::domain::{Actor, Code, Refusal, SessionId, SessionRecord};
+use crate::domain::{Actor, Code, Refusal, SessionId, SessionRecord, sha256_hex};
 use crate::policy::{Policy, Profile};
 use crate::store::{self, StoreError};
 
@@ -167,7 +167,7 @@ impl Sessions {
         let scoped = match self.network.as_str() {
             "local" => id.parse(),
             network => (format!("{id}_{network}").parse())
-                .or_else(|_| format!("{id}_{:.16}", digest(network.as_bytes())).parse()),
+                .or_else(|_| format!("{id}_{:.16}", sha256_hex(network.as_bytes())).parse()),
         };
         Ok(scoped?)
     }

@@ -5,15 +5,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::digest::SHA256;
-
 use super::grants::{NewGrant, add_checked};
 use super::secrets::{self, SecretChanges};
 use super::snapshot::EffectiveLimits;
 use super::{Session, SessionSnapshot, Sessions};
 use crate::domain::{
     Actor, Auth, Invalid, Permission, Seed, Segment, SessionFilter, SessionId, SessionRecord,
-    SessionState, Time, Usd, VarValue, Vars,
+    SessionState, Time, Usd, VarValue, Vars, sha256_hex,
 };
 use crate::policy::{Permissions, Policy};
 use crate::store::{Created, StoreError, Stored};
@@ -214,7 +212,7 @@ impl NewSession {
         self.sources.dedup();
         let created_at = Time::now();
         SessionRecord {
-            request_digest: digest(&serde_json::to_vec(&self).unwrap_or_default()),
+            request_digest: sha256_hex(serde_json::to_vec(&self).unwrap_or_default()),
             id: self.id.unwrap_or_else(|| Segment::random("s-")),
             profile: self.profile,
             state: SessionState::Active,
@@ -295,8 +293,4 @@ pub(super) fn check_secrets(
 
 fn invalid(why: Invalid) -> StoreError {
     StoreError::Invalid(why.0)
-}
-
-pub(super) fn digest(bytes: &[u8]) -> String {
-    hex::encode(aws_lc_rs::digest::digest(&SHA256, bytes))
 }

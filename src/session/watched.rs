@@ -9,11 +9,11 @@ use foldhash::HashMap;
 use futures_util::future::join_all;
 
 use super::Sessions;
-use super::manage::{NewSession, digest};
+use super::manage::NewSession;
 use super::snapshot::EffectiveLimits;
 use crate::domain::{
     Actor, LabelSettings, ReportVersion, Segment, SessionFilter, SessionId, SessionRecord,
-    SessionState, Time,
+    SessionState, Time, sha256_hex,
 };
 use crate::store::{Page, StoreError, Withdrawal};
 
@@ -51,7 +51,7 @@ impl WatchedSandbox {
         let new = NewSession { id, profile, sources, labels, budget, pool, ..Default::default() };
         let record = new.into_record(network);
         SessionRecord {
-            request_digest: digest(format!("{:?}", (&record.sources, &record.labels)).as_ref()),
+            request_digest: sha256_hex(format!("{:?}", (&record.sources, &record.labels))),
             watcher: Some(from.watcher.clone()),
             report_version: from
                 .version

@@ -1,6 +1,7 @@
 //! Captured requests. They are large and can be lost, so they have a connection of their own, never
 //! take the fleet's write lock, and in SQLite have a file of their own.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use anyhow::{Context, Result};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use parking_lot::Mutex;
+use zstd::bulk::Compressor;
 
 use super::error::StoreError;
 use super::open::Backend;
@@ -24,6 +26,12 @@ const ROW_OVERHEAD: u64 = 256;
 /// A page of rows is read whole, so it ends once it has this many bytes.
 const PAGE_SIZE: u64 = 4 << 20;
 const DELETED_AT_ONCE: u64 = 2_000;
+
+thread_local! {
+    /// Setting one up costs as much as compressing a small entry.
+    static COMPRESSOR: RefCell<Compressor<'static>> =
+        RefCell::new(Compressor::new(1).expect("the level is valid"));
+}
 
 /// An entry is compressed, and in base64. Its key is the request's time and id, so it sorts by time.
 const SCHEMA: [&str; 5] = [
@@ -80,8 +88,8 @@ impl CaptureRow {
         is_call: bool,
         entry: &[u8],
     ) -> Result<Self, StoreError> {
-        let entry =
-            zstd::bulk::compress(entry, 1).map_err(|it| StoreError::Unavailable(it.to_string()))?;
+        let entry = COMPRESSOR.with_borrow_mut(|it| it.compress(entry));
+        let entry = entry.map_err(|it| StoreError::Unavailable(it.to_string()))?;
         let entry = STANDARD_NO_PAD.encode(entry);
         Ok(Self { key: format!("{}{id}", key_at(time)), session, is_call, entry })
     }

@@ -107,15 +107,20 @@ impl Store {
     }
 }
 
-impl ReportQuery {
-    /// Whole days come from the daily sums, as far as those go, and the rest from the entries.
-    fn run(&self, database: &mut dyn Database) -> Result<Vec<ReportRow>> {
-        let (since, until) = (self.since.map(Time::millis), self.until.map(Time::millis));
-        let period = since.unwrap_or(i64::MIN)..until.unwrap_or(i64::MAX);
+/// How much of a period the daily sums cover.
+struct SummedPart {
+    days: Range<i64>,
+    /// The last entry that is in the sums, and the last of all.
+    summed: u64,
+    newest: u64,
+}
+
+impl SummedPart {
+    fn of(period: &Range<i64>, database: &mut dyn Database) -> Result<Self> {
         let select =
             "SELECT summed_seq, seq, summed_since, (SELECT MIN(time) FROM ledger) FROM postern";
         let mut marks = only(database.query(Statement::new(select, values![]))?)?;
-        let (mut summed, newest) = (marks.count()?, marks.count()?);
+        let (summed, newest) = (marks.count()?, marks.count()?);
         let (oldest_summed, oldest) = (marks.int()?, marks.int()?);
         // A day's sums still count the entries that retention has deleted from it.
         let first = match oldest {
@@ -125,7 +130,16 @@ impl ReportQuery {
         };
         let first = period.start.max(first).saturating_add(DAY_MILLIS - 1);
         let days = first / DAY_MILLIS * DAY_MILLIS..period.end / DAY_MILLIS * DAY_MILLIS;
+        Ok(Self { days, summed, newest })
+    }
+}
 
+impl ReportQuery {
+    /// Whole days come from the daily sums, as far as those go, and the rest from the entries.
+    fn run(&self, database: &mut dyn Database) -> Result<Vec<ReportRow>> {
+        let (since, until) = (self.since.map(Time::millis), self.until.map(Time::millis));
+        let period = since.unwrap_or(i64::MIN)..until.unwrap_or(i64::MAX);
+        let SummedPart { days, mut summed, newest } = SummedPart::of(&period, database)?;
         let mut report = Report::default();
         let mut parts = vec![self.select_entries(period.clone(), "time", "")];
         if let Some(name) = self.grouping().filter(|_| summed > 0 && !days.is_empty()) {
@@ -138,18 +152,7 @@ impl ReportQuery {
             };
             for mut row in database.query(select)? {
                 summed = row.count()?;
-                let (grouping, (keys, sums)) = (row.text::<String>()?, self.read(row)?);
-                // Calls that lack a label have no sums of their own: they are the total less the others.
-                if let Some(place) =
-                    self.label_place().filter(|_| ![TOTAL, TOP].contains(&&*grouping))
-                {
-                    let mut unlabelled = keys.clone();
-                    unlabelled[place] = None;
-                    report.add(unlabelled, sums.map(|sum| -sum));
-                }
-                if grouping != LABELLED {
-                    report.add(keys, sums);
-                }
+                self.add_sums(row, &mut report)?;
             }
             // `+ 0` keeps the planner from using that column's index.
             let time = if is_short { "time + 0" } else { "time" };
@@ -167,6 +170,20 @@ impl ReportQuery {
         }
         let rows = report.0.into_iter().filter(|(keys, sums)| keys.is_empty() || sums[0] > 0);
         Ok(rows.map(ReportRow::new).collect())
+    }
+
+    fn add_sums(&self, mut row: Row, report: &mut Report) -> Result<()> {
+        let (grouping, (keys, sums)) = (row.text::<String>()?, self.read(row)?);
+        // Calls that lack a label have no sums of their own: they are the total less the others.
+        if let Some(place) = self.label_place().filter(|_| ![TOTAL, TOP].contains(&&*grouping)) {
+            let mut unlabelled = keys.clone();
+            unlabelled[place] = None;
+            report.add(unlabelled, sums.map(|sum| -sum));
+        }
+        if grouping != LABELLED {
+            report.add(keys, sums);
+        }
+        Ok(())
     }
 
     /// `None` if there are too many, in which case some were not read.

@@ -9,7 +9,6 @@ use std::borrow::Cow;
 use std::time::SystemTime;
 
 use aws_credential_types::Credentials;
-use aws_lc_rs::digest::{SHA256, digest};
 use aws_sigv4::SigningOutput;
 use aws_sigv4::http_request::{
     PercentEncodingMode, SignableBody, SignableRequest, SigningInstructions, SigningSettings,
@@ -21,8 +20,8 @@ use http::request::Parts;
 use http::{HeaderValue, Uri};
 use percent_encoding::{AsciiSet, percent_decode_str, percent_encode};
 
-use crate::domain::form;
 use crate::domain::{Code, Refusal, Secret};
+use crate::domain::{form, sha256_hex};
 pub use chunks::ChunkSigner;
 pub use presign::{BOUND_PARAMETER, Presign, is_bound};
 
@@ -229,10 +228,6 @@ fn header_value(text: &str) -> Result<HeaderValue, Refusal> {
     })?;
     value.set_sensitive(true);
     Ok(value)
-}
-
-fn sha256_hex(bytes: &[u8]) -> String {
-    hex::encode(digest(&SHA256, bytes))
 }
 
 fn unsignable(why: impl std::fmt::Display) -> Refusal {

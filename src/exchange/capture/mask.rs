@@ -28,15 +28,16 @@ const SENSITIVE: [&str; 10] = [
 ];
 
 /// In each, the first group is masked. Its characters include no `\` or `"`, so JSON stays valid.
+/// They search the text in lower case, which is several times faster than ignoring case.
 static CREDENTIALS: LazyLock<[Regex; 4]> = LazyLock::new(|| {
     [
         // Postern's own tokens, whichever session they are of.
-        r"ps[ta](?:_|%5[fF])([0-9a-f]{8,64})",
+        r"ps[ta](?:_|%5f)([0-9a-f]{8,64})",
         // What makes a URL presigned. It may be in JSON, in XML or in another URL.
-        r"(?i-u)(?:x-amz-(?:signature|credential|security-token)|x-goog-(?:signature|credential)|x-postern-bound|(?:[?&;]|u0026|%26|%3f)(?:sig|signature|jwt|hmac|token|verify))(?:=|%3d|\\+u003d)([a-z0-9%._~+/=-]+)",
+        r"(?:x-amz-(?:signature|credential|security-token)|x-goog-(?:signature|credential)|x-postern-bound|(?:[?&;]|u0026|%26|%3f)(?:sig|signature|jwt|hmac|token|verify))(?:=|%3d|\\+u003d)([a-z0-9%._~+/=-]+)",
         // The tokens of a login that does not go through Postern, in a form and in JSON.
-        r"(?-u)(?:access_token|refresh_token|id_token|client_secret)=([A-Za-z0-9%._~+/=-]{16,})",
-        r#"(?i-u)"(?:access_?token|refresh_?token|id_?token|client_?secret|secretaccesskey|sessiontoken)\\*"\s*:\s*\\*"([a-z0-9%._~+/=-]{16,})"#,
+        r"(?:access_token|refresh_token|id_token|client_secret)=([a-z0-9%._~+/=-]{16,})",
+        r#"(?-u)"(?:access_?token|refresh_?token|id_?token|client_?secret|secretaccesskey|sessiontoken)\\*"\s*:\s*\\*"([a-z0-9%._~+/=-]{16,})"#,
     ]
     .map(|pattern| Regex::new(pattern).expect("the pattern is valid"))
 });
@@ -144,12 +145,14 @@ fn mask_body(scrub: &ScrubStream, body: &mut [u8]) {
 }
 
 fn mask(scrub: &ScrubStream, text: &mut [u8]) {
-    // All are searched for first, as one mask would hide what the next needs to match.
-    let found = Vec::from_iter(CREDENTIALS.iter().flat_map(|pattern| groups(pattern, text)));
+    // The patterns search a copy, as one mask would hide what the next needs to match.
+    let lower = text.to_ascii_lowercase();
     if let Some(masked) = scrub.masked(text) {
         text.copy_from_slice(&masked);
     }
-    found.into_iter().for_each(|part| text[part].fill(MASK));
+    for pattern in CREDENTIALS.iter().filter(|pattern| pattern.is_match(&lower)) {
+        groups(pattern, &lower).for_each(|part| text[part].fill(MASK));
+    }
 }
 
 fn groups<'a>(pattern: &'a Regex, text: &'a [u8]) -> impl Iterator<Item = Range<usize>> + 'a {

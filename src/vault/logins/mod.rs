@@ -4,7 +4,6 @@ mod refresh;
 
 use std::sync::Arc;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use tokio_util::task::TaskTracker;
@@ -14,6 +13,7 @@ use super::renewal;
 use crate::credential::SealingKeys;
 use crate::domain::{
     Actor, ConfiguredHosts, Invalid, LoginName, LoginRecord, OAuthSettings, Secret, Segment, Time,
+    sha256_hex,
 };
 use crate::store::{Store, StoreError};
 
@@ -59,7 +59,7 @@ impl Logins {
         let mut new = LoginRecord {
             name: name.clone(),
             settings: settings.digest(),
-            first_token: hex::encode(digest(&SHA256, first.expose().as_bytes())),
+            first_token: sha256_hex(first.expose()),
             earlier_tokens: Vec::new(),
             created_at: Time::now(),
             tokens: None,

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use aws_lc_rs::digest::{SHA256, digest};
 use http::Method;
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -19,6 +18,7 @@ use crate::cli::operate::AdminClient;
 use crate::config::Config;
 use crate::domain::{
     BUDGET_LABEL, LabelSettings, POOL_LABEL, PROFILE_LABEL, Secret, Usd, UsdInput, excerpt,
+    sha256_hex,
 };
 use crate::sandbox::docker::{Container, DaemonDns, DockerNetwork, DockerSettings, Engine, Listed};
 use crate::sandbox::firewall::helper::change_guests;
@@ -332,5 +332,5 @@ impl Watcher {
 /// The same after a restart, and different on each host of a fleet.
 fn watcher_name() -> String {
     let machine = fs::read("/etc/machine-id").unwrap_or_default();
-    format!("docker-{:.8}", hex::encode(digest(&SHA256, &machine)))
+    format!("docker-{:.8}", sha256_hex(machine))
 }

@@ -10,9 +10,10 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 
 use super::view::current_folder;
-use crate::cli::user_files::{UserFiles, digest};
+use crate::cli::user_files::UserFiles;
 use crate::cli::{CommandResult, Global};
 use crate::config::{Config, DEFAULT_PATHS};
+use crate::domain::sha256_hex;
 use crate::tls::write_private;
 
 #[derive(clap::Args)]
@@ -121,8 +122,8 @@ fn files(config: &Config) -> impl Iterator<Item = PathBuf> {
 /// Of the names and contents of all its files, so that a new match of an `include` changes it too.
 fn fingerprint(config: &Config) -> String {
     let line = |path: PathBuf| {
-        let content = digest(&fs::read(&path).unwrap_or_default());
-        format!("{content} {}\n", digest(path.as_os_str().as_bytes()))
+        let content = sha256_hex(fs::read(&path).unwrap_or_default());
+        format!("{content} {}\n", sha256_hex(path.as_os_str().as_bytes()))
     };
     files(config).map(line).collect()
 }

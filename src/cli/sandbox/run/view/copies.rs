@@ -12,7 +12,7 @@ use super::known::expand;
 use super::settings::{SettingsFile, UserSettings};
 use crate::cli::sandbox::run::environment::Mask;
 use crate::cli::sandbox::run::logins::StandInLogin;
-use crate::cli::user_files::digest;
+use crate::domain::sha256_hex;
 use crate::sandbox::confine::git_config::GitConfig;
 use crate::sandbox::confine::nofollow::{self, FolderEntry};
 use crate::sandbox::confine::redact::without_secrets;
@@ -66,7 +66,7 @@ impl View {
                 continue;
             }
             let Some(mut text) = text else { continue };
-            let (name, hash) = (file.real.display().to_string(), digest(text.as_bytes()));
+            let (name, hash) = (file.real.display().to_string(), sha256_hex(text.as_bytes()));
             let old =
                 self.private_path(&file.real).and_then(|(_, path)| nofollow::read(&path).ok());
             let is_current = file.is_agents && old.is_some() && before.get(&name) == Some(&hash);
