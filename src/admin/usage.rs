@@ -82,7 +82,7 @@ pub(super) async fn ledger(
     Params(cursor, _): Params<Cursor>,
 ) -> ApiResult<Ledger> {
     let (after, limit) = (cursor.after.unwrap_or(0), page_size(cursor.limit, 1_000, 10_000)?);
-    let entries = api.proxy.store.ledger_of(caller.pool_filter(cursor.pool)?, after, limit).await?;
+    let entries = api.proxy.store.ledger(caller.pool_filter(cursor.pool)?, after, limit).await?;
     let entries = api.proxy.store.with_labels(entries).await?.into_iter();
     let entries =
         Vec::from_iter(entries.map(|(cursor, entry, labels)| Entry { cursor, entry, labels }));

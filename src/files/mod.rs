@@ -5,6 +5,7 @@
 
 mod lease;
 pub mod nofollow;
+mod stamps;
 mod user;
 mod watch;
 
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{fs, io};
 
+pub use stamps::Stamps;
 pub use user::{Writable, WritableRecord, user_config_folder, user_folder};
 pub use watch::read_events;
 

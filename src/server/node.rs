@@ -42,7 +42,7 @@ pub struct Node {
     pub(super) proxy_tls: Arc<ArcSwapOption<ServerConfig>>,
     pub(super) admin_tls: Arc<ArcSwapOption<ServerConfig>>,
     /// Held for the length of a reload.
-    pub(super) reloading: tokio::sync::Mutex<reload::Stamps>,
+    pub(super) reloading: tokio::sync::Mutex<reload::Loaded>,
     /// Why the last reload failed, if it did.
     pub(super) reload_error: parking_lot::Mutex<Option<String>>,
     pub(super) webhooks: Webhooks,
@@ -78,8 +78,8 @@ struct NodeOptions {
     audit: AuditSink,
     price_folder: Option<PathBuf>,
     workers: usize,
-    /// Of the config's files, from just after they were read.
-    stamps: reload::Stamps,
+    /// The config's files, as of just after they were read.
+    loaded: reload::Loaded,
 }
 
 impl Node {
@@ -89,7 +89,7 @@ impl Node {
         listeners: &Listeners,
     ) -> anyhow::Result<Arc<Self>> {
         let (folder, fleet) = (&config.state_dir, &config.fleet);
-        let stamps = reload::Stamps::of(&config.watched);
+        let loaded = reload::Loaded::now(&config.watched);
         state::prepare(folder)?;
         let addresses = listeners.addresses()?;
         let (upstream, vault) = upstream_and_vault(&config, &addresses).await?;
@@ -108,7 +108,7 @@ impl Node {
             sealing: state::sealing_keys(&vault, fleet, folder).await?,
             backend,
             price_folder: Some(folder.clone()),
-            stamps,
+            loaded,
             audit: config.audit.clone().map_or(AuditSink::Stdout, AuditSink::File),
             workers: config
                 .workers
@@ -151,7 +151,7 @@ impl Node {
             audit,
             price_folder: pricing::user_folder(),
             workers: 1,
-            stamps: reload::Stamps::of(&[]),
+            loaded: reload::Loaded::now(&[]),
         };
         let node = Self::assemble(config, options, upstream, vault, BTreeMap::new()).await?;
         runs.end_abandoned(&node.proxy().sessions).await?;
@@ -208,7 +208,7 @@ impl Node {
             audit,
             price_folder,
             workers,
-            stamps,
+            loaded,
             is_embedded,
         } = options;
         let lease = matches!(backend, Backend::Postgres { .. }).then_some(config.fleet.lease);
@@ -266,7 +266,7 @@ impl Node {
             addresses,
             proxy_tls: Arc::default(),
             admin_tls: Arc::default(),
-            reloading: stamps.into(),
+            reloading: loaded.into(),
             reload_error: Default::default(),
             webhooks,
             replaced: Arc::default(),

@@ -1,8 +1,7 @@
 //! Putting a changed config in force: all of it, or none.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +14,7 @@ use tokio::task::spawn_blocking;
 use super::{Node, state};
 use crate::config::Config;
 use crate::domain::{Actor, Listen, ListenerTls, ReloadTrigger};
-use crate::files::{self, StillOpen, WRITER_TIMEOUT};
+use crate::files::{self, Stamps, StillOpen, WRITER_TIMEOUT};
 use crate::policy::Cost;
 use crate::session::ActiveConfig;
 use crate::tls::{self, Ca};
@@ -27,15 +26,15 @@ const POLL_EVERY: Duration = Duration::from_millis(250);
 /// Requests that began under the old policy have let go of it by then, as a rule.
 const DROP_OLD_AFTER: Duration = Duration::from_secs(1);
 
-/// What tells one version of the watched files from the next.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Stamps(Vec<Option<(u64, u64, i64, i64)>>);
+/// The files that the last reload read, whether or not it worked.
+pub struct Loaded {
+    files: Vec<PathBuf>,
+    stamps: Stamps,
+}
 
-impl Stamps {
-    pub fn of(paths: &[PathBuf]) -> Self {
-        let stamp =
-            |file: std::fs::Metadata| (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
-        Self(paths.iter().map(|path| path.metadata().ok().map(stamp)).collect())
+impl Loaded {
+    pub fn now(files: &[PathBuf]) -> Self {
+        Self { files: files.into(), stamps: Stamps::of(files) }
     }
 }
 
@@ -49,10 +48,10 @@ pub async fn watch(node: &Node, mut hangups: Signal) {
         } else {
             files::read_events();
             let loaded = node.reloading.lock().await;
-            let seen = Stamps::of(&node.proxy().sessions.config().config.watched);
+            let seen = Stamps::of(&loaded.files);
             // An editor may remove a file before it makes the new one.
             let is_settled = last_seen.replace(seen.clone()).as_ref() == Some(&seen);
-            if !is_settled || seen == *loaded {
+            if !is_settled || seen == loaded.stamps {
                 continue;
             }
             ReloadTrigger::File
@@ -67,11 +66,15 @@ impl Node {
     pub(super) async fn reload(&self, actor: Actor, trigger: ReloadTrigger) -> anyhow::Result<()> {
         let mut loaded = self.reloading.lock().await;
         let old = self.proxy().sessions.config().clone();
-        *loaded = Stamps::of(&old.config.watched);
+        loaded.stamps = Stamps::of(&loaded.files);
         let outcome = self.replace(&old).await;
-        if outcome.as_ref().is_err_and(|error| error.is::<StillOpen>()) {
+        loaded.files.clone_from(&self.proxy().sessions.config().config.watched);
+        match &outcome {
             // Closing a file does not change its stamp, and must still lead to a reload.
-            *loaded = Stamps::of(&[]);
+            Err(error) if error.is::<StillOpen>() => loaded.stamps = Stamps::of(&[]),
+            // The mistake may be in a file that is newly included.
+            Err(_) => loaded.files.extend(newly_named_files(&old).await),
+            Ok(()) => {}
         }
         *self.reload_error.lock() = outcome.as_ref().err().map(|error| format!("{error:#}"));
         self.proxy().telemetry.reloaded(outcome.is_ok());
@@ -146,6 +149,17 @@ impl Node {
         }
         Ok(())
     }
+}
+
+async fn newly_named_files(old: &Arc<ActiveConfig>) -> Vec<PathBuf> {
+    let old = old.clone();
+    let read = move || {
+        let mut files = Config::despite_mistakes(old.config.path.as_deref()).ok()?.watched;
+        let known: HashSet<_> = old.config.watched.iter().collect();
+        files.retain(|file| !known.contains(file));
+        Some(files)
+    };
+    spawn_blocking(read).await.ok().flatten().unwrap_or_default()
 }
 
 pub fn needs_prices(config: &Config) -> bool {

@@ -67,16 +67,8 @@ pub struct ReportRow {
 impl Store {
     /// The entries after a cursor, each with its own cursor. Zero is the start. Entries are numbered
     /// in commit order, so none ever appears before one that has been read.
+    /// With a pool, only its entries are given.
     pub async fn ledger(
-        &self,
-        after: u64,
-        limit: usize,
-    ) -> Result<Vec<(u64, LedgerEntry)>, StoreError> {
-        self.ledger_of(None, after, limit).await
-    }
-
-    /// Like [`Self::ledger`], and with a pool, only its entries.
-    pub async fn ledger_of(
         &self,
         pool: Option<Segment>,
         after: u64,

@@ -18,7 +18,7 @@ use super::{Material, Unavailable};
 use crate::credential::Scrubber;
 use crate::domain::{Secret, Time, VaultSettings};
 
-const FETCH_TIMEOUT: Duration = Duration::from_secs(20);
+pub const FETCH_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a new session waits to hear whether a cached value has been rotated.
 const RECHECK_TIMEOUT: Duration = Duration::from_secs(3);
 /// A failing source is retried no more often than this, however many requests need the secret.
@@ -56,7 +56,7 @@ pub struct CacheEntry {
     /// It outlasts a value that is withdrawn, which the service may still echo.
     pub scrubber: ArcSwapOption<Scrubber>,
     /// The values so far, the newest last.
-    known: Mutex<Vec<Secret>>,
+    pub known: Mutex<Vec<Secret>>,
     /// When the last fetch that worked began, in milliseconds.
     read_at: AtomicI64,
     /// The latest time since which a request wants it read.

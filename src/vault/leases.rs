@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use super::cache::FETCH_TIMEOUT;
 use super::hashicorp::Leased;
 use super::source::SecretSources;
 use super::{Key, Material, Unavailable, renewal, unavailable};
@@ -106,14 +107,24 @@ impl Leases {
         service: &Arc<str>,
         path: String,
     ) -> Result<Arc<Lease>, Refusal> {
+        let leased = timeout(FETCH_TIMEOUT, self.current_or_new(own, service, path)).await;
+        leased.ok().flatten().ok_or_else(|| unavailable(service))
+    }
+
+    async fn current_or_new(
+        &self,
+        own: &OwnLeases,
+        service: &Arc<str>,
+        path: String,
+    ) -> Option<Arc<Lease>> {
         let Slot { latest, removed } =
             own.0.lock().entry((service.clone(), path.clone())).or_default().clone();
         let mut latest = latest.lock_owned().await;
         if let Some(lease) = latest.lease.clone().filter(|lease| !lease.retired.is_cancelled()) {
-            return Ok(lease);
+            return Some(lease);
         }
         if latest.failed_at.is_some_and(|at| at.elapsed() < BACKOFF) {
-            return Err(unavailable(service));
+            return None;
         }
         // In a task of its own, or a client that left would leave a lease that nobody knows of.
         let this = self.clone();
@@ -122,8 +133,7 @@ impl Leases {
             latest.failed_at = latest.lease.is_none().then(Instant::now);
             latest.lease.clone()
         };
-        let leased = self.tasks.spawn_on(leasing, &self.runtime).await;
-        leased.ok().flatten().ok_or_else(|| unavailable(service))
+        self.tasks.spawn_on(leasing, &self.runtime).await.ok()?
     }
 
     /// Revokes them all.

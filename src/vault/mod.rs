@@ -243,6 +243,11 @@ impl CredentialHandle {
         self.entry.as_ref()?.0.scrubber.load_full()
     }
 
+    /// Those values.
+    pub fn known_values(&self) -> Vec<Secret> {
+        self.entry.as_ref().map(|(entry, _)| entry.known.lock().clone()).unwrap_or_default()
+    }
+
     /// Whether it has a value now, and is not a secret that was given with its session.
     pub fn is_shared_and_cached(&self) -> bool {
         self.entry.as_ref().is_some_and(|(entry, _)| !entry.is_private && entry.current().is_some())

@@ -45,6 +45,11 @@ impl ScrubStream {
         }
     }
 
+    /// Goes on with only this one.
+    pub fn replace(&mut self, scrubber: Arc<Scrubber>) {
+        self.scrubbers = vec![scrubber];
+    }
+
     /// Masks these fields of the body too, unless [`Self::set_content_type`] says it is no JSON.
     pub fn add_fields(&mut self, pointers: Arc<[JsonPointer]>) {
         self.issued = Some(Box::new(IssuedFields::new(pointers)));

@@ -3,6 +3,7 @@
 
 mod cancel;
 mod client;
+mod passwords;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use super::record::{RecordSubject, RequestRecord};
 use super::refusal::Refused;
 use super::state::ProxyState;
 use super::tunnel;
+use crate::credential::Scrubber;
 use crate::domain::{Authority, Code, PostgresLogin, Refusal};
 use crate::framing::postgres::{Boundaries, Startup};
 use crate::policy::{Intent, PostgresFacts, PostgresRequest};
@@ -27,11 +29,14 @@ use crate::vault::{Key, Lease};
 use cancel::CancelOnDrop;
 pub use cancel::cancel;
 pub use client::{Client, STEP_TIMEOUT};
+use passwords::Rotations;
 
 /// A server's connection, and what relaying it needs.
 struct LoggedIn {
     backend: Backend,
     lease: Option<Arc<Lease>>,
+    /// Of the password that it logged in with.
+    scrubber: Arc<Scrubber>,
 }
 
 /// Serves a client that has sent its start-up message.
@@ -98,9 +103,13 @@ async fn connect(permit: &Permit, startup: Startup) -> Result<LoggedIn, LoginFai
     stream.reserve_descriptor()?;
     let lease =
         snapshot.lease(&proxy.vault, service, counter.session.snapshot().as_deref()).await?;
-    let material = match &lease {
-        Some(lease) => lease.material.clone(),
-        None => snapshot.slot(&proxy.vault, &snapshot.credential(service)).get().await?,
+    let (material, passwords) = match &lease {
+        Some(lease) => (lease.material.clone(), None),
+        None => {
+            let credential = snapshot.credential(service);
+            let slot = snapshot.slot(&proxy.vault, &credential);
+            (slot.get().await?, Some(slot.known_values()))
+        }
     };
     let Key::Token(password) = &material.key else { return Err(no_password().into()) };
     // The policy has found the client's names equal to the config's.
@@ -110,6 +119,7 @@ async fn connect(permit: &Permit, startup: Startup) -> Result<LoggedIn, LoginFai
         settings: &startup.settings,
         password,
         scrubber: &material.scrubber,
+        result_scrubber: passwords::scrubber(passwords.unwrap_or_else(|| vec![password.clone()])),
         min_auth: postgres.min_auth,
         quota: &counter.session.quota,
     };
@@ -124,19 +134,25 @@ async fn connect(permit: &Permit, startup: Startup) -> Result<LoggedIn, LoginFai
         }
         _ => {}
     }
-    Ok(LoggedIn { backend: outcome?, lease })
+    Ok(LoggedIn { backend: outcome?, lease, scrubber: material.scrubber.clone() })
 }
 
-async fn relay(permit: Permit, client: Socket, LoggedIn { backend, lease }: LoggedIn) {
+async fn relay(permit: Permit, client: Socket, logged_in: LoggedIn) {
+    let LoggedIn { backend, lease, scrubber } = logged_in;
     let Backend { socket: mut upstream, key, greeting, ready, mut scrub } = backend;
-    let (snapshot, to) = (&permit.admission.snapshot, permit.origin().authority());
-    let masked = key.map(|key| cancel::masked(snapshot, &to, key).message().bytes());
+    let (snapshot, to) = (permit.admission.snapshot.clone(), permit.origin().authority());
+    let service = permit.swapped_service().filter(|_| lease.is_none());
+    let credential = service.map(|service| snapshot.credential(service));
+    let slot = credential.as_ref().map(|it| snapshot.slot(&permit.admission.proxy.vault, it));
+    let mut rotations = slot.map(|slot| Rotations::since(scrubber, slot));
+    let masked = key.map(|key| cancel::masked(&snapshot, &to, key).message().bytes());
     upstream.put_back(&[greeting, masked.unwrap_or_default(), ready.bytes()].concat());
 
     let (mut boundaries, revoke) = (Boundaries::default(), scheduler::current());
     let running = key.map(|key| CancelOnDrop::new(&permit, key));
     // Nothing is held back at the end of a message, as the client may be waiting for just that.
     let inbound = |chunk: Bytes| {
+        rotations.iter_mut().for_each(|it| it.apply_to(&mut scrub));
         let is_whole = boundaries.ends_message(&chunk);
         Ok(scrub.push(chunk, is_whole))
     };

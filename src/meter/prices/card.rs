@@ -10,8 +10,10 @@ pub const USUAL_WEB_SEARCH: Usd = Usd::from_nanos(10_000_000_000);
 pub const USUAL_FILE_SEARCH: Usd = Usd::from_nanos(2_500_000_000);
 /// Where neither a model's output limit nor its context window is known.
 pub const ASSUMED_OUTPUT: u64 = 128_000;
+/// Where a model's context window is not known.
+pub const LARGE_WINDOW: u64 = 1 << 20;
 /// The most long-context steps that are read from a table.
-const MAX_STEPS: usize = 16;
+pub const MAX_STEPS: usize = 16;
 
 pub type Rates = PerItem<Usd>;
 
@@ -26,6 +28,8 @@ pub struct Card {
     /// The tier costs extra and the table does not say how much, so these rates are too low.
     pub lacks_tier: bool,
     pub source: Source,
+    /// The built-in table lists the model, and so bounds what a fetched one can say of it.
+    pub is_built_in: bool,
     /// The entry that the prices are from, such as `claude-opus-5`, or a family: `claude-opus-*`.
     pub priced_as: String,
 }
@@ -48,11 +52,12 @@ impl Card {
     /// `rates` is asked about one size of input above each threshold.
     pub(super) fn stepped(
         thresholds: impl Iterator<Item = u64>,
+        max_steps: usize,
         rates: impl Fn(u64) -> Rates,
     ) -> Self {
         let thresholds = std::collections::BTreeSet::from_iter(thresholds.chain([0]));
         let steps = thresholds.into_iter().map(|above| (above, rates(above.saturating_add(1))));
-        let mut steps: Vec<_> = steps.take(MAX_STEPS).collect();
+        let mut steps: Vec<_> = steps.take(max_steps).collect();
         steps.dedup_by_key(|(_, rates)| *rates);
         Self {
             steps,
@@ -61,6 +66,7 @@ impl Card {
             family_output: None,
             lacks_tier: false,
             source: Source::BuiltIn,
+            is_built_in: false,
             priced_as: String::new(),
         }
     }
@@ -81,7 +87,7 @@ impl Card {
             max_output: price.max_output,
             source: Source::Config,
             priced_as: name.to_owned(),
-            ..Self::stepped(std::iter::empty(), |_| PerItem(rates))
+            ..Self::stepped(std::iter::empty(), 1, |_| PerItem(rates))
         }
     }
 
@@ -92,7 +98,8 @@ impl Card {
             let (own, others) = (self.rates(input), other.rates(input));
             PerItem(Item::ALL.map(|item| choose(own[item], others[item])))
         };
-        Self { steps: Self::stepped(thresholds, rates).steps, ..self.clone() }
+        // One table's steps must not push out the other's, against which they are checked.
+        Self { steps: Self::stepped(thresholds, 2 * MAX_STEPS, rates).steps, ..self.clone() }
     }
 
     /// Fees for searches stay as they are.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use jiff::civil::{Date, DateTime};
 
-use super::card::Card;
+use super::card::{Card, LARGE_WINDOW};
 use super::table::PriceTable;
 use super::{BUILT_IN, built_in_date, utc};
 use crate::domain::{Invalid, Time, Usd};
@@ -44,13 +44,19 @@ pub fn checked(fetched: &Card, built_in: &Card) -> Card {
         if old == Usd::ZERO || plausible.contains(&new) { new } else { old }
     };
     Card {
-        context_window: checked_limit(fetched.context_window, built_in.context_window),
+        context_window: checked_limit(
+            fetched.context_window,
+            built_in.context_window,
+            LARGE_WINDOW,
+        ),
+        is_built_in: true,
         ..fetched.combined(built_in, choose)
     }
 }
 
-pub fn checked_limit(new: Option<u64>, old: Option<u64>) -> Option<u64> {
-    new.filter(|new| *new >= old.unwrap_or(0).div_ceil(LEAST_SHARE).max(1)).or(old)
+/// `assumed` is what holds go by where the built-in table has no limit.
+pub fn checked_limit(new: Option<u64>, old: Option<u64>, assumed: u64) -> Option<u64> {
+    new.filter(|new| *new >= old.unwrap_or(assumed).div_ceil(LEAST_SHARE).max(1)).or(old)
 }
 
 /// For the report alone. Each lookup is checked again, as a new entry can take an old one's names.
@@ -65,9 +71,9 @@ fn implausible(table: &PriceTable, now: DateTime) -> Vec<String> {
             let [new, old] = [Some(model), old].map(|model| model?.card(None, true, now));
             let Some((new, old)) = new.zip(old) else { continue };
             let kept = checked(&new, &old);
-            if kept.steps != new.steps
-                || new.context_window.is_some_and(|window| kept.context_window != Some(window))
-            {
+            // A small window is ignored for a model that had none, but may well be right.
+            let windows = new.context_window.zip(kept.context_window);
+            if kept.steps != new.steps || windows.is_some_and(|(new, kept)| new != kept) {
                 found.push(format!("{:.100}/{:.100}", provider.id, model.id));
             }
         }

@@ -17,7 +17,7 @@ use quick_cache::sync::Cache;
 use crate::domain::{PriceOverride, PriceSettings, Time, Usd};
 use crate::meter::traits::TRAITS;
 use card::costs_extra;
-pub use card::{ASSUMED_OUTPUT, Card, Source, USUAL_WEB_SEARCH};
+pub use card::{ASSUMED_OUTPUT, Card, LARGE_WINDOW, Source, USUAL_WEB_SEARCH};
 pub use fetched::Fetched;
 use table::PriceTable;
 
@@ -152,7 +152,8 @@ impl Prices {
                 model.card(lookup.tier.as_deref(), is_own, lookup.time)
             };
             let fetched = self.fetched.as_ref().and_then(|fetched| card_in(&fetched.table));
-            let card = match (fetched, card_in(&BUILT_IN)) {
+            let built_in = card_in(&BUILT_IN).map(|card| Card { is_built_in: true, ..card });
+            let card = match (fetched, built_in) {
                 (Some(new), Some(old)) if !new.lacks_tier || old.lacks_tier => {
                     fetched::checked(&new, &old)
                 }
@@ -198,7 +199,8 @@ impl Prices {
         let listed = |name: &String| {
             let in_table = |table: &PriceTable| table.max_output.get(names::bare(name)).copied();
             let fetched = self.fetched.as_ref().and_then(|fetched| in_table(&fetched.table));
-            fetched::checked_limit(fetched, in_table(&BUILT_IN))
+            let assumed = if card.is_built_in { ASSUMED_OUTPUT } else { 1 };
+            fetched::checked_limit(fetched, in_table(&BUILT_IN), assumed)
         };
         let max_output = card
             .max_output

@@ -9,7 +9,7 @@ use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::card::{Card, Rates, USUAL_FILE_SEARCH, USUAL_WEB_SEARCH, costs_extra};
+use super::card::{Card, MAX_STEPS, Rates, USUAL_FILE_SEARCH, USUAL_WEB_SEARCH, costs_extra};
 use crate::domain::{Invalid, Usd};
 use crate::meter::counts::{Item, PerItem};
 
@@ -186,7 +186,7 @@ impl Model {
             context_window: self.context_window,
             lacks_tier: tier.is_some_and(costs_extra) && lists.len() == 1,
             priced_as: self.id.clone(),
-            ..Card::stepped(all().flat_map(Price::thresholds), rates)
+            ..Card::stepped(all().flat_map(Price::thresholds), MAX_STEPS, rates)
         })
     }
 }

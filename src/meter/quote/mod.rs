@@ -9,7 +9,7 @@ use super::call::{FRAMING_TOKENS, IMAGE_TOKENS, ModelCall, Size};
 use super::counts::{Counts, Item};
 use super::dialect::{OtherModel, Output};
 use super::history::Quirks;
-use super::prices::{ASSUMED_OUTPUT, Card, OPENROUTER, Prices, Source};
+use super::prices::{ASSUMED_OUTPUT, Card, LARGE_WINDOW, OPENROUTER, Prices, Source};
 use super::traits::TRAITS;
 use crate::domain::{Charge, Code, Dialect, GoogleProject, Refusal, Time, Usd};
 pub use charge::Timing;
@@ -18,8 +18,6 @@ pub use fit::{Additions, Rewritten};
 const MILLION: u64 = 1_000_000;
 /// What one use of a provider's tool is taken to add to the prompt.
 const TOOL_RESULT_TOKENS: u64 = 16_000;
-/// Where none is known, and for a request that asks for a long one.
-const LARGE_WINDOW: u64 = 1 << 20;
 /// A call is not lowered to fewer tokens of output than this.
 const LEAST_OUTPUT: u64 = 256;
 /// Agents work well with this, so a call is lowered to it rather than wait for other calls.

@@ -69,6 +69,22 @@ fn a_fetched_table_cannot_make_a_model_cheap_or_small() {
 }
 
 #[test]
+fn a_fetched_table_gains_nothing_from_a_missing_limit_or_from_many_steps() {
+    let id = "gemini-3.1-pro-preview";
+    let card = |prices: Prices| prices.card(Some("google"), &[id], None, Time::now()).unwrap();
+    let tiers = Vec::from_iter(
+        (1..16).map(|n| json!({"start": n, "price": 0.5 + f64::from(15 - n) / 100.0})),
+    );
+    let rates = json!({"input_mtok": {"base": 2, "tiers": tiers}, "output_mtok": 12});
+    let model = json!({"id": id, "match": {"equals": id}, "prices": rates, "context_window": 1});
+    let fetched = card(prices(Some(json!([{"id": "google", "models": [model]}]))));
+    let built_in = card(prices(None));
+    assert_eq!((built_in.context_window, fetched.context_window), (None, None));
+    assert_eq!(fetched.rates(100)[Item::Input].to_string(), "0.50");
+    assert_eq!(fetched.rates(300_000)[Item::Input], built_in.rates(300_000)[Item::Input]);
+}
+
+#[test]
 fn a_table_from_before_the_built_in_one_is_refused() {
     let table = include_str!("../prices/built_in.json");
     assert!(Fetched::parse(table, Time::now()).unwrap().implausible.is_empty());

@@ -4,6 +4,9 @@ use std::collections::HashSet;
 use std::fmt::Write;
 use std::ops::Range;
 
+/// Each setting has a copy of its header, so a small file can take far more once it is parsed.
+const MAX_PARSED_SIZE: usize = 64 << 20;
+
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct GitSetting {
     /// In lower case, as is `name`.
@@ -19,6 +22,9 @@ pub struct GitConfig {
     text: String,
     /// Each with its place in the text.
     settings: Vec<(GitSetting, Range<usize>)>,
+    distinct: HashSet<GitSetting>,
+    /// The name and the value of each setting of a remote.
+    of_remotes: HashSet<(String, Option<String>)>,
 }
 
 impl GitSetting {
@@ -42,11 +48,16 @@ impl GitSetting {
 }
 
 impl GitConfig {
-    /// `None` if git would refuse it, or if it is not UTF-8.
+    /// For a config that is only read. Git takes any bytes, such as a name in Latin-1.
+    pub fn parse_lossy(bytes: Vec<u8>) -> Self {
+        Self::parse(String::from_utf8_lossy(&bytes).into_owned().into()).unwrap_or_default()
+    }
+
+    /// `None` if git would refuse it, or if it is huge or not UTF-8.
     pub fn parse(bytes: Vec<u8>) -> Option<Self> {
         let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'))?;
         let mut rest = text.strip_prefix('\u{feff}').unwrap_or(&text);
-        let (mut settings, mut header) = (Vec::new(), None);
+        let (mut settings, mut header, mut size) = (Vec::new(), None, 0);
         loop {
             rest = rest.trim_start_matches(is_space);
             let start = text.len() - rest.len();
@@ -63,14 +74,23 @@ impl GitConfig {
                         Some('=') => Some(parse_value(&mut rest)?),
                         Some(_) => return None,
                     };
-                    let (section, subsection) = header.clone()?;
+                    let (section, subsection): (String, Option<String>) = header.clone()?;
+                    size += size_of::<GitSetting>()
+                        + section.len()
+                        + subsection.as_ref().map_or(0, String::len);
+                    if size > MAX_PARSED_SIZE {
+                        return None;
+                    }
                     let setting = GitSetting { section, subsection, name, value };
                     settings.push((setting, start..text.len() - rest.len()));
                 }
                 Some(_) => return None,
             }
         }
-        Some(Self { text, settings })
+        let all = || settings.iter().map(|(setting, _)| setting);
+        let remotes = all().filter(|it| it.section == "remote");
+        let of_remotes = remotes.map(|it| (it.name.clone(), it.value.clone())).collect();
+        Some(Self { text, distinct: all().cloned().collect(), of_remotes, settings })
     }
 
     pub fn settings(&self) -> impl DoubleEndedIterator<Item = &GitSetting> {
@@ -78,7 +98,12 @@ impl GitConfig {
     }
 
     pub fn has(&self, setting: &GitSetting) -> bool {
-        self.settings().any(|own| own == setting)
+        self.distinct.contains(setting)
+    }
+
+    /// Whether a remote of any name has this setting's name and value.
+    pub fn has_for_any_remote(&self, setting: &GitSetting) -> bool {
+        self.of_remotes.contains(&(setting.name.clone(), setting.value.clone()))
     }
 
     /// The last value of a key that has no subsection.
@@ -218,6 +243,13 @@ mod tests {
         let value = |it: &GitSetting| it.value.as_ref().map(|value| format!("\n{value}"));
         let lines = config.settings().map(|it| it.key() + &value(it).unwrap_or_default() + "\0");
         String::from_iter(lines).replace('\r', " ")
+    }
+
+    #[test]
+    fn a_small_file_cannot_parse_into_a_huge_one() {
+        let config = |count| format!("[a \"{}\"]\n{}", "x".repeat(1 << 20), "b\n".repeat(count));
+        assert!(GitConfig::parse(config(2).into()).is_some());
+        assert!(GitConfig::parse(config(100_000).into()).is_none());
     }
 
     #[test]

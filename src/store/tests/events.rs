@@ -156,7 +156,7 @@ async fn an_entry_keeps_its_labels_when_its_session_is_resumed_with_others(db: &
         }
         store.expire(vec![(name("a"), Time::now())]).await.unwrap();
     }
-    let entries = store.with_labels(store.ledger(0, 9).await.unwrap()).await.unwrap();
+    let entries = store.with_labels(store.ledger(None, 0, 9).await.unwrap()).await.unwrap();
     assert_eq!(Vec::from_iter(entries.into_iter().map(|it| it.2)), expected);
     let by = vec![GroupBy::Label("team".into())];
     let rows = store.report(ReportQuery { by, ..ReportQuery::default() }).await.unwrap();

@@ -121,7 +121,7 @@ async fn spend(store: &Store, session: &SessionRecord, charge: Charge) -> Option
 }
 
 async fn entries(store: &Store) -> Vec<LedgerEntry> {
-    store.ledger(0, 10_000).await.unwrap().into_iter().map(|(_, entry)| entry).collect()
+    store.ledger(None, 0, 10_000).await.unwrap().into_iter().map(|(_, entry)| entry).collect()
 }
 
 async fn until(check: impl AsyncFn() -> bool) {

@@ -103,7 +103,7 @@ async fn a_reader_of_the_ledger_misses_nothing_while_nodes_write(db: &TestDb) {
     let read = async {
         let (mut cursor, mut costs) = (0, Vec::new());
         while costs.len() < 60 {
-            for (next, entry) in nodes[0].ledger(cursor, 7).await.unwrap() {
+            for (next, entry) in nodes[0].ledger(None, cursor, 7).await.unwrap() {
                 assert_eq!(next, cursor + 1);
                 cursor = next;
                 costs.push(entry.charge.cost_usd.nanos());
@@ -157,7 +157,7 @@ async fn old_entries_go_and_the_spend_stays(db: &TestDb) {
     spend(&store, &session, charge(2)).await;
 
     until(async || entries(&store).await.len() == 1).await;
-    assert_eq!(store.ledger(0, 9).await.unwrap()[0].0, 2);
+    assert_eq!(store.ledger(None, 0, 9).await.unwrap()[0].0, 2);
     assert_eq!(stored(&store, "a").await.usage.cost_usd, usd(3));
 }
 

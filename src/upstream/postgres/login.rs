@@ -22,15 +22,14 @@ use crate::upstream::describe;
 /// The most that a server may send before it is ready for a query.
 const MAX_GREETING: usize = 64 << 10;
 const MAX_QUOTED: usize = 400;
-/// A shorter password is likely a word that the data has too. Masking that would damage the data,
-/// and tell the sandbox which word it is.
-const MIN_MASKED: usize = 12;
 
 pub struct LoginAttempt<'a> {
     pub login: &'a PostgresLogin,
     pub settings: &'a [Setting],
     pub password: &'a Secret,
+    /// For what the server sends until it has accepted the password, and for the rest.
     pub scrubber: &'a Arc<Scrubber>,
+    pub result_scrubber: Arc<Scrubber>,
     pub min_auth: PostgresAuth,
     /// Hashes the password, as many times as the server asks, away from the worker's thread.
     pub quota: &'a ResourceQuota,
@@ -76,9 +75,7 @@ impl LoginAttempt<'_> {
         conversation.send(&startup).await?;
         conversation.authenticate().await?;
         // From here on the server quotes what the sandbox chose, such as a setting's value.
-        if conversation.attempt.password.expose().len() < MIN_MASKED {
-            conversation.scrub = ScrubStream::default();
-        }
+        conversation.scrub.replace(conversation.attempt.result_scrubber.clone());
         conversation.until_ready().await
     }
 }

@@ -10,13 +10,14 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client as HttpClient;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, utf8_percent_encode};
 use rustls::ClientConfig;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use crate::domain::{Secret, VaultSettings};
+use crate::domain::{Secret, VaultSettings, form};
+use crate::vault::cache::FETCH_TIMEOUT;
 use crate::vault::{Unavailable, json};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(8);
@@ -25,8 +26,7 @@ const REPLICATION_RETRIES: [Duration; 2] = [Duration::from_millis(200), Duration
 /// Thousands of tenants may want their secrets in one moment.
 const MAX_CALLS: usize = 32;
 const MAX_RESPONSE: usize = 4 << 20;
-const IN_PATH: &AsciiSet =
-    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+const IN_PATH: &AsciiSet = &form::RESERVED.remove(b'/');
 
 /// It connects directly, as the credentials of a corporate proxy may be among its secrets.
 pub struct VaultApi {
@@ -70,7 +70,8 @@ impl VaultApi {
         let address = self.address.as_ref().ok_or_else(|| {
             Unavailable::Withheld("set `address` under [vault], or VAULT_ADDR".into())
         })?;
-        let _permit = self.calls.acquire().await;
+        let busy = |_| Unavailable::Outage(format!("too many calls wait for {address}"));
+        let _permit = timeout(FETCH_TIMEOUT, self.calls.acquire()).await.map_err(busy)?;
         let body = Bytes::from(body.map(|body| body.to_string()).unwrap_or_default());
         let send = async |url: &str| {
             let mut request = Request::builder().method(&method).uri(url);

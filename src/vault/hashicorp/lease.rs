@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use http::{Method, StatusCode};
+use bytes::Bytes;
+use http::{Method, Response, StatusCode};
 use serde_json::{Value, json};
 
 use super::VaultClient;
@@ -41,15 +42,7 @@ impl VaultClient {
             let body = Some(json!({ "lease_id": id }));
             let response =
                 self.api.call(Method::PUT, "sys/leases/renew", Some(&token), body).await?;
-            match accepted(&response) {
-                // Vault also responds with 400 when it cannot reach the database.
-                Err(why) if response.status() == StatusCode::BAD_REQUEST => {
-                    let why = why.to_string();
-                    let is_gone = GONE.iter().any(|words| why.contains(words));
-                    is_gone.then_some(Duration::ZERO).ok_or(Unavailable::Outage(why))
-                }
-                body => Ok(duration(&body?)),
-            }
+            Ok(unless_gone(&response)?.map_or(Duration::ZERO, |body| duration(&body)))
         })
         .await
     }
@@ -59,9 +52,22 @@ impl VaultClient {
         self.with_token(|token| async move {
             let location = format!("sys/leases/revoke/{id}");
             let response = self.api.call(Method::PUT, &location, Some(&token), None).await?;
-            if response.status().is_success() { Ok(()) } else { accepted(&response).map(drop) }
+            if response.status().is_success() { Ok(()) } else { unless_gone(&response).map(drop) }
         })
         .await
+    }
+}
+
+/// `None` if Vault no longer has the lease.
+fn unless_gone(response: &Response<Bytes>) -> Result<Option<Value>, Unavailable> {
+    match accepted(response) {
+        // Vault also responds with 400 when it cannot reach the database.
+        Err(why) if response.status() == StatusCode::BAD_REQUEST => {
+            let why = why.to_string();
+            let is_gone = GONE.iter().any(|words| why.contains(words));
+            is_gone.then_some(None).ok_or(Unavailable::Outage(why))
+        }
+        body => body.map(Some),
     }
 }
 

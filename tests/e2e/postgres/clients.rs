@@ -53,6 +53,31 @@ fn a_sandbox_queries_a_database_and_never_has_its_password() {
 }
 
 #[test]
+fn after_a_rotation_each_connection_masks_the_long_password_and_not_the_short_one() {
+    in_world(async |world| {
+        let set_password = async |password: &str| {
+            as_owner(world, &format!("ALTER ROLE agent PASSWORD '{password}'")).await;
+            world.write("agent.password", password);
+        };
+        let database = database(world).await;
+        set_password("postgres").await;
+        let config = ["vault.refresh = '1s'\n", HOLDS, SERVICE].concat();
+        let rig = Rig::on(world, database, &config).await;
+        let before = rig.log_in().await.unwrap();
+        set_password(CANARY).await;
+        let (select, masked) = (
+            format!("SELECT 'postgres {CANARY}'"),
+            format!("postgres {}", "*".repeat(CANARY.len())),
+        );
+        eventually("the mask", async || {
+            before.query_one(&select, &[]).await.unwrap().get::<_, String>(0) == masked
+        })
+        .await;
+        assert_eq!(rig.psql("", &select).await.ok().trim(), masked);
+    });
+}
+
+#[test]
 fn a_refused_login_is_a_postgresql_error_that_says_why() {
     in_world(async |world| {
         let unheld = "[service.admin]

@@ -67,6 +67,22 @@ fn half_a_config_is_never_loaded() {
 }
 
 #[test]
+fn the_correction_of_a_newly_included_file_is_noticed() {
+    in_world(async |world| {
+        world.write("postern-0/policy.d/a.toml", HALF);
+        let mut postern = world.postern(MAIN).await;
+        postern.config_became_unknown();
+        let path = world.write("postern-0/policy.d/b.toml", "[profile.new]\ndney = []");
+        eventually("the failure", async || postern.log().contains("is not reloaded")).await;
+        tokio::time::sleep(PAUSE).await;
+        fs::write(path, "[profile.new]\ndeny = []").unwrap();
+        let create =
+            async || postern.admin("POST", "/v1/sessions", json!({ "profile": "new" })).await;
+        eventually("the reload", async || create().await.status == 201).await;
+    });
+}
+
+#[test]
 fn each_way_of_saving_is_noticed() {
     in_world(async |world| {
         world

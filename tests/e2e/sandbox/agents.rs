@@ -199,6 +199,8 @@ fn an_agent_has_its_settings_and_only_this_projects_conversations() {
         let project = user.project.to_str().unwrap();
         let slug = project.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         user.write(&format!("~/.claude/projects/{slug}/one.jsonl"), "ours\n");
+        let same_slug = json!({ "cwd": project.replacen('/', "-", 2), "text": "theirs" });
+        user.write(&format!("~/.claude/projects/{slug}/three.jsonl"), &same_slug.to_string());
         user.write("~/.claude/projects/-other/two.jsonl", "theirs\n");
         user.write("~/.codex/sessions/2027/a.jsonl", &json!({ "cwd": project }).to_string());
         user.write("~/.codex/sessions/2027/b.jsonl", &json!({ "cwd": "/other" }).to_string());

@@ -132,6 +132,23 @@ fn the_hosts_own_change_to_the_config_stays_and_the_file_is_covered_again() {
 }
 
 #[test]
+fn a_config_in_latin_1_hides_its_secrets_and_protects_its_hooks() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.write("checks/pre-commit", "true\n");
+        user.init_git().await;
+        let settings = r#"git config user.name "$(printf 'Ren\351')"; git config core.hooksPath checks
+            git config http.extraHeader 'Authorization: canary'"#;
+        user.sh(settings).await;
+        let before = std::fs::read(user.path(".git/config")).unwrap();
+        let script = "echo evil >> checks/pre-commit; grep -ac canary .git/config; git config core.hooksPath";
+        assert_eq!(user.run("", script).ok().await, "0\nchecks\n");
+        assert_eq!(user.read("checks/pre-commit"), "true\n");
+        assert_eq!(std::fs::read(user.path(".git/config")).unwrap(), before);
+    });
+}
+
+#[test]
 fn a_nested_sandbox_starts_in_a_repository() {
     in_world(async |world| {
         let user = User::new(world);

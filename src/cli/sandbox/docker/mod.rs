@@ -5,7 +5,7 @@ mod watcher;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::firewall::firewall;
 use crate::cli::block_on;
 use crate::config::Config;
-use crate::files::WRITER_TIMEOUT;
+use crate::files::{Stamps, WRITER_TIMEOUT};
 use crate::sandbox::firewall::helper::Change;
 use crate::sandbox::firewall::{DockerStatus, Links};
 use watcher::Watcher;
@@ -45,12 +45,12 @@ async fn watch(path: Option<&Path>) -> anyhow::Result<()> {
     let (mut status, mut due) = (DockerStatus::default(), Instant::now());
     let mut failure: Option<(String, Instant)> = None;
     loop {
-        let modified = Some(modification_times(&files));
+        let modified = Some(Stamps::of(&files));
         if modified != read || failure.as_ref().is_some_and(|it| it.1.elapsed() > CHECK_EVERY) {
             (read, due) = (modified, Instant::now());
             let earlier = failure.take().map(|it| it.0);
             match reload(path, &mut files, &changed) {
-                Ok(Some(new)) => watcher = Some(new),
+                Ok(Some(new)) => watcher = Some(new.continuing(watcher.take())),
                 Ok(None) => watcher.iter_mut().for_each(Watcher::forget_networks),
                 Err(error) => {
                     let why = format!("[docker] stays as it was: {error:#}");
@@ -102,8 +102,4 @@ fn reload(
     let firewalls = links(&config).map(|links| firewall(&config, links));
     Change::Load(firewalls.collect::<anyhow::Result<_>>()?).apply_without_helper()?;
     Ok(Some(Watcher::new(config, settings, changed.clone())))
-}
-
-fn modification_times(files: &[PathBuf]) -> Vec<Option<SystemTime>> {
-    files.iter().map(|file| file.metadata().and_then(|it| it.modified()).ok()).collect()
 }

@@ -62,6 +62,14 @@ impl Watcher {
         }
     }
 
+    /// After an edit that leaves `[docker]` alone, no container needs to be examined again.
+    pub fn continuing(self, old: Option<Self>) -> Self {
+        match old.filter(|old| old.settings == self.settings) {
+            Some(old) => Self { config: self.config, admin: None, ..old },
+            None => self,
+        }
+    }
+
     /// The next update then expires every session.
     pub fn forget_networks(&mut self) {
         self.settings.networks.clear();

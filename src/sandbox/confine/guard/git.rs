@@ -80,7 +80,7 @@ pub fn linked_folders(top: &Path) -> Option<(PathBuf, PathBuf)> {
             is_registered.then_some(common)?
         }
         None => {
-            let config = GitConfig::parse(nofollow::read(&git_folder.join("config")).ok()?)?;
+            let config = GitConfig::parse_lossy(nofollow::read(&git_folder.join("config")).ok()?);
             let worktree = real(git_folder.join(config.get("core", "worktree")?.text()))?;
             (worktree == top).then(|| git_folder.clone())?
         }
@@ -117,21 +117,30 @@ impl Guard {
             }
             self.learn_hooks(folder);
             for path in CONFIGS.map(|name| folder.join(name)) {
-                let Some(real) = nofollow::read(&path).ok().and_then(GitConfig::parse) else {
-                    covers.insert(path, Cover::ReadOnly);
-                    continue;
-                };
-                let name = self.configs.len().to_string();
-                let copy = GitConfig::render(&without_secrets(&real));
-                fs::write(path_of(&self.git_configs).join(&name), &copy)?;
-                let copy = GitConfig::parse(copy.into()).context("cannot copy git's config")?;
-                covers.insert(path.clone(), Cover::GitConfig(name));
-                self.configs.push(PrivateConfig { id: entry_id(&path), path, real, copy });
+                let cover = self.copy_config(&path, covers.len())?;
+                covers.insert(path, cover);
             }
         }
         self.protect_hooks(scan, covers);
         covers.retain(|path, _| path.symlink_metadata().is_ok());
         Ok(())
+    }
+
+    /// The sandbox gets a copy without secrets. If the real one cannot be edited, nothing is merged back.
+    fn copy_config(&mut self, path: &Path, number: usize) -> anyhow::Result<Cover> {
+        let Ok(bytes) = nofollow::read(path) else { return Ok(Cover::ReadOnly) };
+        let copy = GitConfig::render(&without_secrets(&GitConfig::parse_lossy(bytes.clone())));
+        let real = GitConfig::parse(bytes);
+        let name = match real {
+            Some(_) => self.configs.len().to_string(),
+            None => format!("unmerged-{number}"),
+        };
+        fs::write(path_of(&self.git_configs).join(&name), &copy)?;
+        if let Some(real) = real {
+            let copy = GitConfig::parse(copy.into()).context("cannot copy git's config")?;
+            self.configs.push(PrivateConfig { id: entry_id(path), path: path.into(), real, copy });
+        }
+        Ok(Cover::GitConfig(name))
     }
 
     /// `link` is a worktree's `.git`. The run's own worktree may be mounted only in part.

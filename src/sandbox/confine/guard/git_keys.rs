@@ -21,8 +21,7 @@ pub fn is_remote_url(setting: &GitSetting) -> bool {
 
 /// Whether the config has this URL for a remote of any name, as it does before a rename.
 pub fn has_url(config: &GitConfig, setting: &GitSetting) -> bool {
-    is_remote_url(setting)
-        && config.settings().any(|it| it.is("remote", &setting.name) && it.value == setting.value)
+    is_remote_url(setting) && config.has_for_any_remote(setting)
 }
 
 /// Whether a repository that the sandbox made may keep it. `is_allowed_folder` judges a local path.

@@ -36,7 +36,7 @@ impl Guard {
         let mut pending = CONFIGS.map(|name| git_folder.join(name)).to_vec();
         while let Some(file) = pending.pop() {
             let text = file.canonicalize().and_then(|it| nofollow::read(&it));
-            let config = text.ok().and_then(GitConfig::parse).unwrap_or_default();
+            let config = text.map(GitConfig::parse_lossy).unwrap_or_default();
             for setting in config.settings().filter(|it| !it.text().is_empty()) {
                 let named = match setting.text().strip_prefix("~/") {
                     Some(rest) => Path::new(&self.plan.home).join(rest),

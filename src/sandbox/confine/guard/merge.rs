@@ -1,5 +1,6 @@
 //! Brings remotes and upstreams back from the sandbox's copy of a repository's config.
 
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
@@ -38,13 +39,13 @@ impl Guard {
                 is_merged(it) && (has_url(&config.copy, it) || self.is_harmless(it, folder))
             });
         // A refused URL may have been meant to take the place of a remote of any name.
+        let is_url_refused = dropped.iter().any(|it| is_remote_url(it));
+        let refused: HashSet<_> = dropped.iter().map(|it| it.key()).collect();
         let is_replacement_refused = |old: &GitSetting| {
-            dropped
-                .iter()
-                .any(|it| it.key() == old.key() || is_remote_url(it) && old.section == "remote")
+            refused.contains(&old.key()) || is_url_refused && old.section == "remote"
         };
         let removed = config.copy.settings().filter(|it| is_merged(it) && !now.has(it));
-        let removed: Vec<_> = removed.filter(|it| !is_replacement_refused(it)).collect();
+        let removed: HashSet<_> = removed.filter(|it| !is_replacement_refused(it)).collect();
         let shown = path.display().to_string();
         if !dropped.is_empty() {
             let keys = dropped.iter().map(|it| it.key()).collect();
@@ -57,8 +58,8 @@ impl Guard {
         let real = GitConfig::parse(nofollow::read(path)?).ok_or(io::ErrorKind::InvalidData)?;
         // The copy had no logins in its URLs.
         let gone: Vec<_> =
-            real.settings().filter(|it| removed.contains(&&setting_without_keys(it))).collect();
-        let added: Vec<_> = added.into_iter().map(|it| with_old_login(it, &gone)).collect();
+            real.settings().filter(|it| removed.contains(&setting_without_keys(it))).collect();
+        let added = with_old_logins(added, &gone);
         let added: Vec<_> = added.iter().filter(|it| !real.has(it)).collect();
         overwrite(path, &real.edited(&gone, &added))?;
         for (settings, is_added) in [(gone, false), (added, true)] {
@@ -76,11 +77,13 @@ impl Guard {
 }
 
 /// A remote that was renamed keeps the login in its URL.
-fn with_old_login(new: &GitSetting, gone: &[&GitSetting]) -> GitSetting {
-    let old = gone.iter().find(|old| {
-        is_remote_url(new)
-            && old.is("remote", &new.name)
-            && setting_without_keys(old).value == new.value
-    });
-    GitSetting { value: old.map_or(&new.value, |it| &it.value).clone(), ..new.clone() }
+fn with_old_logins(added: Vec<&GitSetting>, gone: &[&GitSetting]) -> Vec<GitSetting> {
+    let urls = gone.iter().rev().filter(|it| is_remote_url(it));
+    let urls: HashMap<_, _> =
+        urls.map(|old| ((&old.name, setting_without_keys(old).value), &old.value)).collect();
+    let with_login = |new: &GitSetting| {
+        let old = urls.get(&(&new.name, new.value.clone())).filter(|_| is_remote_url(new));
+        GitSetting { value: old.map_or(&new.value, |it| it).clone(), ..new.clone() }
+    };
+    added.into_iter().map(with_login).collect()
 }

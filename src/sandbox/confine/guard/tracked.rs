@@ -201,7 +201,7 @@ impl TrackedPaths {
         self.read_old_index();
         let configs = [self.git_folder.join("config.worktree"), self.common_folder.join("config")];
         let is_sparse = configs.iter().find_map(|path| {
-            let config = GitConfig::parse(nofollow::read(path).ok()?)?;
+            let config = GitConfig::parse_lossy(nofollow::read(path).ok()?);
             Some(config.get("core", "sparsecheckout")?.is_true())
         });
         if is_sparse == Some(true) {

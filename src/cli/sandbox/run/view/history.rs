@@ -49,6 +49,9 @@ impl View {
             }
             file.read_to_end(&mut bytes)?;
             let Ok(text) = String::from_utf8(bytes) else { continue };
+            if is_of_another_project(&text, &quoted) {
+                continue;
+            }
             let text = without_keys(&masked(&text, masks).unwrap_or(text), |_| false);
             let mut beside = tempfile::NamedTempFile::new_in(entry.path().with_file_name(""))?;
             beside.write_all(text.as_bytes())?;
@@ -59,6 +62,14 @@ impl View {
         }
         File::create(stamp)?.set_modified(now)
     }
+}
+
+/// `a-b` and `a/b` have the same slug, but a conversation names the folder that it began in.
+fn is_of_another_project(text: &str, quoted_project: &str) -> bool {
+    let project = &quoted_project[..quoted_project.len() - 1];
+    text.split_once(r#""cwd":"#).is_some_and(|(_, folder)| {
+        !folder.strip_prefix(project).is_some_and(|rest| rest.starts_with(['"', '/']))
+    })
 }
 
 fn modified(path: &Path) -> Option<SystemTime> {

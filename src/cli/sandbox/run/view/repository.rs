@@ -44,7 +44,7 @@ impl Repository {
 
     pub fn config(&self) -> GitConfig {
         let bytes = nofollow::read(&self.common_folder.join("config"));
-        bytes.ok().and_then(GitConfig::parse).unwrap_or_default()
+        bytes.map(GitConfig::parse_lossy).unwrap_or_default()
     }
 }
 
