@@ -8,6 +8,7 @@ from pathlib import Path
 
 from . import (
     clock,
+    commands,
     confined,
     containers,
     counts,
@@ -30,6 +31,7 @@ GROUPS = {
     "features": (list(features.FEATURES), features.measure),
     "scale": (list(scale.TARGETS), scale.measure),
     "grants": (list(grants.TARGETS), grants.measure),
+    "commands": (commands.ROWS, commands.measure),
     "run": (list(confined.TARGETS), confined.measure),
     "containers": (list(containers.TARGETS), containers.measure),
     "logins": (list(logins.KINDS), logins.measure),

@@ -25,7 +25,7 @@ pub struct Cursor {
     pub pool: Option<Segment>,
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Serialize, ToSchema)]
 pub struct Ledger {
     pub entries: Vec<Entry>,
     /// Keep it, also when `entries` is empty: later entries all come after it.

@@ -6,6 +6,9 @@ pub use crate::domain::printable;
 
 /// The same JSON, with no character that a terminal would act on or show out of order.
 pub fn harmless_json(json: &str) -> String {
+    if json.is_ascii() && !json.contains('\x7f') {
+        return json.to_owned();
+    }
     let mut harmless = String::with_capacity(json.len());
     for character in json.chars() {
         match character {

@@ -2,11 +2,14 @@
 
 /// Escapes whatever a terminal would act on, or would show out of order.
 pub fn printable(text: &str) -> String {
-    let escaped = text.chars().map(|c| match c {
-        '"' | '\'' | '\\' => c.to_string(),
-        _ => c.escape_debug().to_string(),
-    });
-    escaped.collect()
+    let mut printable = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            ' '..='~' => printable.push(character),
+            _ => printable.extend(character.escape_debug()),
+        }
+    }
+    printable
 }
 
 /// Printable, and about `most` characters long. The middle goes, as either end may say the most.

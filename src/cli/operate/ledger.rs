@@ -3,10 +3,12 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use super::client::{AdminClient, query};
 use super::output::{self, row};
-use crate::admin::usage::{Cursor, Entry, Ledger};
+use crate::admin::usage::{Cursor, Entry};
 use crate::cli::CommandResult;
 use crate::cli::terminal::harmless_json;
 use crate::domain::{Charge, LedgerEntry, Segment};
@@ -30,6 +32,13 @@ pub struct Args {
     label: Vec<String>,
 }
 
+/// A page of the ledger, with its entries as the server wrote them.
+#[derive(Deserialize)]
+struct Page {
+    entries: Vec<Box<RawValue>>,
+    next: u64,
+}
+
 pub async fn run(admin: AdminClient, Args { after, pool, csv, label }: Args) -> CommandResult {
     if csv {
         let labels = label.iter().map(|key| format!("label:{key}"));
@@ -37,16 +46,16 @@ pub async fn run(admin: AdminClient, Args { after, pool, csv, label }: Args) -> 
     }
     let mut cursor = Cursor { after, limit: None, pool };
     loop {
-        let Ledger { entries, next } = admin.get(&format!("usage?{}", query(&cursor)?)).await?;
+        let Page { entries, next } = admin.get(&format!("usage?{}", query(&cursor)?)).await?;
         if entries.is_empty() {
             return Ok(ExitCode::SUCCESS);
-        } else if csv {
-            output::csv(
-                entries.iter().map(|entry| cells(entry, &label)).collect::<Result<Vec<_>>>()?,
-            )?;
+        }
+        let entries = entries.iter().map(|entry| entry.get());
+        if csv {
+            let rows = entries.map(|entry| cells(&serde_json::from_str(entry)?, &label));
+            output::csv(rows.collect::<Result<Vec<_>>>()?)?;
         } else {
-            let line = |entry| Ok(harmless_json(&serde_json::to_string(entry)?) + "\n");
-            output::text(&entries.iter().map(line).collect::<Result<String>>()?)?;
+            output::text(&String::from_iter(entries.map(|entry| harmless_json(entry) + "\n")))?;
         }
         cursor.after = Some(next);
     }
