@@ -92,3 +92,14 @@ build_postern() {
     # shellcheck disable=SC2034
     postern=$(realpath "${CARGO_TARGET_DIR:-$root/target}/debug/postern")
 }
+
+# Builds the release binary, unless POSTERN_BINARY names one already, and exports its path as that.
+need_release() {
+    if [ -z "${POSTERN_BINARY:-}" ]; then
+        need_rust
+        cargo build --locked --release --manifest-path "$root/Cargo.toml"
+        POSTERN_BINARY=${CARGO_TARGET_DIR:-$root/target}/release/postern
+    fi
+    POSTERN_BINARY=$(realpath "$POSTERN_BINARY")
+    export POSTERN_BINARY
+}

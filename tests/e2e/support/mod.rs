@@ -41,8 +41,11 @@ pub use sandbox::Sandbox;
 pub use serde_json::{Value, json};
 pub use world::{Addresses, World};
 
-/// The binary under test.
-pub const POSTERN: &str = env!("CARGO_BIN_EXE_postern");
+/// The binary under test. Measurements name a release build, and the tests themselves need none.
+pub const POSTERN: &str = match option_env!("POSTERN_BINARY") {
+    Some(path) => path,
+    None => env!("CARGO_BIN_EXE_postern"),
+};
 
 /// How long anything that should happen may take on a loaded machine.
 pub const TIMEOUT: Duration = Duration::from_secs(30);
