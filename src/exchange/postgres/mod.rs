@@ -16,7 +16,6 @@ use super::record::{RecordSubject, RequestRecord};
 use super::refusal::Refused;
 use super::state::ProxyState;
 use super::tunnel;
-use crate::credential::Scrubber;
 use crate::domain::{Authority, Code, PostgresLogin, Refusal};
 use crate::framing::postgres::{Boundaries, Startup};
 use crate::policy::{Intent, PostgresFacts, PostgresRequest};
@@ -35,8 +34,7 @@ use passwords::Rotations;
 struct LoggedIn {
     backend: Backend,
     lease: Option<Arc<Lease>>,
-    /// Of the password that it logged in with.
-    scrubber: Arc<Scrubber>,
+    rotations: Option<Rotations>,
 }
 
 /// Serves a client that has sent its start-up message.
@@ -103,15 +101,15 @@ async fn connect(permit: &Permit, startup: Startup) -> Result<LoggedIn, LoginFai
     stream.reserve_descriptor()?;
     let lease =
         snapshot.lease(&proxy.vault, service, counter.session.snapshot().as_deref()).await?;
-    let (material, passwords) = match &lease {
-        Some(lease) => (lease.material.clone(), None),
-        None => {
-            let credential = snapshot.credential(service);
-            let slot = snapshot.slot(&proxy.vault, &credential);
-            (slot.get().await?, Some(slot.known_values()))
-        }
+    let credential = snapshot.credential(service);
+    let slot = || snapshot.slot(&proxy.vault, &credential);
+    let material = match &lease {
+        Some(lease) => lease.material.clone(),
+        None => slot().get().await?,
     };
     let Key::Token(password) = &material.key else { return Err(no_password().into()) };
+    let known = if lease.is_some() { vec![password.clone()] } else { slot().known_values() };
+    let result_scrubber = passwords::without_short(&material.scrubber, known);
     // The policy has found the client's names equal to the config's.
     let user = lease.as_ref().map_or(startup.login.user, |lease| lease.user.clone());
     let attempt = LoginAttempt {
@@ -119,7 +117,7 @@ async fn connect(permit: &Permit, startup: Startup) -> Result<LoggedIn, LoginFai
         settings: &startup.settings,
         password,
         scrubber: &material.scrubber,
-        result_scrubber: passwords::scrubber(passwords.unwrap_or_else(|| vec![password.clone()])),
+        result_scrubber: result_scrubber.clone(),
         min_auth: postgres.min_auth,
         quota: &counter.session.quota,
     };
@@ -134,18 +132,17 @@ async fn connect(permit: &Permit, startup: Startup) -> Result<LoggedIn, LoginFai
         }
         _ => {}
     }
-    Ok(LoggedIn { backend: outcome?, lease, scrubber: material.scrubber.clone() })
+    let rotations = lease.is_none().then(|| {
+        Rotations::new(&permit.admission, credential, material.scrubber.clone(), result_scrubber)
+    });
+    Ok(LoggedIn { backend: outcome?, lease, rotations })
 }
 
 async fn relay(permit: Permit, client: Socket, logged_in: LoggedIn) {
-    let LoggedIn { backend, lease, scrubber } = logged_in;
+    let LoggedIn { backend, lease, mut rotations } = logged_in;
     let Backend { socket: mut upstream, key, greeting, ready, mut scrub } = backend;
-    let (snapshot, to) = (permit.admission.snapshot.clone(), permit.origin().authority());
-    let service = permit.swapped_service().filter(|_| lease.is_none());
-    let credential = service.map(|service| snapshot.credential(service));
-    let slot = credential.as_ref().map(|it| snapshot.slot(&permit.admission.proxy.vault, it));
-    let mut rotations = slot.map(|slot| Rotations::since(scrubber, slot));
-    let masked = key.map(|key| cancel::masked(&snapshot, &to, key).message().bytes());
+    let (snapshot, to) = (&permit.admission.snapshot, permit.origin().authority());
+    let masked = key.map(|key| cancel::masked(snapshot, &to, key).message().bytes());
     upstream.put_back(&[greeting, masked.unwrap_or_default(), ready.bytes()].concat());
 
     let (mut boundaries, revoke) = (Boundaries::default(), scheduler::current());

@@ -131,8 +131,9 @@ impl Prices {
     fn overridden(&self, lookup: &Lookup, suffix: &str) -> Option<Card> {
         let mut names = lookup.names.iter().map(|name| format!("{name}{suffix}"));
         let card = names.find_map(|it| Some(Card::of_override(&it, self.overrides.get(&it)?)))?;
-        let context_window = card.context_window.or_else(|| self.listed(lookup)?.context_window);
-        Some(Card { context_window, ..card })
+        let Some(listed) = self.listed(lookup) else { return Some(card) };
+        let context_window = card.context_window.or(listed.context_window);
+        Some(Card { context_window, is_built_in: listed.is_built_in, ..card })
     }
 
     fn listed(&self, lookup: &Lookup) -> Option<Card> {
@@ -196,10 +197,10 @@ impl Prices {
     }
 
     fn with_limits(&self, card: Card, lookup: &Lookup) -> Card {
+        let assumed = if card.is_built_in { ASSUMED_OUTPUT } else { 1 };
         let listed = |name: &String| {
             let in_table = |table: &PriceTable| table.max_output.get(names::bare(name)).copied();
             let fetched = self.fetched.as_ref().and_then(|fetched| in_table(&fetched.table));
-            let assumed = if card.is_built_in { ASSUMED_OUTPUT } else { 1 };
             fetched::checked_limit(fetched, in_table(&BUILT_IN), assumed)
         };
         let max_output = card
@@ -207,7 +208,9 @@ impl Prices {
             .or_else(|| lookup.names.iter().chain([&card.priced_as]).find_map(listed));
         let family_output =
             lookup.names.first().filter(|_| max_output.is_none()).and_then(|name| {
-                let limits = self.tables().flat_map(|table| &table.max_output);
+                let fetched = self.fetched.iter().flat_map(|fetched| &fetched.table.max_output);
+                let limits = (fetched.filter(|(name, it)| listed(name) == Some(**it)))
+                    .chain(&BUILT_IN.max_output);
                 let (words, limits) = names::closest(name, limits.map(|(name, it)| (&**name, *it)));
                 let mut counts = BTreeMap::<u64, usize>::new();
                 limits.into_iter().for_each(|limit| *counts.entry(limit).or_default() += 1);

@@ -1,4 +1,5 @@
 use super::*;
+use crate::domain::PriceOverride;
 
 fn prices(fetched: Option<Value>) -> Prices {
     let fetched = fetched.map(|table| Fetched::parse(&table.to_string(), Time::now()).unwrap());
@@ -82,6 +83,29 @@ fn a_fetched_table_gains_nothing_from_a_missing_limit_or_from_many_steps() {
     assert_eq!((built_in.context_window, fetched.context_window), (None, None));
     assert_eq!(fetched.rates(100)[Item::Input].to_string(), "0.50");
     assert_eq!(fetched.rates(300_000)[Item::Input], built_in.rates(300_000)[Item::Input]);
+}
+
+#[test]
+fn a_fetched_output_limit_has_a_floor_with_a_price_in_the_config_and_in_a_family() {
+    let id = "gemini-3-pro-preview";
+    let names = (0..99).map(|n| format!("{id}-{n}")).chain([id.to_owned()]);
+    let limits = BTreeMap::from_iter(names.map(|name| (name, 1)));
+    let model = json!({"id": "m", "match": {"equals": "m"}, "prices": {"input_mtok": 1}});
+    let table = json!({"providers": [{"id": "google", "models": [model]}], "max_output": limits});
+    let fetched = Arc::new(Fetched::parse(&table.to_string(), Time::now()).unwrap());
+    let (input, output) = ("1".parse().unwrap(), "2".parse().unwrap());
+    let (cache_read, cache_write, context_window, max_output) = Default::default();
+    let price =
+        PriceOverride { input, output, cache_read, cache_write, context_window, max_output };
+    for overrides in [BTreeMap::new(), BTreeMap::from([(id.to_owned(), price)])] {
+        let settings = PriceSettings { source: None, estimates_unknown: true, overrides };
+        let limits = |fetched| {
+            let card =
+                Prices::new(&settings, fetched).card(Some("google"), &[id], None, Time::now());
+            card.map(|card| (card.max_output, card.family_output))
+        };
+        assert_eq!(limits(Some(fetched.clone())), limits(None));
+    }
 }
 
 #[test]

@@ -22,6 +22,8 @@ pub struct GitConfig {
     text: String,
     /// Each with its place in the text.
     settings: Vec<(GitSetting, Range<usize>)>,
+    /// About what the settings take in memory.
+    size: usize,
     distinct: HashSet<GitSetting>,
     /// The name and the value of each setting of a remote.
     of_remotes: HashSet<(String, Option<String>)>,
@@ -90,11 +92,22 @@ impl GitConfig {
         let all = || settings.iter().map(|(setting, _)| setting);
         let remotes = all().filter(|it| it.section == "remote");
         let of_remotes = remotes.map(|it| (it.name.clone(), it.value.clone())).collect();
-        Some(Self { text, distinct: all().cloned().collect(), of_remotes, settings })
+        Some(Self {
+            size: size + text.len(),
+            text,
+            distinct: all().cloned().collect(),
+            of_remotes,
+            settings,
+        })
     }
 
     pub fn settings(&self) -> impl DoubleEndedIterator<Item = &GitSetting> {
         self.settings.iter().map(|(setting, _)| setting)
+    }
+
+    /// Far from the sizes at which it could no longer be read or parsed.
+    pub fn is_small(&self) -> bool {
+        self.size <= MAX_PARSED_SIZE / 8
     }
 
     pub fn has(&self, setting: &GitSetting) -> bool {

@@ -74,6 +74,15 @@ fn after_a_rotation_each_connection_masks_the_long_password_and_not_the_short_on
         })
         .await;
         assert_eq!(rig.psql("", &select).await.ok().trim(), masked);
+
+        let moved = "Mv3-another-source-Qp81";
+        as_owner(world, &format!("ALTER ROLE agent PASSWORD '{moved}'")).await;
+        world.write("moved.password", moved);
+        let config = std::fs::read_to_string(rig.postern.config_path()).unwrap();
+        rig.postern.reload(&config.replace("agent.password", "moved.password")).await.expect(200);
+        rig.log_in().await.unwrap();
+        let row = before.query_one(&format!("SELECT '{moved}'"), &[]).await.unwrap();
+        assert_eq!(row.get::<_, String>(0), "*".repeat(moved.len()));
     });
 }
 

@@ -70,7 +70,7 @@ fn half_a_config_is_never_loaded() {
 fn the_correction_of_a_newly_included_file_is_noticed() {
     in_world(async |world| {
         world.write("postern-0/policy.d/a.toml", HALF);
-        let mut postern = world.postern(MAIN).await;
+        let postern = world.postern(MAIN).await;
         postern.config_became_unknown();
         let path = world.write("postern-0/policy.d/b.toml", "[profile.new]\ndney = []");
         eventually("the failure", async || postern.log().contains("is not reloaded")).await;

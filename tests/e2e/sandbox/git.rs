@@ -149,6 +149,24 @@ fn a_config_in_latin_1_hides_its_secrets_and_protects_its_hooks() {
 }
 
 #[test]
+fn a_config_that_cannot_be_merged_is_reported_and_changes_nothing() {
+    in_world(async |world| {
+        let user = User::new(world);
+        user.init_git().await;
+        let before = user.read(".git/config");
+        let huge = r#"{ printf '[branch "b"]\nmerge = '; head -c 9000000 /dev/zero | tr '\0' x; } >> .git/config"#;
+        for (script, why) in
+            [(huge, "too large"), (r#"git config user.name "$(printf '\351')""#, "not in UTF-8")]
+        {
+            let script = format!("git remote add up https://a.test/b; {script}");
+            let output = user.run("", &script).run().await;
+            assert!(output.stderr.contains(why), "{}", output.stderr);
+            assert_eq!(user.read(".git/config"), before);
+        }
+    });
+}
+
+#[test]
 fn a_nested_sandbox_starts_in_a_repository() {
     in_world(async |world| {
         let user = User::new(world);

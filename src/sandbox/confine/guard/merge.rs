@@ -30,9 +30,8 @@ impl Guard {
         let copy = path_of(&self.git_configs).join(number.to_string());
         let copy =
             File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(copy);
-        let Some(now) = copy.and_then(read_regular).ok().and_then(GitConfig::parse) else {
-            return Ok(());
-        };
+        let now = GitConfig::parse(read_regular(copy?)?)
+            .ok_or_else(|| io::Error::other("the command left it invalid, or not in UTF-8"))?;
         let (path, folder) = (&config.path, config.path.parent().unwrap_or(&config.path));
         let (added, dropped): (Vec<_>, Vec<_>) = (now.settings().filter(|it| !config.copy.has(it)))
             .partition(|it| {
@@ -61,7 +60,12 @@ impl Guard {
             real.settings().filter(|it| removed.contains(&setting_without_keys(it))).collect();
         let added = with_old_logins(added, &gone);
         let added: Vec<_> = added.iter().filter(|it| !real.has(it)).collect();
-        overwrite(path, &real.edited(&gone, &added))?;
+        let merged = real.edited(&gone, &added);
+        // The next run could not tell which of its settings are secret, or where its hooks are.
+        if !GitConfig::parse(merged.clone().into()).is_some_and(|it| it.is_small()) {
+            return Err(io::Error::other("they would make it too large"));
+        }
+        overwrite(path, &merged)?;
         for (settings, is_added) in [(gone, false), (added, true)] {
             for setting in settings.into_iter().filter(|it| is_remote_url(it)) {
                 let setting = setting_without_keys(setting);
