@@ -1,4 +1,4 @@
-"""Each command of the CLI on the clock, for a node that is nearly empty and for one that is full."""
+"""Each command of the CLI on the clock, on a nearly empty node and on a full one."""
 
 import shlex
 import subprocess
