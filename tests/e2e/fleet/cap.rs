@@ -48,11 +48,18 @@ fn a_cap_holds_while_a_node_is_killed_and_the_database_restarts() {
             arrived(50).await;
             office.answer(20);
             arrived(60).await;
-            let running = join_all(nodes.iter().map(async |node| {
-                let waiting = node.metric("postern_store_queued", &[]).await;
-                (node.metric("postern_connections_open", &[]).await - waiting) as i64
-            }));
-            let running = running.await;
+            // The gauges are right only once no call is between its hold and the provider.
+            let running = eventually("each call to wait or to run", async || {
+                let running = join_all(nodes.iter().map(async |node| {
+                    let waiting = node.metric("postern_store_queued", &[]).await;
+                    (node.metric("postern_connections_open", &[]).await - waiting) as i64
+                }));
+                let (running, unanswered) = (running.await, office.calls().len() as i64 - 20);
+                let is_right = running.iter().all(|count| *count >= 0)
+                    && running.iter().sum::<i64>() == unanswered;
+                is_right.then_some(running)
+            })
+            .await;
             let victim = (0..3).max_by_key(|n| running[*n]).unwrap();
             nodes.swap(victim, 2);
             nodes[2].kill().await;

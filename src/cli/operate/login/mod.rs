@@ -175,7 +175,10 @@ async fn obtain(
     };
     let tokens = match (&args.refresh_token, &settings.authorization_url, &settings.device_url) {
         (Some(from), ..) => {
-            ensure!(client.id.is_some(), "set `client_id` to the client that the token was issued to");
+            ensure!(
+                client.id.is_some(),
+                "set `client_id` to the client that the token was issued to"
+            );
             Tokens { refresh: Some(secret_flag::read(from).await?), ..Tokens::default() }
         }
         (None, Some(page), _) if !args.device => {
