@@ -5,6 +5,7 @@
 use http::request::Parts;
 use postern::credential::swap;
 use postern::domain::Place;
+use postern::domain::form::may_be_read_as;
 
 const OLD: &[u8] = b"postern-0123456789abcdef";
 const NEW: &str = "the/real+key=0123456789";
@@ -26,8 +27,12 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let mut after = before.clone();
     let Ok(swapped) = swap::replace(&mut after, &places, |it| it == OLD, NEW) else { return };
 
-    // After a `;`, a placeholder is seen and stays text.
-    if !before.uri.query().is_some_and(|query| query.contains(';')) {
+    // After a `;`, or under a name that only some servers read as `key`, a placeholder is seen and
+    // stays text.
+    let query = before.uri.query().unwrap_or_default();
+    let is_loose = |name: &str| may_be_read_as(name, "key") && !name.eq_ignore_ascii_case("key");
+    let mut names = form_urlencoded::parse(query.as_bytes()).map(|(name, _)| name);
+    if !query.contains(';') && !names.any(|name| is_loose(&name)) {
         assert!(
             swapped || !credentials(&before, &places).iter().any(|it| it == OLD),
             "what is seen is swapped"
